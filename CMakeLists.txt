@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.25)
+project(wholeop LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# torch is imported first and has loaded its libraries by then, wherever it is installed.
+set(CMAKE_SKIP_RPATH ON)
+
+option(WHOLEOP_WERROR "Treat compiler warnings as errors" OFF)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${WHOLEOP_WERROR}>:-Werror>)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/dependencies.cmake)
+include(cmake/layers.cmake)
+
+wholeop_layer(ir)
+wholeop_layer(ops USES ir)
+wholeop_layer(passes USES ir ops)
+wholeop_layer(trace USES ir ops passes)
+wholeop_layer(device USES ir ops passes trace LINKS torch_libraries)
+add_subdirectory(src/kernels)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
+target_include_directories(_native PRIVATE src)
+target_link_libraries(_native PRIVATE
+  wholeop_ir wholeop_ops wholeop_passes wholeop_trace wholeop_device wholeop_kernels
+  torch_libraries)
+
+configure_file(cmake/_build_info.py.in _build_info.py)
+install(TARGETS _native DESTINATION wholeop)
+install(FILES ${PROJECT_BINARY_DIR}/_build_info.py DESTINATION wholeop)

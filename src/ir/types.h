@@ -1,0 +1,45 @@
+// Element types and static tensor types.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace wholeop::ir {
+
+enum class DType : std::uint8_t {
+  Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128,
+};
+
+/// The MLIR spelling, such as "f32" or "ui8".
+std::string_view name(DType dtype);
+std::int64_t byte_width(DType dtype);
+
+constexpr bool is_float(DType dtype) { return dtype >= DType::F16 && dtype <= DType::F64; }
+constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
+constexpr bool is_complex(DType dtype) { return dtype >= DType::C64; }
+constexpr bool is_unsigned(DType dtype) { return dtype >= DType::U8 && dtype <= DType::U64; }
+constexpr bool is_integer(DType dtype) { return dtype >= DType::I8 && dtype <= DType::U64; }
+
+/// The type that arithmetic on `dtype` is carried out in.
+constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
+
+using Shape = std::vector<std::int64_t>;
+using Dims = std::vector<std::int64_t>;
+
+std::int64_t element_count(const Shape& shape);
+
+struct Type {
+  DType dtype = DType::F32;
+  Shape shape;
+
+  [[nodiscard]] std::int64_t rank() const { return static_cast<std::int64_t>(shape.size()); }
+  [[nodiscard]] std::int64_t elements() const { return element_count(shape); }
+  bool operator==(const Type&) const = default;
+};
+
+/// The MLIR spelling, such as "tensor<2x3xf32>".
+std::string to_string(const Type& type);
+
+}  // namespace wholeop::ir
