@@ -1,0 +1,113 @@
+#include "kernels/handler.h"
+
+#include <atomic>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+#include "kernels/definition.h"
+#include "kernels/variants.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace wholeop::kernels {
+namespace {
+
+namespace ffi = xla::ffi;
+
+template <typename T>
+T checked(ffi::ErrorOr<T> value) {
+  if (value.has_error()) throw std::invalid_argument(value.error().message());
+  return *value;
+}
+
+class XlaCall final : public Call {
+ public:
+  XlaCall(ffi::ThreadPool& pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+          ffi::Dictionary config)
+      : pool_(pool), operands_(operands), results_(results), config_(config) {}
+
+  [[nodiscard]] bool flag(std::string_view name) const override {
+    return checked(config_.get<bool>(name));
+  }
+  [[nodiscard]] std::int64_t integer(std::string_view name) const override {
+    return checked(config_.get<std::int64_t>(name));
+  }
+  [[nodiscard]] double real(std::string_view name) const override {
+    return checked(config_.get<double>(name));
+  }
+
+ protected:
+  [[nodiscard]] const void* operand_data(int index) const override {
+    return checked(operands_.get<ffi::AnyBuffer>(index)).untyped_data();
+  }
+  [[nodiscard]] void* result_data(int index) const override {
+    return checked(results_.get<ffi::AnyBuffer>(index))->untyped_data();
+  }
+
+  // Every thread of the pool may be inside a kernel, so a scheduled task may not start until this
+  // call has returned. The caller therefore claims chunks too, and waits only for chunks that a
+  // running thread has claimed. A late task finds none left and never touches `function`.
+  void run_chunks(std::int64_t chunks, const ChunkFunction& function) const override {
+    if (chunks == 1) {
+      function(0);
+      return;
+    }
+    struct Progress {
+      std::atomic<std::int64_t> claimed = 0;
+      std::atomic<std::int64_t> finished = 0;
+    };
+    const auto progress = std::make_shared<Progress>();
+    const auto work = [progress, chunks, &function] {
+      for (auto chunk = progress->claimed++; chunk < chunks; chunk = progress->claimed++) {
+        function(chunk);
+        ++progress->finished;
+      }
+    };
+    const std::int64_t threads = std::min(chunks, pool_.num_threads());
+    for (std::int64_t thread = 1; thread < threads; ++thread) pool_.Schedule([work] { work(); });
+    work();
+    // At most one chunk's time remains, which is about what it takes to sleep and be woken.
+    while (progress->finished < chunks) std::this_thread::yield();
+  }
+
+ private:
+  ffi::ThreadPool& pool_;
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary config_;
+};
+
+ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+               ffi::Dictionary config) {
+  try {
+    const auto name = checked(config.get<std::string_view>(kKernelAttribute));
+    const Definitions& definitions = active_definitions();
+    const auto found = definitions.find(name);
+    if (found == definitions.end()) {
+      return ffi::Error::InvalidArgument("wholeop has no kernel named " + std::string(name));
+    }
+    found->second.run(XlaCall(pool, operands, results, config));
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("a wholeop kernel failed: ") + error.what());
+  }
+}
+
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
+  // Never destroyed, since XLA's threads may outlive static destructors.
+  static const auto* const handler = ffi::Ffi::Bind()
+                                         .Ctx<ffi::ThreadPool>()
+                                         .RemainingArgs()
+                                         .RemainingRets()
+                                         .Attrs()
+                                         .To(run)
+                                         .release();
+  return handler->Call(frame);
+}
+
+}  // namespace
+
+void* ffi_handler() { return reinterpret_cast<void*>(&handle); }
+
+}  // namespace wholeop::kernels

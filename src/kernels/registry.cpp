@@ -1,0 +1,43 @@
+#include "kernels/registry.h"
+
+#include <algorithm>
+
+#include "kernels/definition.h"
+#include "kernels/handler.h"
+
+namespace wholeop::kernels {
+namespace {
+
+ir::Kernel describe(const std::string& name, const Definition& definition) {
+  const auto plan = [name, definition](const ir::Signature& signature) -> ir::KernelPlan {
+    const auto is_empty = [](const ir::Type& type) { return type.elements() == 0; };
+    if (std::ranges::any_of(signature.operands, is_empty))
+      return ir::Declined{"an operand is empty"};
+    ir::KernelPlan planned = definition.plan(signature);
+    if (auto* call = std::get_if<ir::KernelCall>(&planned)) {
+      call->config.push_back({kKernelAttribute, name});
+    }
+    return planned;
+  };
+  return {.composite = "composite." + name,
+          .version = definition.version,
+          .platform = "cpu",
+          .target = "wholeop_" + name,
+          .handler = ffi_handler(),
+          .plan = plan};
+}
+
+}  // namespace
+
+const std::vector<ir::Kernel>& builtin_kernels() {
+  static const std::vector<ir::Kernel> kernels = [] {
+    std::vector<ir::Kernel> described;
+    for (const auto& [name, definition] : local_definitions()) {
+      described.push_back(describe(std::string(name), definition));
+    }
+    return described;
+  }();
+  return kernels;
+}
+
+}  // namespace wholeop::kernels
