@@ -26,7 +26,8 @@ function(wholeop_kernel_variant name)
   target_link_libraries(${target} PRIVATE wholeop_ir)
   target_link_options(${target} PRIVATE
     LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:--gc-sections)
-  set_target_properties(${target} PROPERTIES LINK_DEPENDS ${exports})
+  # Tools that read compile_commands.json see each source once, in its portable build.
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS ${exports} EXPORT_COMPILE_COMMANDS OFF)
   install(TARGETS ${target} DESTINATION wholeop)
 endfunction()
 

@@ -66,14 +66,19 @@ ir::KernelPlan plan(const ir::Signature& signature) {
                                    {"inner", ir::element_count({axis + 1, shape.end()})}}};
 }
 
+/// Flattened, since calls between the passes would dominate narrow rows.
+[[gnu::flatten]] void for_each_row(std::int64_t begin, std::int64_t end, std::int64_t width,
+                                   auto formula) {
+  for (auto row = begin; row < end; ++row) formula(Row{row * width, (row + 1) * width});
+}
+
 void for_each_line(const Call& call, auto formula) {
   const std::int64_t outer = call.integer("outer");
   const std::int64_t width = call.integer("width");
   const std::int64_t inner = call.integer("inner");
   if (inner == 1) {
-    call.parallel_for(outer, grain_for(width), [&](auto begin, auto end) __attribute__((flatten)) {
-      for (auto row = begin; row < end; ++row) formula(Row{row * width, (row + 1) * width});
-    });
+    call.parallel_for(outer, grain_for(width),
+                      [&](auto begin, auto end) { for_each_row(begin, end, width, formula); });
     return;
   }
   // A band is a whole number of cache lines and of the widest vectors.
@@ -112,10 +117,8 @@ void log_softmax(const Call& call) {
   float* output = call.result(0);
   for_each_line(call, [=](auto line) {
     const auto peak = line.reduce(Maximum{}, [=](auto at) { return at.load(input); });
-    const auto log_total = logarithm(line.reduce(Sum{}, [=](auto at) {
-      at.prefetch(output);
-      return simd::exp_bounded(at.load(input) - peak);
-    }));
+    const auto weight = [=](auto at) { return simd::exp_bounded(at.load(input) - peak); };
+    const auto log_total = logarithm(line.reduce(Sum{}, weight));
     // Subtracted in turn, since adding the logarithm to a large peak would round it away.
     line.for_each([=](auto at) { at.store(output, at.load(input) - peak - log_total); });
   });

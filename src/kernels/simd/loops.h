@@ -30,14 +30,6 @@ struct Full {
       std::memcpy(array + offset + part * native::kLanes, &floats, sizeof floats);
     }
   }
-  /// Starts fetching what a later loop over `array` will need at this position.
-  void prefetch(const float* array) const {
-    constexpr int kCacheLineFloats = 16;
-#pragma GCC unroll 4
-    for (int line = 0; line < Registers * native::kLanes / kCacheLineFloats; ++line) {
-      __builtin_prefetch(array + offset + std::int64_t{line} * kCacheLineFloats, 0, /*locality=*/2);
-    }
-  }
   [[nodiscard]] Value padded(const Value& x, float /*padding*/) const { return x; }
 };
 
@@ -53,7 +45,6 @@ struct Partial {
   void store(float* array, const Value& x) const {
     native::store_first(array + offset, count, x.parts[0]);
   }
-  void prefetch(const float* /*array*/) const {}
   /// `x` with the lanes past the end replaced.
   [[nodiscard]] Value padded(const Value& x, float padding) const {
     return Value::generate(

@@ -34,7 +34,9 @@ Vector<Registers> exp_bounded(const Vector<Registers>& argument) {
       },
       rounded);
   // The first part of ln 2 has nine bits, so its product with n is exact without a fused add.
-  const V rest = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, x));
+  constexpr float kHigh = 355.0F / 512;
+  constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
+  const V rest = multiply_add(n, -kLow, multiply_add(n, -kHigh, x));
   // A minimax fit of 2 e^r for |r| <= ln(2) / 2, with a relative error of 1e-7 and none at zero.
   return half_power * polynomial(rest, 2.0F, 1.9999994F, 0.999982954F, 0.333352744F, 0.0837962404F,
                                  0.0165805854F);

@@ -43,7 +43,9 @@ inline Integers first_lanes(int count) {
 
 // GCC 12 warns of uninitialised values inside the unmasked forms. A full mask compiles to the same.
 inline constexpr __mmask16 kAll = 0xFFFF;
-inline __mmask16 mask_of(int count) { return static_cast<__mmask16>((1U << count) - 1); }
+inline __mmask16 mask_of(int count) {
+  return static_cast<__mmask16>((1U << static_cast<unsigned>(count)) - 1);
+}
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }

@@ -84,16 +84,16 @@ Vector<1> fold_registers(const Vector<Registers>& x, Combine combine) {
 }
 
 /// Combines the lanes pairwise into one float. `combine` must be commutative.
-template <int Distance = native::kLanes / 2, typename Combine>
+template <unsigned Distance = native::kLanes / 2, typename Combine>
 float fold_lanes(const Vector<1>& x, Combine combine) {
   if constexpr (Distance == 0) {
     return x.parts[0][0];
   } else {
-    const auto exchange = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    const auto exchange = [&]<unsigned... Lane>(std::integer_sequence<unsigned, Lane...>) {
       return native::Floats{x.parts[0][Lane ^ Distance]...};
     };
     Vector<1> partners;
-    partners.parts[0] = exchange(std::make_integer_sequence<int, native::kLanes>{});
+    partners.parts[0] = exchange(std::make_integer_sequence<unsigned, native::kLanes>{});
     return fold_lanes<Distance / 2>(combine(x, partners), combine);
   }
 }
