@@ -27,6 +27,10 @@ struct Printer {
   std::string operator()(DType value) const { return std::string(name(value)); }
   std::string operator()(const Verbatim& value) const { return value.text; }
 
+  std::string operator()(const DenseArray& array) const {
+    return array.values.empty() ? "array<i64>" : "array<i64: " + join(array.values) + '>';
+  }
+
   std::string operator()(const List& values) const {
     std::string text = "[";
     for (const Attribute& value : values) {
@@ -77,10 +81,6 @@ const Attribute& get(const Attributes& attributes, std::string_view name) {
 
 Attribute list_of(const std::vector<std::int64_t>& values) {
   return List(values.begin(), values.end());
-}
-
-Attribute dense_array(const std::vector<std::int64_t>& values) {
-  return Verbatim{values.empty() ? "array<i64>" : "array<i64: " + join(values) + '>'};
 }
 
 std::string join(const std::vector<std::int64_t>& values) {

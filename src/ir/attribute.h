@@ -23,9 +23,14 @@ struct Verbatim {
   std::string text;
 };
 
+/// `array<i64: 1, 2>`
+struct DenseArray {
+  std::vector<std::int64_t> values;
+};
+
 /// Integers print as i64 and floats as f64. Strings are escaped, so they may hold anything.
 struct Attribute : std::variant<bool, std::int64_t, double, std::string, DType, List, Attributes,
-                                Verbatim> {
+                                DenseArray, Verbatim> {
   using variant::variant;
 
   template <typename T>
@@ -51,8 +56,9 @@ const Attribute& get(const Attributes& attributes, std::string_view name);
 
 /// `[1, 2]`
 Attribute list_of(const std::vector<std::int64_t>& values);
-/// `array<i64: 1, 2>`
-Attribute dense_array(const std::vector<std::int64_t>& values);
+inline Attribute dense_array(std::vector<std::int64_t> values) {
+  return DenseArray{std::move(values)};
+}
 /// `1, 2`
 std::string join(const std::vector<std::int64_t>& values);
 

@@ -1,0 +1,57 @@
+# Each target does all the set-up that it needs: a virtual environment, pinned packages, a build.
+
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Keeps JAX from probing for cloud hardware.
+export JAX_PLATFORMS ?= cpu
+
+WERROR := $(if $(CI),ON,OFF)
+CXX_FILES := $(shell find src -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := $(shell find src cmake) CMakeLists.txt pyproject.toml
+# The editable install lists the Python modules, so a new one calls for another.
+PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
+
+.PHONY: build demo test lint format bench check-install clean
+
+build: .venv/built-werror-$(WERROR)
+
+.venv/packages: requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	touch $@
+
+.venv/built-werror-%: .venv/packages $(BUILD_INPUTS) $(PYTHON_FOLDERS)
+	@echo "Building the extension. The first build takes a few minutes."
+	CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_BUILD_PARALLEL_LEVEL:-$$(nproc)} \
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+		--config-settings=build-dir=build --config-settings=cmake.define.WHOLEOP_WERROR=$*
+	rm -f .venv/built-*
+	touch $@
+
+demo: build
+	$(BIN)/python examples/finetune.py $(ARGS)
+
+test: build
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: build
+	$(BIN)/python bench/run.py $(ARGS)
+
+lint: build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
+	echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build
+
+format: .venv/packages
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+check-install:
+	PYTHON=$(PYTHON) tests/check_install.sh
+
+clean:
+	rm -rf build .venv/built-*

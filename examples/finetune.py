@@ -1,0 +1,153 @@
+"""Fine-tunes a pretrained language model through wholeop, and times it beside eager PyTorch.
+
+The model and the optimizer are unmodified. The one change is ``.to("wholeop")``.
+"""
+
+import argparse
+import codecs
+import copy
+import io
+import math
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from tqdm import tqdm
+
+import wholeop
+
+LARGEST_TEXT = 16 * 2**20
+TIMED_ROUNDS = 5
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+ENCODINGS_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def read_text(path: Path) -> str:
+    """Raises OSError or ValueError for a file that cannot be trained on."""
+    with path.open("rb") as file:
+        data = file.read(LARGEST_TEXT + 1)
+    if len(data) > LARGEST_TEXT:
+        raise ValueError(f"the file is larger than {LARGEST_TEXT // 2**20} MiB")
+    marked = [name for mark, name in ENCODINGS_BY_MARK.items() if data.startswith(mark)]
+    try:
+        text = data.decode(marked[0] if marked else "utf-8")
+    except UnicodeDecodeError:
+        if marked:
+            raise
+        text = data.decode("cp1252")
+        print(f"{path} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
+    if "\0" in text:
+        raise ValueError("the file is not text, or is UTF-16 with no byte order mark")
+    if not text.strip():
+        raise ValueError("the file is empty")
+    return io.StringIO(text, newline=None).read()
+
+
+def positive(word: str) -> int:
+    if int(word) < 1:
+        raise ValueError(word)
+    return int(word)
+
+
+def batches(tokens: torch.Tensor, size: int, length: int) -> Iterator[torch.Tensor]:
+    """Windows at random places. A text shorter than one window is repeated to fill it."""
+    windows = tokens.repeat(math.ceil(length / len(tokens))).unfold(0, length, 1)
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        yield windows[torch.randint(len(windows), (size,), generator=generator)]
+
+
+class Trainer:
+    def __init__(self, model: torch.nn.Module, device: str, learning_rate: float) -> None:
+        self.device = device
+        self.model = model.to(device).train()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=learning_rate)
+
+    def step(self, batch: torch.Tensor) -> float:
+        batch = batch.to(self.device)
+        loss = self.model(batch, labels=batch).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def seconds_for_step(self, batch: torch.Tensor) -> float:
+        start = time.perf_counter()
+        self.step(batch)
+        return time.perf_counter() - start
+
+
+def print_composites(step: wholeop.Metrics) -> None:
+    print(f"\n{'Composite':<40}{'In a step':>9}  Became")
+    for name, count in step.composites.items():
+        kernels = step.kernels.get(name, 0)
+        outcomes = ["kernel"] if kernels else []
+        if kernels < count:
+            outcomes.append(f"decomposed ({step.declined[name]})")
+        print(f"{name:<40}{count:>9}  {' or '.join(outcomes)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: the Python reference")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    parser.add_argument("--steps", type=positive, default=30)
+    parser.add_argument("--batch-size", type=positive, default=4)
+    parser.add_argument("--length", type=positive, default=128, help="tokens in a sequence")
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    arguments = parser.parse_args()
+    try:
+        text = read_text(arguments.text) if arguments.text else "\n".join(topics.values())
+    except (OSError, ValueError) as error:
+        parser.error(f"--text {arguments.text}: {getattr(error, 'strerror', error)}")
+
+    import transformers  # This takes seconds, so bad arguments are reported first.
+
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(arguments.model).encode(text))
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
+    longest = getattr(model.config, "max_position_embeddings", arguments.length)
+    if not 2 <= arguments.length <= longest:
+        parser.error(f"--length must be from 2 to {longest} for this model")
+    print(f"Fine-tuning {arguments.model} on {len(tokens):,} tokens")
+
+    eager = Trainer(copy.deepcopy(model), "cpu", arguments.learning_rate)
+    ours = Trainer(model, "wholeop", arguments.learning_rate)
+    data = batches(tokens, arguments.batch_size, arguments.length)
+    with wholeop.options(strict=True):  # An op that fell back to the CPU would raise.
+        losses = []
+        for _ in (progress := tqdm(range(arguments.steps), unit="step")):
+            wholeop.reset_metrics()
+            losses.append(ours.step(next(data)))
+            progress.set_postfix(loss=f"{losses[-1]:.3f}")
+        span = max(1, len(losses) // 6)
+        for start in range(0, len(losses), span):
+            part = losses[start : start + span]
+            print(f"Steps {start + 1:>3} to {start + len(part):>3}: loss {statistics.mean(part):.3f}")
+        print_composites(wholeop.metrics())
+        print(f"Fallbacks to the CPU: {sum(wholeop.metrics().fallbacks.values())}")
+
+        rounds = []
+        for _ in tqdm(range(1 + TIMED_ROUNDS), desc="Timing beside eager", leave=False):
+            batch = next(data)
+            rounds.append((ours.seconds_for_step(batch), eager.seconds_for_step(batch)))
+    our_time, eager_time = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(
+        f"\nStep time: wholeop {our_time * 1e3:.0f} ms, eager PyTorch {eager_time * 1e3:.0f} ms "
+        f"({eager_time / our_time:.2f}x)"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from wholeop.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""Registers the device with PyTorch."""
+
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+import torch
+import torch._tensor_str
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from wholeop import _device_module, _environment, _native, _options, engine
+
+_NAME = "wholeop"
+_OURS = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
+_LIBRARIES = (*_OURS, "<frozen", *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")))
+
+
+def register() -> None:
+    # Whatever a bad environment can break comes before PyTorch is changed.
+    _options.load_environment()
+    start_engine = engine.from_environment()
+    if variant := _environment.text("WHOLEOP_KERNEL_VARIANT"):
+        try:
+            _native.select_variant(variant)
+        except ValueError as error:
+            raise ValueError(f"WHOLEOP_KERNEL_VARIANT: {error}") from None
+
+    torch.utils.rename_privateuse1_backend(_NAME)
+    torch._register_device_module(_NAME, _device_module)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    _native.install(start_engine, _user_line)
+    _device_module.manual_seed(torch.initial_seed())
+    register_optimizer_step_pre_hook(lambda *_: _native.set_in_optimizer(True))
+    register_optimizer_step_post_hook(_end_step)
+    _print_from_host()
+
+
+def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    _native.set_in_optimizer(False)
+    _native.sync(False)
+
+
+def _user_line() -> str:
+    """The innermost line outside installed libraries, or failing that outside torch and wholeop."""
+    for skipped in (_LIBRARIES, _OURS):
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code.co_filename.startswith(skipped):
+            frame = frame.f_back
+        if frame is not None:
+            place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            return place.encode(errors="backslashreplace").decode()
+    return ""
+
+
+def _print_from_host() -> None:
+    """Formatting takes dozens of small ops, each a program, so it gets a copy on the CPU."""
+    format_values = torch._tensor_str._tensor_str
+
+    def format_from_host(self: torch.Tensor, indent: int) -> str:
+        return str(format_values(self.cpu() if self.device.type == _NAME else self, indent))
+
+    torch._tensor_str._tensor_str = format_from_host

@@ -1,0 +1,24 @@
+"""Reads environment variables. An empty value counts as unset."""
+
+import os
+
+_TRUTH = {"1": True, "true": True, "0": False, "false": False}
+
+
+def text(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def truth(word: str) -> bool | None:
+    """What ``word`` says, if it is one of 0, 1, false and true."""
+    return _TRUTH.get(word.strip().lower())
+
+
+def flag(name: str, default: bool) -> bool:
+    value = text(name)
+    if value is None:
+        return default
+    meaning = truth(value)
+    if meaning is None:
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
+    return meaning

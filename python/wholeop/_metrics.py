@@ -1,0 +1,31 @@
+"""Counts of what has been compiled and run."""
+
+from dataclasses import dataclass
+
+from wholeop import _native
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """A snapshot of the counts since the last reset. Ops go by bare name, as ``gelu_backward``."""
+
+    compiles: int
+    executions: int
+    composites: dict[str, int]
+    """Times run, for each composite that survived the decompose pass."""
+    kernels: dict[str, int]
+    """Of those, the times that a kernel ran in its place."""
+    declined: dict[str, str]
+    """Why a composite was last left to its decomposition."""
+    fallbacks: dict[str, int]
+    """Times that an ATen op ran on the CPU."""
+
+
+def metrics() -> Metrics:
+    """Returns the counts since the last ``reset_metrics()``. Pending work is not in them."""
+    return Metrics(**_native.metrics())
+
+
+def reset_metrics() -> None:
+    """Sets all counts to zero. Compiled programs stay cached."""
+    _native.reset_metrics()

@@ -1,0 +1,24 @@
+"""XLA, through jaxlib. No other package of ours uses jax, and this one imports it on first use."""
+
+from collections.abc import Callable
+
+from wholeop import _environment
+
+observers: list[Callable[[str], None]] = []
+"""Each is called with the text of every program that is compiled, as emitted."""
+
+
+def from_environment() -> Callable[[], object]:
+    """Reads the settings now, and returns what starts the engine."""
+    platform = _environment.text("WHOLEOP_PLATFORM") or "cpu"
+    keep_freed_memory = _environment.flag("WHOLEOP_KEEP_FREED_MEMORY", True)
+
+    def start() -> object:
+        from wholeop.engine import allocator, xla
+
+        started = xla.Engine(platform, observers)
+        if keep_freed_memory and started.platform == "cpu":
+            allocator.keep_freed_memory()
+        return started
+
+    return start

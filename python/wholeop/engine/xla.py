@@ -1,0 +1,122 @@
+"""Compiles and runs modules on one PJRT device. The extension calls this, under its lock."""
+
+import os
+from collections.abc import Callable
+from operator import methodcaller
+from typing import Any
+
+import jax
+import jax.extend.backend
+import ml_dtypes
+import numpy as np
+from jaxlib import xla_client
+
+from wholeop import _native
+from wholeop.engine import mlir
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "i1": np.dtype(bool),
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"complex<f{bits}>": np.dtype(f"complex{2 * bits}") for bits in (32, 64)},
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+
+# Without this, results in half types skip their rounding.
+_OPTIONS: dict[str, str | bool] = {"xla_allow_excess_precision": False}
+_CPU_OPTIONS: dict[str, str | bool] = {
+    # The library's reductions, which are on by default, drop NaN from a maximum.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    ),
+    # Without this, weights are copied before they are updated in place.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
+
+def _client(platform: str) -> Any:
+    if platform == "cpu":
+        # A client of our own leaves the user's JAX alone. Being synchronous, it allocates on the
+        # calling thread, whose freed memory malloc can keep.
+        return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    try:
+        return jax.extend.backend.get_backend(platform)
+    except RuntimeError as error:
+        raise ValueError(f"WHOLEOP_PLATFORM: JAX cannot start {platform!r}: {error}") from None
+
+
+class Engine:
+    def __init__(self, platform: str, observers: list[Callable[[str], None]]) -> None:
+        self.platform = platform
+        self._observers = observers
+        self._process = os.getpid()
+        self._client = _client(platform)
+        self._device = self._client.local_devices()[0]
+        self._sharding = jax.sharding.SingleDeviceSharding(self._device)
+        self._running: list[Any] = []
+        for target, kernel_platform, handler in _native.kernel_handlers():
+            jax.ffi.register_ffi_target(target, handler, platform=kernel_platform)
+
+    def upload(self, data: memoryview, dtype: str, shape: list[int]) -> Any:
+        self._check_process()
+        array = np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
+        # Left to its defaults, this would alias the caller's memory and narrow 64-bit types.
+        return xla_client.batched_device_put(
+            jax.core.ShapedArray(array.shape, array.dtype),
+            self._sharding,
+            [array],
+            [self._device],
+            force_copy=True,
+            host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+            enable_x64=True,
+        )
+
+    def download(self, buffer: Any, data: memoryview) -> None:
+        self._check_process()
+        # The view must not outlive this call, since it would keep the buffer from being donated.
+        view = np.asarray(buffer)
+        np.frombuffer(data, view.dtype).reshape(view.shape)[...] = view
+
+    def compile(self, module: str, emitted: str) -> Any:
+        self._check_process()
+        if self._observers:
+            text = mlir.pretty(emitted)
+            for observer in self._observers:
+                observer(text)
+        options = xla_client.CompileOptions()
+        overrides = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
+        options.env_option_overrides = list(overrides.items())
+        return self._client.compile_and_load(module, xla_client.DeviceList((self._device,)), options)
+
+    def run(self, executable: Any, arguments: list[Any], results: list[Any]) -> None:
+        """Appends one list, of each output's shards, to ``results``."""
+        self._check_process()
+        # No bytecode runs between the execution and the append, so a signal handler cannot raise
+        # there and lose the results of a program that has used up its donated inputs.
+        unpack = methodcaller("disassemble_into_single_device_arrays")
+        results.extend(map(unpack, map(executable.execute_sharded, [arguments])))
+        if self.platform != "cpu":
+            self._running = results[0]
+            return
+        try:
+            results[0][0][0].block_until_ready()
+        except RuntimeError:
+            results.clear()
+            raise
+
+    def wait(self) -> None:
+        running, self._running = self._running, []
+        for (buffer,) in running:
+            buffer.block_until_ready()
+
+    def pretty(self, module: str) -> str:
+        return mlir.pretty(module)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "wholeop cannot be used in a forked child once its parent has used it, since "
+                "XLA's threads do not survive a fork. Use the 'spawn' start method."
+            )

@@ -1,0 +1,71 @@
+"""The signature of each composite, derived as the recorder derives it."""
+
+from typing import Any
+
+import torch
+
+from wholeop import _native
+
+_HEADER = """\
+# Composites
+
+Each is emitted as `stablehlo.composite "composite.<name>"`. A signature reads
+`(operands){attributes} -> results`, where `?` marks what can be absent and `[]` a list of tensors.
+A composite that can omit operands names those present in the attribute `operand_names`, and one
+that can omit results does so in `result_names`. A `dtype` attribute is an MLIR element type, and a
+`scalar` is an i64, an f64 or a bool. Decompositions may hold `chlo.erf` composites.
+
+A signature never changes under its version. `wholeop ops` prints this page.
+
+| Composite | Version | Signature | Recorded from |
+| --- | --- | --- | --- |
+"""
+
+_ATTRIBUTE_TYPES = {
+    "SymInt": "i64",
+    "int": "i64",
+    "float": "f64",
+    "number": "scalar",
+    "ScalarType": "dtype",
+    "str": "string",
+    "bool": "bool",
+}
+
+
+def _describe(kind: Any) -> str:
+    if isinstance(kind, torch.OptionalType):
+        return _describe(kind.getElementType()) + "?"
+    if isinstance(kind, torch.ListType):
+        return _describe(kind.getElementType()) + "[]"
+    return _ATTRIBUTE_TYPES.get(str(kind), str(kind))
+
+
+def signature(name: str) -> str:
+    entry = _native.catalogue()[name]
+    if entry["signature"]:
+        return entry["signature"]
+    op, _, overload = entry["aten"][0].partition(".")
+    schema = getattr(getattr(torch.ops.aten, op), overload or "default")._schema
+    operands, attributes = [], []
+    for argument in schema.arguments:
+        kind = _describe(argument.real_type)
+        if kind.startswith("Tensor") or argument.name in entry["scalar_operands"]:
+            operands.append(argument.name + kind.removeprefix("Tensor").removeprefix("scalar"))
+        elif not kind.startswith("Generator"):
+            attributes.append(f"{argument.name}: {kind}")
+    if entry["random"]:
+        operands += ["seed", "offset"]
+    named = ", ".join(entry["result_names"])
+    results = f"({named})" if named else len(schema.returns)
+    return f"({', '.join(operands)}){{{', '.join(attributes)}}} -> {results}"
+
+
+def page() -> str:
+    """The catalogue of composites, in Markdown."""
+    rows = (
+        f"| `{name}` | {entry['version']} | `{signature(name)}` | "
+        f"{', '.join(f'`{op}`' for op in entry['aten']) or 'its own signature'} |\n"
+        for name, entry in _native.catalogue().items()
+        if entry["version"] > 0
+    )
+    return _HEADER + "".join(rows)

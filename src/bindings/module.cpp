@@ -1,0 +1,94 @@
+// The extension module, wholeop._native. python/wholeop/_native.pyi describes it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <utility>
+
+#include "bindings/python_engine.h"
+#include "device/device.h"
+#include "kernels/registry.h"
+#include "ops/catalogue.h"
+#include "trace/execute.h"
+#include "trace/metrics.h"
+#include "trace/record.h"
+
+namespace wholeop::bindings {
+namespace {
+
+namespace py = pybind11;
+using py::literals::operator""_a;
+using Locked = py::call_guard<trace::Lock>;
+using Selection = std::pair<std::vector<std::string>, std::uint64_t>;
+
+void install(py::object start, py::object user_line) {
+  trace::install_engine(make_python_engine(std::move(start), std::move(user_line)));
+  device::install();
+}
+
+void set_options(const Selection& composites, const Selection& decompose, const Selection& kernels,
+                 bool strict) {
+  const auto resolved = [](const Selection& selection) {
+    return passes::Selection{{selection.first.begin(), selection.first.end()}, selection.second};
+  };
+  trace::recording().options = std::make_shared<passes::Options>(
+      passes::Options{resolved(composites), resolved(decompose), resolved(kernels), strict});
+}
+
+void sync(bool wait) {
+  trace::sync();
+  if (wait) trace::engine().wait();
+}
+
+py::dict metrics() {
+  const trace::Metrics& counts = trace::metrics();
+  return py::dict("compiles"_a = counts.compiles, "executions"_a = counts.executions,
+                  "composites"_a = counts.outcomes.composites, "kernels"_a = counts.outcomes.kernels,
+                  "declined"_a = counts.outcomes.declined, "fallbacks"_a = counts.fallbacks);
+}
+
+py::dict catalogue() {
+  py::dict entries;
+  for (const auto& [name, entry] : ops::catalogue()) {
+    const ops::Traits& traits = entry.traits;
+    entries[name.c_str()] = py::dict("version"_a = entry.version, "aten"_a = traits.aten, "signature"_a = traits.signature, "scalar_operands"_a = traits.scalar_operands, "result_names"_a = traits.result_names, "random"_a = traits.random);
+  }
+  return entries;
+}
+
+py::list kernel_handlers() {
+  py::list handlers;
+  for (const ir::Kernel& kernel : kernels::builtin_kernels()) {
+    handlers.append(py::make_tuple(kernel.target, kernel.platform, py::capsule(kernel.handler)));
+  }
+  return handlers;
+}
+
+void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature.
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const trace::Error& error) {
+    const bool is_index = error.kind() == trace::Error::Kind::Index;
+    py::set_error(is_index ? PyExc_IndexError : PyExc_RuntimeError, error.what());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::register_local_exception_translator(&translate);
+  module.def("install", &install);
+  module.def("catalogue", &catalogue);
+  module.def("set_options", &set_options, Locked());
+  module.def("sync", &sync, Locked());
+  module.def("set_in_optimizer", [](bool inside) { trace::recording().in_optimizer = inside; }, Locked());
+  module.def("metrics", &metrics, Locked());
+  module.def("reset_metrics", [] { trace::metrics() = {}; }, Locked());
+  module.def("random_state", [] { return std::pair(device::random_state().seed, device::random_state().offset); }, Locked());
+  module.def("set_random_state", [](std::uint64_t seed, std::uint64_t offset) { device::random_state() = {seed, offset}; }, Locked());
+  module.def("kernel_handlers", &kernel_handlers);
+  module.def("available_variants", &kernels::available_variants);
+  module.def("active_variant", &kernels::active_variant);
+  module.def("select_variant", &kernels::select_variant);
+}
+
+}  // namespace wholeop::bindings

@@ -1,0 +1,15 @@
+// The Engine interface over a Python object; python/wholeop/engine has that object.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+
+#include "trace/engine.h"
+
+namespace wholeop::bindings {
+
+/// `start` gives the engine, and is called when one is first needed. `user_line` gives a string.
+std::unique_ptr<trace::Engine> make_python_engine(pybind11::object start, pybind11::object user_line);
+
+}  // namespace wholeop::bindings

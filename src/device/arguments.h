@@ -1,0 +1,27 @@
+// Helpers for the boxed arguments of an op.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
+#include <ATen/core/ivalue.h>
+
+namespace wholeop::device {
+
+/// Whether the tensor may stand beside the device's tensors without being on the device.
+inline bool is_host_scalar(const at::Tensor& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
+
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+/// `value` with `change` applied to each tensor in it.
+template <typename Change>
+c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
+  if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
+  if (!value.isList()) return value;
+  c10::impl::GenericList mapped(value.toList().elementType());
+  for (const c10::IValue& element : value.toListRef()) mapped.push_back(map_tensors(element, change));
+  return mapped;
+}
+
+}  // namespace wholeop::device

@@ -1,0 +1,138 @@
+// Keeps scaled_dot_product_attention whole. Its ATen schema has nine results, most of them for
+// CUDA's sake, so the composites have signatures of their own.
+#include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/empty_like.h>
+#include <torch/library.h>
+
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "device/tensor.h"
+#include "ops/catalogue.h"
+#include "ops/random_bits.h"
+#include "trace/execute.h"
+#include "trace/record.h"
+
+namespace wholeop::device {
+namespace {
+
+using at::Tensor;
+
+/// Anything else takes PyTorch's path of small ops, which also raises eager's errors.
+bool is_whole(const Tensor& query, const Tensor& key, const Tensor& value,
+              const std::optional<Tensor>& mask, double dropout_p, bool is_causal, bool enable_gqa) {
+  for (const Tensor& tensor : {query, key, value}) {
+    if (tensor.is_nested() || tensor.dim() != 4 || tensor.numel() == 0) return false;
+    if (!tensor.is_floating_point() || tensor.size(0) != query.size(0)) return false;
+  }
+  const std::array scores{query.size(0), query.size(1), query.size(2), key.size(2)};
+  if (mask && mask->defined()) {
+    if (!at::is_expandable_to(mask->sizes(), scores) || (is_causal && dropout_p > 0)) return false;
+  }
+  const bool heads_fit = enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1);
+  const bool dropout_fits = dropout_p == 0 || (dropout_p > 0 && dropout_p <= 1 &&
+                                               c10::multiply_integers(scores) <= ops::kMostRandomElements);
+  return heads_fit && dropout_fits && key.size(1) == value.size(1) && key.size(2) == value.size(2) &&
+         query.size(3) == key.size(3);
+}
+
+std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& value,
+                            const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
+                            std::optional<double> /*scale*/, bool enable_gqa) {
+  // Users pick the math backend to get a second derivative.
+  const bool whole = at::globalContext().userEnabledOverrideableSDP() ||
+                     !at::globalContext().userEnabledMathSDP();
+  return static_cast<std::int64_t>(
+      whole && is_whole(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+          ? at::SDPBackend::overrideable
+          : at::SDPBackend::math);
+}
+
+/// Undefined operands and results are left out of the call.
+void record_attention(const char* name, const std::vector<std::pair<const char*, Tensor>>& operands,
+                      const std::vector<Tensor>& results, double dropout_p, bool is_causal, double scale) {
+  ops::Call call{.entry = &ops::entry(name),
+                 .attributes = {{"dropout_p", dropout_p}, {"is_causal", is_causal}, {"scale", scale}},
+                 .has_optional_operands = true};
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i].defined()) call.results.push_back({i, type_of(results[i])});
+  }
+  if (call.results.empty()) return;
+  locked([&] {
+    trace::sync_if_large();
+    std::vector<trace::ValueRef> values;
+    for (const auto& [operand, tensor] : operands) {
+      if (!tensor.defined()) continue;
+      call.operands.push_back({operand, type_of(tensor)});
+      values.push_back(read(tensor));
+    }
+    const ops::CallRef shared = intern(std::move(call));
+    const std::vector<trace::ValueRef> given = trace::record(shared, std::move(values));
+    for (size_t i = 0; i < given.size(); ++i) write(results[shared->results[i].index], given[i]);
+  });
+}
+
+double scale_or_default(std::optional<double> scale, const Tensor& query) {
+  return scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
+}
+
+Tensor if_dropping(double dropout_p, const Tensor& tensor) { return dropout_p > 0 ? tensor : Tensor(); }
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor> forward(
+    const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
+    double dropout_p, bool is_causal, bool /*return_debug_mask*/, std::optional<double> scale) {
+  TORCH_CHECK(is_whole(query, key, value, mask, dropout_p, is_causal, true),
+              "scaled_dot_product_attention: the shapes of the arguments do not fit together");
+  // The strides are eager's: its fused kernel follows the query, and has no dropout.
+  const Tensor output =
+      dropout_p == 0 && value.size(3) == query.size(3)
+          ? at::empty_like(query)
+          : empty({query.size(0), query.size(1), query.size(2), value.size(3)}, query.scalar_type());
+  const Tensor logsumexp =
+      empty(query.sizes().slice(0, 3), scalar_type_of(widened(dtype_of(query.scalar_type()))));
+  const Tensor seed = empty({}, at::kLong);
+  const Tensor offset = empty({}, at::kLong);
+  if (dropout_p > 0) {
+    locked([&] {
+      const auto [seed_value, offset_value] = next_random_operands();
+      write(seed, seed_value);
+      write(offset, offset_value);
+    });
+  }
+  record_attention("scaled_dot_product_attention",
+                   {{"query", query}, {"key", key}, {"value", value}, {"attn_mask", mask.value_or(Tensor())},
+                    {"seed", if_dropping(dropout_p, seed)}, {"offset", if_dropping(dropout_p, offset)}},
+                   {output, logsumexp}, dropout_p, is_causal, scale_or_default(scale, query));
+  return {output, logsumexp, Tensor(), Tensor(), query.size(2), key.size(2), seed, offset, Tensor()};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
+    const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+    std::array<bool, 4> wanted, const Tensor& output, const Tensor& logsumexp,
+    const Tensor& /*cum_seq_q*/, const Tensor& /*cum_seq_k*/, std::int64_t /*max_q*/, std::int64_t /*max_k*/,
+    double dropout_p, bool is_causal, const Tensor& seed, const Tensor& offset, std::optional<double> scale) {
+  if (!grad.defined()) return {};
+  std::vector<Tensor> grads{query, key, value, mask};
+  for (size_t i = 0; i < grads.size(); ++i) {
+    grads[i] = wanted.at(i) && grads[i].defined() ? at::empty_like(grads[i]) : Tensor();
+  }
+  record_attention("scaled_dot_product_attention_backward",
+                   {{"grad_output", grad}, {"query", query}, {"key", key}, {"value", value},
+                    {"attn_mask", mask}, {"output", output}, {"logsumexp", logsumexp},
+                    {"seed", if_dropping(dropout_p, seed)}, {"offset", if_dropping(dropout_p, offset)}},
+                   grads, dropout_p, is_causal, scale_or_default(scale, query));
+  return {grads[0], grads[1], grads[2], grads[3]};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_backend);
+  library.impl("_scaled_dot_product_fused_attention_overrideable", &forward);
+  library.impl("_scaled_dot_product_fused_attention_overrideable_backward", &backward);
+}
+
+}  // namespace wholeop::device

@@ -1,0 +1,85 @@
+// What PyTorch asks of any accelerator: one device with one stream, whose work is in order.
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "device/device.h"
+#include "device/memory.h"
+#include "device/recorder.h"
+#include "device/tensor.h"
+#include "trace/execute.h"
+#include "trace/record.h"
+
+namespace torch::autograd {
+// Declared here because graph_task.h takes longer to compile than the rest of this file.
+TORCH_API int get_current_graph_task_id();
+}  // namespace torch::autograd
+
+namespace wholeop::device {
+namespace {
+
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  [[nodiscard]] c10::DeviceType type() const override { return kDeviceType; }
+  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  [[nodiscard]] c10::Device getDevice() const override { return kDevice; }
+  void setDevice(c10::Device device) const override { check_device(device); }
+  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+
+  [[nodiscard]] c10::Device exchangeDevice(c10::Device device) const override {
+    check_device(device);
+    return kDevice;
+  }
+
+  [[nodiscard]] c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
+  [[nodiscard]] c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
+  [[nodiscard]] c10::Stream exchangeStream(c10::Stream /*other*/) const override { return stream(); }
+
+  [[nodiscard]] c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
+    return stream();
+  }
+
+  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {}
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* /*event*/) const override { return true; }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronizeDevice(0); }
+
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
+    locked([] {
+      trace::sync();
+      trace::engine().wait();
+    });
+  }
+
+ private:
+  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+};
+
+class Hooks final : public at::PrivateUse1HooksInterface {
+ public:
+  [[nodiscard]] bool isBuilt() const override { return true; }
+  [[nodiscard]] bool isAvailable() const override { return true; }
+  [[nodiscard]] bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+
+  // Uploads copy, so ordinary memory serves. Without this, even CPU data loaders that pin fail.
+  [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override {
+    return c10::GetCPUAllocator();
+  }
+
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    resize_storage(storage, bytes);
+  }
+};
+
+}  // namespace
+
+void install() {
+  static const c10::impl::DeviceGuardImplRegistrar guard(kDeviceType, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  c10::SetAllocator(kDeviceType, allocator());
+  trace::recording().in_backward = [] { return torch::autograd::get_current_graph_task_id() != -1; };
+  register_catalogue();
+}
+
+}  // namespace wholeop::device

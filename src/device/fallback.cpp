@@ -1,0 +1,124 @@
+#include "device/fallback.h"
+
+#include <torch/library.h>
+
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "device/arguments.h"
+#include "device/tensor.h"
+#include "device/transfer.h"
+#include "trace/metrics.h"
+#include "trace/record.h"
+
+namespace wholeop::device {
+namespace {
+
+std::string bare_name(const c10::OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  return name.starts_with("aten::") ? name.substr(name.find("::") + 2) : name;
+}
+
+/// The batch norms update running statistics though their schemas declare no mutation.
+bool may_change(const c10::Argument& argument) {
+  return is_written(argument) || argument.name() == "running_mean" || argument.name() == "running_var";
+}
+
+at::Tensor to_device(const at::Tensor& host) {
+  TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == at::kStrided && !host.is_quantized() && !host.is_nested(),
+                              "wholeop holds only dense tensors");
+  const at::Tensor tensor = host.is_non_overlapping_and_dense()
+                                ? empty_strided(host.sizes(), host.strides(), host.scalar_type())
+                                : empty(host.sizes(), host.scalar_type());
+  copy_from_host(tensor, host);
+  return tensor;
+}
+
+/// As to_host, with the tensor's own strides where it is dense: results follow them.
+at::Tensor host_twin(const at::Tensor& tensor) {
+  at::Tensor host = to_host(tensor);
+  if (host.strides() == tensor.strides() || !tensor.is_non_overlapping_and_dense()) return host;
+  return host.new_empty_strided(tensor.sizes(), tensor.strides()).copy_(host);
+}
+
+void fall_back_unlowered(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  fall_back(op, stack, "it has no lowering");
+}
+
+}  // namespace
+
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::string_view reason) {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::vector<c10::IValue> given = torch::jit::pop(*stack, schema.arguments().size());
+  std::vector<std::pair<at::Tensor, at::Tensor>> changed;
+  torch::jit::Stack host;
+  for (size_t i = 0; i < given.size(); ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    if (given[i].isDevice()) {
+      host.emplace_back(c10::Device(c10::kCPU));
+      continue;
+    }
+    const bool holds_indices = given[i].isOptionalTensorList();
+    host.push_back(map_tensors(given[i], [&](const at::Tensor& tensor) {
+      if ((is_host_scalar(tensor) && !is_written(argument)) || (holds_indices && tensor.is_cpu())) {
+        return tensor;
+      }
+      require_ours(tensor);
+      at::Tensor twin = host_twin(tensor);
+      if (may_change(argument)) changed.emplace_back(tensor, twin);
+      return twin;
+    }));
+  }
+
+  {
+    const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset);
+    op.callBoxed(&host);
+  }
+  report_fallback(bare_name(op), reason);
+
+  for (const auto& [tensor, twin] : changed) {
+    if (tensor.sizes() != twin.sizes()) tensor.resize_(twin.sizes());
+    copy_from_host(tensor, twin);
+  }
+  for (size_t i = 0; i < host.size(); ++i) {
+    const c10::AliasInfo* alias = schema.returns()[i].alias_info();
+    if (alias == nullptr) {
+      stack->push_back(map_tensors(host[i], to_device));
+      continue;
+    }
+    TORCH_CHECK_NOT_IMPLEMENTED(alias->isWrite(), "wholeop does not support the view ", schema.name());
+    for (size_t j = 0; j < given.size(); ++j) {
+      const c10::AliasInfo* source = schema.arguments()[j].alias_info();
+      if (source != nullptr && *source == *alias) stack->push_back(given[j]);
+    }
+  }
+}
+
+void report_fallback(const std::string& name, std::string_view reason) {
+  static auto& warned = *new std::set<std::string>;
+  const trace::Lock lock;
+  const bool strict = trace::recording().options->strict;
+  if (!strict) ++trace::metrics().fallbacks[name];
+  if (!strict && !warned.insert(name).second) return;
+
+  const std::string line = trace::engine().user_line();
+  const std::string what = c10::str(name, line.empty() ? "" : " at " + line,
+                                    " needs a fallback to the CPU, since ", reason);
+  TORCH_CHECK_NOT_IMPLEMENTED(!strict, "wholeop: ", what,
+                              ". Strict mode forbids that; turn it off to allow the fallback.");
+  TORCH_WARN("wholeop: ", what, ". This splits the step's program.");
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_unlowered>());
+}
+
+// Left alone, these reach kernels that only raise.
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back_unlowered>());
+  }
+}
+
+}  // namespace wholeop::device

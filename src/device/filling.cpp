@@ -1,0 +1,103 @@
+// The ops that PyTorch builds its factories and conversions from: copy_, fill_, zero_ and arange.
+#include <ATen/Dispatch.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/RangeUtils.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include "device/fallback.h"
+#include "device/tensor.h"
+#include "device/transfer.h"
+#include "ops/catalogue.h"
+#include "trace/execute.h"
+#include "trace/record.h"
+
+namespace wholeop::device {
+namespace {
+
+at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
+  if (!is_ours(self)) return self.copy_(to_host(source));
+  if (!is_ours(source)) {
+    copy_from_host(self, source);
+    return self;
+  }
+  at::assert_no_internal_overlap(self);
+  at::assert_no_partial_overlap(self, source);
+  TORCH_CHECK(at::is_expandable_to(source.sizes(), self.sizes()), "copy_: a tensor of shape ",
+              source.sizes(), " cannot be broadcast to the shape ", self.sizes());
+  const bool changes_complex = self.dtype() != source.dtype() && (self.is_complex() || source.is_complex());
+  if (changes_complex || self.is_conj() != source.is_conj() || self.is_neg() != source.is_neg()) {
+    report_fallback("copy_", "complex numbers are not lowered");
+    copy_from_host(self, to_host(source));
+  } else if (self.numel() > 0) {
+    locked([&] {
+      trace::sync_if_large();
+      write(self, read(source));
+    });
+  }
+  return self;
+}
+
+at::Tensor& fill_with_scalar(at::Tensor& self, const at::Scalar& value) {
+  // Eager's own fill rejects a value that overflows the dtype.
+  const at::Tensor element = at::empty({}, at::dtype(self.scalar_type())).fill_(value);
+  locked([&] {
+    trace::sync_if_large();
+    const at::Scalar cast = element.item();
+    write(self, self.is_complex() || self.scalar_type() == at::kUInt64
+                    ? trace::upload(type_of(element), element.const_data_ptr())
+                    : trace::scalar(number_of(cast), scalar_dtype(cast, dtype_of(self.scalar_type()))));
+  });
+  return self;
+}
+
+at::Tensor& fill_with_tensor(at::Tensor& self, const at::Tensor& value) {
+  TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ",
+              value.dim(), " dimensions.");
+  if (!is_ours(self)) return self.fill_(to_host(value));
+  if (!is_ours(value)) return fill_with_scalar(self, value.item());
+  const at::Tensor element = value.to(self.scalar_type());
+  locked([&] { write(self, read(element)); });
+  return self;
+}
+
+at::Tensor& zero(at::Tensor& self) {
+  locked([&] { write(self, trace::zeros(type_of(self))); });
+  return self;
+}
+
+at::Tensor& arange(const at::Scalar& start, const at::Scalar& end, const at::Scalar& step,
+                   at::Tensor& out) {
+  const std::int64_t size = AT_DISPATCH_ALL_TYPES_AND2(
+      at::kHalf, at::kBFloat16, out.scalar_type(), "arange",
+      [&] { return at::native::compute_arange_size<scalar_t>(start, end, step); });
+  if (out.numel() != size) at::native::resize_output(out, {size});
+
+  const bool is_float = out.is_floating_point();
+  const ir::Type scalar{is_float ? ir::DType::F64 : ir::DType::I64, {}};
+  const auto operand = [&](const at::Scalar& given) {
+    return trace::scalar(is_float ? ir::Number(given.toDouble()) : given.toLong(), scalar.dtype);
+  };
+  const ops::CallRef call = ops::intern({.entry = &ops::entry("arange"),
+                                         .operands = {{"start", scalar}, {"step", scalar}},
+                                         .results = {{0, type_of(out)}}});
+  locked([&] { write(out, trace::record(call, {operand(start), operand(step)}).front()); });
+  return out;
+}
+
+at::Scalar item(const at::Tensor& self) { return to_host(self).item(); }
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("copy_", &copy);
+  library.impl("fill_.Scalar", &fill_with_scalar);
+  library.impl("fill_.Tensor", &fill_with_tensor);
+  library.impl("zero_", &zero);
+  library.impl("arange.start_out", &arange);
+  library.impl("_local_scalar_dense", &item);
+}
+
+}  // namespace wholeop::device

@@ -1,0 +1,59 @@
+// Works out, once for each signature, how an ATen call is recorded.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/catalogue.h"
+
+namespace wholeop::device {
+
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+/// A functional ATen overload and the entry that records it.
+struct Binding {
+  Binding(const ops::Entry& entry, const c10::OperatorHandle& op);
+
+  const ops::Entry& entry;
+  c10::OperatorHandle op;
+  /// For each argument, whether a number there is an operand rather than an attribute.
+  std::vector<bool> takes_scalar_operand;
+};
+
+struct Plan {
+  /// Where an operand comes from: an argument, or an element of one that is a list.
+  struct Source {
+    std::size_t argument = 0;
+    std::optional<std::size_t> element;
+  };
+
+  struct Result {
+    std::vector<std::int64_t> sizes;
+    std::vector<std::int64_t> strides;
+    at::ScalarType dtype = at::kFloat;
+  };
+
+  /// Null if the op runs on the CPU.
+  ops::CallRef call;
+  std::string fallback_reason;
+  bool is_cacheable = true;
+  /// Whether every result is empty, so that there is nothing to record.
+  bool is_empty = false;
+  /// For all operands but `seed` and `offset`.
+  std::vector<Source> sources;
+  /// One for each of the schema's returns; masked ones are absent.
+  std::vector<std::optional<Result>> results;
+  /// The arguments that take the call's last results.
+  std::vector<std::size_t> updated;
+};
+
+/// Everything that a plan depends on. Throws if the tensors are on different devices.
+std::string signature_of(const Binding& binding, Arguments arguments);
+
+Plan make_plan(const Binding& binding, Arguments arguments);
+
+}  // namespace wholeop::device

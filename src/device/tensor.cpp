@@ -1,0 +1,132 @@
+#include "device/tensor.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <utility>
+
+#include "device/device.h"
+#include "trace/record.h"
+
+namespace wholeop::device {
+namespace {
+
+// In the order of ir::DType.
+constexpr std::array kScalarTypes{
+    at::kBool,   at::kChar,   at::kShort, at::kInt,      at::kLong,  at::kByte,   at::kUInt16,
+    at::kUInt32, at::kUInt64, at::kHalf,  at::kBFloat16, at::kFloat, at::kDouble, at::kComplexFloat,
+    at::kComplexDouble};
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+using Context = std::shared_ptr<trace::Storage>;
+
+void release(void* context) { delete static_cast<Context*>(context); }
+
+class Allocator final : public c10::Allocator {
+ public:
+  // PyTorch and its libraries tell storages apart by address, so each gets a range of its own.
+  // The ranges lie where no memory can be mapped: reading one faults instead of giving garbage.
+  c10::DataPtr allocate(size_t bytes) override {
+    constexpr std::uintptr_t kAlignment = 64;
+    const std::uintptr_t address = next_.fetch_add((bytes / kAlignment + 1) * kAlignment);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    void* data = bytes == 0 ? nullptr : reinterpret_cast<void*>(address);
+    return {data, new Context(std::make_shared<trace::Storage>(bytes)), &release, kDevice};
+  }
+
+  void copy_data(void* /*dest*/, const void* /*src*/, size_t /*count*/) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "wholeop tensors have no memory that the host can address");
+  }
+
+ private:
+  std::atomic<std::uintptr_t> next_{std::uintptr_t{0x10F} << 52};
+};
+
+}  // namespace
+
+void require_ours(const at::Tensor& tensor) {
+  TORCH_CHECK(is_ours(tensor), "Expected all tensors to be on the same device, but found ", kDevice,
+              " and ", tensor.device(), ". Move them with .to(\"wholeop\").");
+}
+
+std::optional<ir::DType> supported_dtype(at::ScalarType type) {
+  const auto* found = std::ranges::find(kScalarTypes, type);
+  if (found == kScalarTypes.end()) return std::nullopt;
+  return static_cast<ir::DType>(found - kScalarTypes.begin());
+}
+
+ir::DType dtype_of(at::ScalarType type) {
+  if (const auto dtype = supported_dtype(type)) return *dtype;
+  C10_THROW_ERROR(TypeError, c10::str("wholeop cannot hold tensors of dtype ", type));
+}
+
+at::ScalarType scalar_type_of(ir::DType dtype) { return kScalarTypes.at(static_cast<size_t>(dtype)); }
+
+ir::Type type_of(const at::Tensor& tensor) {
+  return {dtype_of(tensor.scalar_type()), tensor.sizes().vec()};
+}
+
+ops::Layout layout_of(const at::Tensor& tensor) {
+  return {type_of(tensor), tensor.strides().vec(), tensor.storage_offset()};
+}
+
+ir::Number number_of(const at::Scalar& scalar) {
+  if (scalar.isBoolean()) return scalar.toBool();
+  if (scalar.isFloatingPoint()) return scalar.toDouble();
+  return scalar.toLong();
+}
+
+ir::DType scalar_dtype(const at::Scalar& scalar, ir::DType target) {
+  if (scalar.isBoolean()) return ir::DType::Bool;
+  if (!scalar.isFloatingPoint()) return ir::DType::I64;
+  return widened(target) == ir::DType::F32 ? ir::DType::F32 : ir::DType::F64;
+}
+
+c10::Allocator* allocator() {
+  static auto* const instance = new Allocator;
+  return instance;
+}
+
+trace::Storage& storage_of(const c10::Storage& storage) {
+  auto* context = storage.data_ptr().cast_context<Context>(&release);
+  TORCH_CHECK(context != nullptr, "this storage was not allocated by wholeop");
+  return **context;
+}
+
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) {
+  dtype_of(type);
+  return at::detail::empty_strided_generic(sizes, strides, allocator(), kKeys, type);
+}
+
+at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type, std::optional<at::MemoryFormat> format) {
+  dtype_of(type);
+  return at::detail::empty_generic(sizes, allocator(), kKeys, type, format);
+}
+
+trace::ValueRef read(const at::Tensor& tensor) {
+  require_ours(tensor);
+  return storage_of(tensor.storage()).read(layout_of(tensor));
+}
+
+void write(const at::Tensor& tensor, trace::ValueRef value) {
+  const ops::Layout layout = layout_of(tensor);
+  storage_of(tensor.storage()).write(layout, trace::convert(std::move(value), layout.type));
+}
+
+RandomState& random_state() {
+  static RandomState state;
+  return state;
+}
+
+std::array<trace::ValueRef, 2> next_random_operands() {
+  const auto operand = [](std::uint64_t bits) {
+    return trace::scalar(static_cast<std::int64_t>(bits), ir::DType::I64, /*varies=*/true);
+  };
+  RandomState& state = random_state();
+  return {operand(state.seed), operand(state.offset++)};
+}
+
+}  // namespace wholeop::device

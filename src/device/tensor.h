@@ -1,0 +1,58 @@
+// Between PyTorch's tensors and the trace layer's storages and values.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+
+#include "ops/layout.h"
+#include "trace/storage.h"
+
+namespace wholeop::device {
+
+inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
+inline const c10::Device kDevice(kDeviceType, 0);
+
+inline bool is_ours(const at::Tensor& tensor) { return tensor.is_privateuseone(); }
+/// Throws PyTorch's usual error for mixed devices.
+void require_ours(const at::Tensor& tensor);
+
+std::optional<ir::DType> supported_dtype(at::ScalarType type);
+/// Throws for a dtype that the device cannot hold.
+ir::DType dtype_of(at::ScalarType type);
+at::ScalarType scalar_type_of(ir::DType dtype);
+ir::Type type_of(const at::Tensor& tensor);
+ops::Layout layout_of(const at::Tensor& tensor);
+
+/// `scalar` is not complex.
+ir::Number number_of(const at::Scalar& scalar);
+/// The type in which a program takes a scalar that is bound for an element of type `target`.
+ir::DType scalar_dtype(const at::Scalar& scalar, ir::DType target);
+
+c10::Allocator* allocator();
+trace::Storage& storage_of(const c10::Storage& storage);
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type);
+at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type,
+                 std::optional<at::MemoryFormat> format = std::nullopt);
+
+/// Calls `body` with the trace Lock held, and turns its errors into PyTorch's.
+template <typename Body>
+auto locked(const Body& body) {
+  const trace::Lock lock;
+  try {
+    return body();
+  } catch (const trace::Error& error) {
+    TORCH_CHECK_INDEX(error.kind() != trace::Error::Kind::Index, error.what());
+    throw;
+  }
+}
+
+// The caller of these holds the Lock.
+trace::ValueRef read(const at::Tensor& tensor);
+/// Converts and broadcasts `value` to the tensor's type.
+void write(const at::Tensor& tensor, trace::ValueRef value);
+/// The `seed` and `offset` operands of the next random op.
+std::array<trace::ValueRef, 2> next_random_operands();
+
+}  // namespace wholeop::device

@@ -1,0 +1,104 @@
+#include "ir/builder.h"
+
+#include <utility>
+
+namespace wholeop::ir {
+namespace {
+
+std::vector<ValueId> ids_of(const Values& values) {
+  std::vector<ValueId> ids;
+  ids.reserve(values.size());
+  for (const Value& value : values) ids.push_back(value.id);
+  return ids;
+}
+
+}  // namespace
+
+Type Value::type() const { return builder->type(id); }
+DType Value::dtype() const { return builder->type(id).dtype; }
+Shape Value::shape() const { return builder->type(id).shape; }
+std::int64_t Value::rank() const { return builder->type(id).rank(); }
+std::int64_t Value::elements() const { return builder->type(id).elements(); }
+std::int64_t Value::size(std::int64_t dim) const {
+  return builder->type(id).shape.at(dim < 0 ? dim + rank() : dim);
+}
+
+Builder::Builder(Module& module)
+    : Builder(module, module.main, module.main.body, std::make_shared<Signatures>()) {}
+
+Builder::Builder(Module& module, Function& function, Block& block,
+                 std::shared_ptr<Signatures> signatures)
+    : module_(&module), function_(&function), block_(&block), signatures_(std::move(signatures)) {}
+
+Value Builder::add_argument(Type type) {
+  block_->arguments.push_back(function_->add_value(std::move(type)));
+  return {this, block_->arguments.back()};
+}
+
+void Builder::set_results(const Values& results) { block_->results = ids_of(results); }
+
+Value Builder::emit(const std::string& name, const Values& operands, Type result,
+                    Attributes attributes, std::vector<Block> regions) {
+  Op op{.name = "stablehlo." + name,
+        .attributes = std::move(attributes),
+        .regions = std::move(regions)};
+  return append(std::move(op), operands, {std::move(result)}).front();
+}
+
+Block Builder::region(const std::vector<Type>& arguments, const Body& body) {
+  Block block;
+  Builder(*module_, *function_, block, signatures_).build(arguments, body);
+  return block;
+}
+
+Values Builder::composite(Composite composite, const Values& operands,
+                          const std::vector<Type>& results, const Body& body) {
+  const std::vector<Type> arguments = function_->types_of(ids_of(operands));
+  std::string signature = quote(composite.name) + to_string(composite.attributes);
+  for (const Type& type : arguments) signature += to_string(type);
+  signature += "->";
+  for (const Type& type : results) signature += to_string(type);
+
+  std::string& name = (*signatures_)[signature];
+  if (name.empty()) {
+    name = composite.name + ".impl";
+    for (int suffix = 1; module_->decompositions.contains(name); ++suffix) {
+      name = composite.name + ".impl_" + std::to_string(suffix);
+    }
+    Function& function = module_->decompositions[name];
+    function.name = name;
+    Builder(*module_, function, function.body, signatures_).build(arguments, body);
+  }
+  composite.decomposition = name;
+  return append({.name = "stablehlo.composite", .composite = std::move(composite)}, operands,
+                results);
+}
+
+const Op* Builder::producer(Value value, std::string_view name) const {
+  const auto found = producers_.find(value.id);
+  if (found == producers_.end()) return nullptr;
+  const Op& op = block_->ops[found->second];
+  return op.name == name ? &op : nullptr;
+}
+
+void Builder::build(const std::vector<Type>& arguments, const Body& body) {
+  Values values;
+  values.reserve(arguments.size());
+  for (const Type& type : arguments) values.push_back(add_argument(type));
+  set_results(body(*this, values));
+}
+
+Values Builder::append(Op op, const Values& operands, const std::vector<Type>& results) {
+  op.operands = ids_of(operands);
+  op.origin = origin_;
+  Values values;
+  for (const Type& type : results) {
+    op.results.push_back(function_->add_value(type));
+    producers_[op.results.back()] = block_->ops.size();
+    values.push_back({this, op.results.back()});
+  }
+  block_->ops.push_back(std::move(op));
+  return values;
+}
+
+}  // namespace wholeop::ir

@@ -1,0 +1,74 @@
+// Appends ops to a function. stablehlo.h has the ops themselves.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/module.h"
+
+namespace wholeop::ir {
+
+class Builder;
+
+/// A value of the function that `builder` is building.
+struct Value {
+  Builder* builder = nullptr;
+  ValueId id = 0;
+
+  [[nodiscard]] Type type() const;
+  [[nodiscard]] DType dtype() const;
+  [[nodiscard]] Shape shape() const;
+  [[nodiscard]] std::int64_t rank() const;
+  [[nodiscard]] std::int64_t elements() const;
+  /// A negative `dim` counts from the end.
+  [[nodiscard]] std::int64_t size(std::int64_t dim) const;
+};
+
+using Values = std::vector<Value>;
+
+class Builder {
+ public:
+  using Body = std::function<Values(Builder&, const Values& arguments)>;
+
+  /// Builds the module's main function.
+  explicit Builder(Module& module);
+
+  Value add_argument(Type type);
+  void set_results(const Values& results);
+  /// Stamped on the ops that follow.
+  void set_origin(std::size_t origin) { origin_ = origin; }
+
+  Value emit(const std::string& name, const Values& operands, Type result,
+             Attributes attributes = {}, std::vector<Block> regions = {});
+
+  /// A region over arguments of the given types.
+  Block region(const std::vector<Type>& arguments, const Body& body);
+
+  /// A composite whose decomposition is built by `body`. Uses with equal signatures share one.
+  Values composite(Composite composite, const Values& operands, const std::vector<Type>& results,
+                   const Body& body);
+
+  [[nodiscard]] const Type& type(ValueId id) const { return function_->types[id]; }
+  /// The op that gave `value`, if it is named `name`. Valid until the next op is added.
+  [[nodiscard]] const Op* producer(Value value, std::string_view name) const;
+
+ private:
+  using Signatures = std::map<std::string, std::string>;
+
+  Builder(Module& module, Function& function, Block& block, std::shared_ptr<Signatures> signatures);
+  void build(const std::vector<Type>& arguments, const Body& body);
+  Values append(Op op, const Values& operands, const std::vector<Type>& results);
+
+  Module* module_;
+  Function* function_;
+  Block* block_;
+  std::shared_ptr<Signatures> signatures_;  ///< To the name of the decomposition.
+  std::map<ValueId, std::size_t> producers_;
+  std::size_t origin_ = 0;
+};
+
+}  // namespace wholeop::ir

@@ -1,0 +1,135 @@
+// StableHLO ops that combine or look up elements: reductions, products, gather and scatter.
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "ir/stablehlo.h"
+
+namespace wholeop::ir {
+namespace {
+
+Number identity(const std::string& combiner, DType dtype) {
+  if (combiner == "add" || combiner == "or") return false;
+  if (combiner == "and") return true;
+  const bool lowest = combiner == "maximum";
+  if (dtype == DType::Bool) return !lowest;
+  if (is_float(dtype)) return (lowest ? -1 : 1) * std::numeric_limits<double>::infinity();
+  if (is_unsigned(dtype)) return std::int64_t{lowest ? 0 : -1};
+  const std::int64_t highest =
+      std::numeric_limits<std::int64_t>::max() >> (64 - 8 * byte_width(dtype));
+  return lowest ? -highest - 1 : highest;
+}
+
+/// With an empty name, the second argument wins.
+Block combiner_region(Value like, const std::string& name) {
+  const Type scalar{like.dtype(), {}};
+  return like.builder->region({scalar, scalar}, [&](Builder&, const Values& pair) {
+    return Values{name.empty() ? pair[1] : binary(name, pair[0], pair[1])};
+  });
+}
+
+/// Replaces `x` by what it is the transpose of, if only its last two dimensions were swapped.
+bool fold_transpose(Value& x) {
+  const Op* op = x.builder->producer(x, "stablehlo.transpose");
+  if (op == nullptr) return false;
+  Dims swapped = dims_between(0, x.rank());
+  std::swap(swapped[x.rank() - 2], swapped[x.rank() - 1]);
+  if (get(op->attributes, "permutation").as<DenseArray>().values != swapped) return false;
+  x.id = op->operands[0];
+  return true;
+}
+
+/// The indices side by side in a new last dimension.
+Value index_vectors(const Values& indices) {
+  Shape shape;
+  for (const Value& index : indices) shape = broadcast_shapes(shape, index.shape());
+  Shape column = shape;
+  column.push_back(1);
+  Values columns;
+  for (const Value& index : indices) {
+    columns.push_back(reshape(broadcast_to(convert(index, DType::I64), shape), column));
+  }
+  return concatenate(columns, std::ssize(shape));
+}
+
+std::string field(const std::string& name, const Dims& dims) {
+  return name + " = [" + join(dims) + "], ";
+}
+
+}  // namespace
+
+Value reduce(const std::string& combiner, Value x, const Dims& dims, bool keep_dims) {
+  if (dims.empty()) return x;
+  Shape kept = x.shape();
+  for (const std::int64_t dim : dims) kept.at(dim) = 1;
+  const Value reduced =
+      x.builder->emit("reduce", {x, scalar_like(x, identity(combiner, x.dtype()))},
+                      {x.dtype(), pick(kept, other_dims(x.rank(), dims))},
+                      {{"dimensions", dense_array(dims)}}, {combiner_region(x, combiner)});
+  return keep_dims ? reshape(reduced, kept) : reduced;
+}
+
+Value mean(Value x, const Dims& dims, bool keep_dims) {
+  return sum(x, dims, keep_dims) / static_cast<double>(element_count(pick(x.shape(), dims)));
+}
+
+Value cumulative_sum(Value x, std::int64_t dim) {
+  Dims window(x.rank(), 1);
+  window[dim] = x.size(dim);
+  std::string padding;
+  for (const std::int64_t size : window) {
+    padding += (padding.empty() ? "[" : ", [") + std::to_string(size - 1) + ", 0]";
+  }
+  const Verbatim pairs{"dense<[" + padding + "]> : " + to_string(Type{DType::I64, {x.rank(), 2}})};
+  return x.builder->emit("reduce_window", {x, scalar_like(x, false)}, x.type(),
+                         {{"window_dimensions", dense_array(window)}, {"padding", pairs}},
+                         {combiner_region(x, "add")});
+}
+
+Value dot(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) {
+  const Dims batch = dims_between(0, a.rank() - 2);
+  const auto other = [&](std::int64_t dim) { return 2 * std::ssize(batch) + 1 - dim; };
+  Shape shape = pick(a.shape(), batch);
+  shape.push_back(a.size(other(a_dim)));
+  shape.push_back(b.size(other(b_dim)));
+  if (fold_transpose(a)) a_dim = other(a_dim);
+  if (fold_transpose(b)) b_dim = other(b_dim);
+  const Verbatim numbers{"#stablehlo.dot<" + field("lhs_batching_dimensions", batch) +
+                         field("rhs_batching_dimensions", batch) +
+                         field("lhs_contracting_dimensions", {a_dim}) +
+                         "rhs_contracting_dimensions = [" + std::to_string(b_dim) + "]>"};
+  // Accelerators round float32 operands to fewer bits unless told otherwise.
+  const Verbatim highest{"#stablehlo<precision HIGHEST>"};
+  return a.builder->emit(
+      "dot_general", {a, b}, {widened(a.dtype()), shape},
+      {{"dot_dimension_numbers", numbers}, {"precision_config", List{highest, highest}}});
+}
+
+Value gather(Value x, const Dims& dims, const Values& indices) {
+  const Value vectors = index_vectors(indices);
+  const std::int64_t batch = vectors.rank() - 1;
+  Shape shape = pick(vectors.shape(), dims_between(0, batch));
+  for (const std::int64_t dim : other_dims(x.rank(), dims)) shape.push_back(x.size(dim));
+  Shape window = x.shape();
+  for (const std::int64_t dim : dims) window[dim] = 1;
+  const Verbatim numbers{"#stablehlo.gather<" +
+                         field("offset_dims", dims_between(batch, std::ssize(shape))) +
+                         field("collapsed_slice_dims", dims) + field("start_index_map", dims) +
+                         "index_vector_dim = " + std::to_string(batch) + '>'};
+  return x.builder->emit("gather", {x, vectors}, {x.dtype(), shape},
+                         {{"dimension_numbers", numbers}, {"slice_sizes", dense_array(window)}});
+}
+
+Value scatter(Value x, const Dims& dims, const Values& indices, Value updates, bool accumulate) {
+  const Value vectors = index_vectors(indices);
+  const std::int64_t batch = vectors.rank() - 1;
+  const Verbatim numbers{
+      "#stablehlo.scatter<" + field("update_window_dims", dims_between(batch, updates.rank())) +
+      field("inserted_window_dims", dims) + field("scatter_dims_to_operand_dims", dims) +
+      "index_vector_dim = " + std::to_string(batch) + '>'};
+  return x.builder->emit("scatter", {x, vectors, updates}, x.type(),
+                         {{"scatter_dimension_numbers", numbers}},
+                         {combiner_region(x, accumulate ? "add" : "")});
+}
+
+}  // namespace wholeop::ir

@@ -1,0 +1,71 @@
+#include "ops/call.h"
+
+#include <algorithm>
+#include <mutex>
+#include <stdexcept>
+#include <unordered_map>
+#include <utility>
+
+#include "ir/byte_key.h"
+
+namespace wholeop::ops {
+namespace {
+
+std::string key_of(const Call& call) {
+  ir::ByteKey key;
+  key.add(call.entry, call.promoted, call.has_optional_operands, call.operands.size());
+  for (const Operand& operand : call.operands) {
+    key.add(operand.type.dtype, operand.position.value_or(-1), operand.is_scalar);
+    key.add_range(operand.name);
+    key.add_range(operand.type.shape);
+  }
+  key.add(call.results.size());
+  for (const Result& result : call.results) {
+    key.add(result.index, result.type.dtype);
+    key.add_range(result.type.shape);
+  }
+  for (const auto& [name, value] : call.attributes) {
+    key.add_range(name);
+    // Every read of a view comes here, so its attributes skip the printer.
+    const auto* array = value.as_if<ir::DenseArray>();
+    key.add(array != nullptr);
+    if (array != nullptr) {
+      key.add_range(array->values);
+    } else {
+      key.add_range(ir::to_string(value));
+    }
+  }
+  return std::move(key.bytes);
+}
+
+}  // namespace
+
+std::optional<std::size_t> Call::find(std::string_view name) const {
+  const auto found = std::ranges::find(operands, name, &Operand::name);
+  if (found == operands.end()) return std::nullopt;
+  return found - operands.begin();
+}
+
+std::size_t Call::index_of(std::string_view name) const {
+  if (const auto index = find(name)) return *index;
+  throw std::logic_error("there is no operand named " + ir::quote(name));
+}
+
+CallRef intern(Call call) {
+  static std::mutex mutex;
+  static auto& calls = *new std::unordered_map<std::string, std::weak_ptr<const Call>>;
+  static std::size_t sweep_at = 0;
+
+  std::string key = key_of(call);
+  const std::scoped_lock lock(mutex);
+  if (calls.size() >= sweep_at) {
+    std::erase_if(calls, [](const auto& entry) { return entry.second.expired(); });
+    sweep_at = 2 * calls.size() + 1024;
+  }
+  std::weak_ptr<const Call>& slot = calls[std::move(key)];
+  CallRef shared = slot.lock();
+  if (!shared) slot = shared = std::make_shared<const Call>(std::move(call));
+  return shared;
+}
+
+}  // namespace wholeop::ops

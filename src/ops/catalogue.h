@@ -1,0 +1,74 @@
+// The catalogue of ops. Each entry is one function under entries/; see docs/adding-an-op.md.
+#pragma once
+
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ops/call.h"
+#include "ops/context.h"
+
+namespace wholeop::ops {
+
+/// What an entry may say about itself beyond its name and body.
+struct Traits {
+  /// The functional ATen overloads that it records; by default the one with the entry's name.
+  /// Their in-place and `out=` variants are derived.
+  std::vector<std::string> aten;
+  /// In place of `aten`, where no schema fits and the device or a pass builds the calls.
+  std::string signature;
+  /// A composite's scalar arguments that may change from step to step, and so are operands.
+  std::vector<std::string> scalar_operands;
+  /// Names for the results, if a call can leave some out.
+  std::vector<std::string> result_names;
+  /// Arguments that the op overwrites, if present. The body gives their new values last.
+  std::vector<std::string> updates;
+  /// The bool argument that turns those updates on.
+  std::string updates_if;
+  /// It has two more operands, `seed` and `offset`.
+  bool random = false;
+  /// Eager PyTorch takes every dtype, so there is no need to ask it.
+  bool any_dtype = false;
+  /// Where the dtypes are equal, each element of the result is an element of an operand.
+  bool moves_elements = false;
+  /// Calls for which this is false run on the CPU.
+  bool (*accepts)(const Call&) = nullptr;
+  std::vector<Bound> (*bounds)(const Call&) = nullptr;
+};
+
+/// What a body returns: one value or several. Each is converted and broadcast to its result type.
+struct Results : ir::Values {
+  Results(ir::Value value) : ir::Values{value} {}
+  Results(std::initializer_list<ir::Value> values) : ir::Values(values) {}
+};
+
+struct Entry {
+  std::string name;
+  /// Zero for a primitive, which is always emitted as plain StableHLO.
+  int version = 0;
+  Traits traits;
+  Results (*body)(Context& op) = nullptr;
+
+  [[nodiscard]] bool is_composite() const { return version > 0; }
+};
+
+inline constexpr std::string_view kCompositePrefix = "composite.";
+
+const std::map<std::string, Entry, std::less<>>& catalogue();
+/// Throws if there is none.
+const Entry& entry(std::string_view name);
+
+bool add_entry(Entry entry);
+
+}  // namespace wholeop::ops
+
+#define WHOLEOP_COMPOSITE(name, version, ...)                                  \
+  static Results lower_##name(Context& op);                                    \
+  [[maybe_unused]] static const bool added_##name =                            \
+      add_entry({#name, version, Traits{__VA_ARGS__}, &lower_##name});         \
+  static Results lower_##name(Context& op)
+
+#define WHOLEOP_PRIMITIVE(name, ...) WHOLEOP_COMPOSITE(name, 0, __VA_ARGS__)

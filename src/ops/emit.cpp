@@ -1,0 +1,70 @@
+#include "ops/emit.h"
+
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "ops/catalogue.h"
+
+namespace wholeop::ops {
+namespace {
+
+ir::Attributes composite_attributes(const Call& call) {
+  ir::Attributes attributes = call.attributes;
+  if (call.has_optional_operands) {
+    ir::List names;
+    for (const Operand& operand : call.operands) {
+      names.emplace_back(operand.position ? operand.name + '.' + std::to_string(*operand.position)
+                                          : operand.name);
+    }
+    attributes.push_back({"operand_names", names});
+  }
+  if (const auto& all = call.entry->traits.result_names; !all.empty()) {
+    ir::List names;
+    for (const Result& result : call.results) names.emplace_back(all.at(result.index));
+    attributes.push_back({"result_names", names});
+  }
+  return attributes;
+}
+
+}  // namespace
+
+Values emit(ir::Builder& builder, const Call& call, const Values& operands,
+            std::map<std::size_t, ir::Number> constants) {
+  const Entry& entry = *call.entry;
+  if (!entry.is_composite()) return Context(builder, call, operands, std::move(constants)).lower();
+
+  std::vector<ir::Type> types;
+  types.reserve(call.results.size());
+  for (const Result& result : call.results) types.push_back(result.type);
+  return builder.composite(
+      {std::string(kCompositePrefix) + entry.name, entry.version, composite_attributes(call)},
+      operands, types, [&](ir::Builder& inner, const Values& arguments) {
+        return Context(inner, call, arguments).lower();
+      });
+}
+
+Value emit_bound_check(const Bound& bound, Value indices) {
+  const Value index = convert(indices, DType::I64);
+  Value outside =
+      (index < scalar_like(index, bound.low)) | (index >= scalar_like(index, bound.end));
+  if (bound.ignored) outside = outside & not_equal(index, scalar_like(index, *bound.ignored));
+  const Dims all = ir::dims_between(0, index.rank());
+  const Value lowest = scalar_like(index, std::numeric_limits<std::int64_t>::min());
+  return ir::concatenate({reshape(convert(reduce("or", outside, all), DType::I64), {1}),
+                          reshape(reduce("maximum", select(outside, index, lowest), all), {1})},
+                         0);
+}
+
+ir::Module emit_alone(const Call& call) {
+  ir::Module module;
+  ir::Builder builder(module);
+  Values operands;
+  for (const Operand& operand : call.operands) {
+    operands.push_back(builder.add_argument(operand.type));
+  }
+  builder.set_results(emit(builder, call, operands));
+  return module;
+}
+
+}  // namespace wholeop::ops

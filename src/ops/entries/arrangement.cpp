@@ -1,0 +1,86 @@
+// Ops that make, join, pad or rearrange tensors.
+#include <algorithm>
+
+#include "ops/catalogue.h"
+
+namespace wholeop::ops {
+namespace {
+
+/// `x` placed in zeros of the result's shape, at `start` and every `step` along `dim`.
+Value spread(Context& op, Value x, std::int64_t dim, std::int64_t start, std::int64_t step) {
+  if (x.elements() == 0) return op.constant(0.0);
+  Dims low(x.rank(), 0);
+  Dims high(x.rank(), 0);
+  Dims interior(x.rank(), 0);
+  low[dim] = start;
+  interior[dim] = x.size(dim) > 1 ? step - 1 : 0;
+  high[dim] = op.result().shape[dim] - start - (x.size(dim) - 1) * step - 1;
+  return pad(x, 0, low, high, interior);
+}
+
+Value triangle(Context& op, const std::string& direction) {
+  const Value x = op.raw("self");
+  const ir::Type matrix{DType::I64, {x.size(-2), x.size(-1)}};
+  const Value diagonals = iota(op.builder(), matrix, 1) - iota(op.builder(), matrix, 0);
+  return select(compare(direction, diagonals, scalar_like(diagonals, op.integer("diagonal"))), x, 0);
+}
+
+}  // namespace
+
+// Serves copies and fills: a result is converted and broadcast to its type in any case.
+WHOLEOP_PRIMITIVE(convert, .signature = "(self){} -> 1", .moves_elements = true) { return op.raw("self"); }
+
+// The scalars are int64 or float64, as in eager.
+WHOLEOP_PRIMITIVE(arange, .signature = "(start, step){} -> 1") {
+  const Value start = op.raw("start");
+  return start + op.raw("step") * iota(op.builder(), {start.dtype(), {op.result().elements()}}, 0);
+}
+
+WHOLEOP_PRIMITIVE(cat, .any_dtype = true, .moves_elements = true) {
+  Values parts;
+  for (const auto& [position, part] : op.list("tensors")) {
+    if (part.elements() > 0) parts.push_back(convert(part, op.result().dtype));
+  }
+  const std::int64_t dim = wrap_dim(op.integer("dim"), op.result().rank());
+  return parts.empty() ? op.constant(0.0) : concatenate(parts, dim);
+}
+
+WHOLEOP_PRIMITIVE(constant_pad_nd, .moves_elements = true) {
+  const Value x = op.raw("self");
+  const Dims amounts = op.attribute("pad").integers();
+  Dims low(x.rank(), 0);
+  Dims high(x.rank(), 0);
+  for (size_t i = 0; i < amounts.size() / 2; ++i) {
+    low.at(x.rank() - 1 - i) = amounts[2 * i];
+    high.at(x.rank() - 1 - i) = amounts[2 * i + 1];
+  }
+  return pad(x, convert(op.raw("value"), x.dtype()), low, high, Dims(x.rank(), 0));
+}
+
+WHOLEOP_PRIMITIVE(slice_backward, .any_dtype = true) {
+  op.ignore({"input_sizes", "end"});
+  const Value grad = op.raw("grad_output");
+  const std::int64_t dim = wrap_dim(op.integer("dim"), grad.rank());
+  const std::int64_t start = wrap_dim(op.integer("start"), op.result().shape[dim]);
+  return spread(op, grad, dim, std::max<std::int64_t>(start, 0), op.integer("step"));
+}
+
+WHOLEOP_PRIMITIVE(select_backward, .any_dtype = true) {
+  Shape shape = op.attribute("input_sizes").integers();
+  const std::int64_t dim = wrap_dim(op.integer("dim"), std::ssize(shape));
+  const std::int64_t index = wrap_dim(op.integer("index"), shape[dim]);
+  shape[dim] = 1;
+  return spread(op, reshape(op.raw("grad_output"), shape), dim, index, 1);
+}
+
+WHOLEOP_PRIMITIVE(flip, .moves_elements = true) {
+  const Value x = op.raw("self");
+  if (op.attribute("dims").integers().empty()) return x;
+  return op.builder().emit("reverse", {x}, x.type(),
+                           {{"dimensions", ir::dense_array(op.dims("dims", x))}});
+}
+
+WHOLEOP_COMPOSITE(tril, 1) { return triangle(op, "LE"); }
+WHOLEOP_COMPOSITE(triu, 1) { return triangle(op, "GE"); }
+
+}  // namespace wholeop::ops

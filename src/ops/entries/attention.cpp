@@ -1,0 +1,77 @@
+// Scaled dot-product attention, on [batch, heads, length, width] tensors. Keys and values may have
+// fewer heads than the query. `seed` and `offset` are present when `dropout_p` is positive.
+#include <limits>
+
+#include "ops/catalogue.h"
+#include "ops/formulas.h"
+#include "ops/random_bits.h"
+
+namespace wholeop::ops {
+namespace {
+
+/// Stacks the query heads that share a key head, so that keys are never repeated.
+Value grouped(Value x, Value key) {
+  return reshape(x, {x.size(0), key.size(1), x.size(1) / key.size(1) * x.size(2), x.size(3)});
+}
+
+/// The inverse of grouped.
+Value ungrouped(Value x, Value query) {
+  return reshape(x, {query.size(0), query.size(1), query.size(2), x.size(3)});
+}
+
+Value scores(Context& op, Value query, Value key) {
+  Value s = ungrouped(dot(grouped(query, key), 3, key, 3), query) * op.number("scale");
+  if (op.has("attn_mask")) s = s + op.tensor("attn_mask");
+  if (!op.flag("is_causal")) return s;
+  const ir::Type matrix{DType::I32, {s.size(2), s.size(3)}};
+  return select(iota(op.builder(), matrix, 1) <= iota(op.builder(), matrix, 0), s,
+                -std::numeric_limits<double>::infinity());
+}
+
+/// The forward and the backward pass draw the same mask.
+Value dropped(Context& op, Value x) {
+  const double p = op.number("dropout_p");
+  return p > 0 ? x * dropout_factor(op, random_mask(op, x.shape(), 1 - p), p) : x;
+}
+
+Value sum_to_shape(Value x, const Shape& shape) {
+  const std::int64_t extra = x.rank() - std::ssize(shape);
+  Dims dims;
+  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (dim < extra || shape[dim - extra] != x.size(dim)) dims.push_back(dim);
+  }
+  return reshape(sum(x, dims), shape);
+}
+
+}  // namespace
+
+WHOLEOP_COMPOSITE(scaled_dot_product_attention, 1, .signature = "(query, key, value, attn_mask?, seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64} -> (output, logsumexp)") {
+  const Value query = op.tensor("query");
+  const Value key = op.tensor("key");
+  const Value s = scores(op, query, key);
+  const Value shift = softmax_shift(s, {3});
+  const Value e = exp(s - shift);
+  const Value summed = sum(e, {3}, true);
+  // A row with every key masked gives zeros.
+  const Value total = select(equal(summed, 0), 1, summed);
+  return {dot(grouped(dropped(op, e / total), key), 3, op.tensor("value"), 2), shift + log(total)};
+}
+
+WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 1, .signature = "(grad_output, query, key, value, attn_mask?, output, logsumexp, seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64} -> (grad_query, grad_key, grad_value, grad_attn_mask)",
+                  .result_names = {"grad_query", "grad_key", "grad_value", "grad_attn_mask"}) {
+  const Value grad = op.tensor("grad_output");
+  const Value query = op.tensor("query");
+  const Value key = op.tensor("key");
+  const Value logsumexp =
+      reshape(op.tensor("logsumexp"), {query.size(0), query.size(1), query.size(2), 1});
+  const Value weights = exp(scores(op, query, key) - logsumexp);
+  const Value grad_weights =
+      dropped(op, ungrouped(dot(grouped(grad, key), 3, op.tensor("value"), 3), query));
+  const Value grad_scores = weights * (grad_weights - sum(grad * op.tensor("output"), {3}, true));
+  const Value grad_products = grouped(grad_scores * op.number("scale"), key);
+  return {dot(grad_products, 3, key, 2), dot(grad_products, 2, grouped(query, key), 2),
+          dot(grouped(dropped(op, weights), key), 2, grouped(grad, key), 2),
+          op.has("attn_mask") ? sum_to_shape(grad_scores, op.raw("attn_mask").shape()) : grad_scores};
+}
+
+}  // namespace wholeop::ops

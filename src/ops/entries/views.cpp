@@ -1,0 +1,179 @@
+// Reads and partial writes of a storage, through a layout other than its own.
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "ops/catalogue.h"
+#include "ops/layout.h"
+
+namespace wholeop::ops {
+namespace {
+
+Value flatten(Value x) { return reshape(x, {x.elements()}); }
+
+/// A flat value padded with zeros to whole rows of `width`.
+Value in_rows(Value flat, std::int64_t width) {
+  const std::int64_t rows = (flat.elements() + width - 1) / width;
+  return reshape(pad(flat, 0, {0}, {rows * width - flat.elements()}, {0}), {rows, width});
+}
+
+DType component(DType complex) { return complex == DType::C64 ? DType::F32 : DType::F64; }
+
+/// The bytes of a flat value, read as another type.
+Value reinterpret(Value flat, DType dtype) {
+  const DType from = flat.dtype();
+  ir::Builder& builder = *flat.builder;
+  if (from == dtype) return flat;
+  if (from == DType::Bool) return reinterpret(convert(flat, DType::U8), dtype);
+  if (dtype == DType::Bool) return convert(reinterpret(flat, DType::U8), dtype);
+  if (is_complex(from)) {
+    const Value column = in_rows(flat, 1);
+    const ir::Type part{component(from), column.shape()};
+    const Values parts{builder.emit("real", {column}, part), builder.emit("imag", {column}, part)};
+    return reinterpret(flatten(concatenate(parts, 1)), dtype);
+  }
+  if (is_complex(dtype)) {
+    const Value pairs = in_rows(reinterpret(flat, component(dtype)), 2);
+    const auto part = [&](std::int64_t i) {
+      return flatten(slice(pairs, {0, i}, {pairs.size(0), i + 1}, {1, 1}));
+    };
+    return builder.emit("complex", {part(0), part(1)}, {dtype, {pairs.size(0)}});
+  }
+  Shape shape = flat.shape();
+  if (byte_width(dtype) > byte_width(from)) {
+    flat = in_rows(flat, byte_width(dtype) / byte_width(from));
+    shape = {flat.size(0)};
+  } else if (byte_width(dtype) < byte_width(from)) {
+    shape.push_back(byte_width(from) / byte_width(dtype));
+  }
+  return flatten(builder.emit("bitcast_convert", {flat}, {dtype, shape}));
+}
+
+/// A view as a box: a strided slice of the storage, once that is given a suitable shape.
+struct Box {
+  Shape storage;
+  Dims starts;
+  Dims counts;
+  Dims steps;
+
+  [[nodiscard]] Dims limits() const {
+    Dims ends = starts;
+    for (size_t i = 0; i < ends.size(); ++i) ends[i] += (counts[i] - 1) * steps[i] + 1;
+    return ends;
+  }
+};
+
+class View {
+ public:
+  View(Context& op, const ir::Type& type)
+      : layout_{type, integers(op, "strides"), integers(op, "offset")[0]} {
+    const Value base = op.raw("base");
+    base_order_ = memory_order(integers(op, "base_strides"));
+    base_shape_ = ir::pick(base.shape(), base_order_);
+    flat_ = reinterpret(flatten(transpose(base, base_order_)), type.dtype);
+    distinct_ = type.shape;
+    for (size_t i = 0; i < distinct_.size(); ++i) {
+      if (layout_.strides[i] == 0) distinct_[i] = 1;
+    }
+    order_ = memory_order(layout_.strides);
+  }
+
+  [[nodiscard]] Value read() const {
+    const std::optional<Box> box = as_box();
+    if (!box) return broadcast_to(gather(flat_, {0}, {places()}), layout_.type.shape);
+    const Value cut = slice(reshape(flat_, box->storage), box->starts, box->limits(), box->steps);
+    return broadcast_to(transpose(reshape(cut, ir::pick(distinct_, order_)), ir::inverse(order_)),
+                        layout_.type.shape);
+  }
+
+  /// The storage after the write, in memory order.
+  [[nodiscard]] Value write(Value update) const {
+    const Dims origin(update.rank(), 0);
+    update = slice(update, origin, distinct_, Dims(update.rank(), 1));
+    const std::optional<Box> box = as_box();
+    if (!box) return scatter(flat_, {0}, {places()}, update, false);
+
+    const Value storage = reshape(flat_, box->storage);
+    update = reshape(transpose(update, order_), box->counts);
+    if (std::ranges::max(box->steps) == 1) return update_slice(storage, update, box->starts);
+    Dims high = box->limits();
+    Dims gaps = box->steps;
+    for (size_t i = 0; i < high.size(); ++i) {
+      high[i] = box->storage[i] - high[i];
+      --gaps[i];
+    }
+    const Value written = constant(*update.builder, {DType::Bool, box->counts}, true);
+    return select(pad(written, 0, box->starts, high, gaps), pad(update, 0, box->starts, high, gaps),
+                  storage);
+  }
+
+  /// A storage in memory order, back in the logical shape of the base.
+  [[nodiscard]] Value as_base(Value storage) const {
+    return transpose(reshape(storage, base_shape_), ir::inverse(base_order_));
+  }
+
+ private:
+  static Dims integers(Context& op, std::string_view name) {
+    return op.attribute(name).as<ir::DenseArray>().values;
+  }
+
+  [[nodiscard]] std::optional<Box> as_box() const {
+    // Dimensions that continue one another in memory count as one.
+    Box box;
+    Dims strides;
+    for (const std::int64_t dim : order_) {
+      const std::int64_t stride = layout_.strides[dim];
+      if (distinct_[dim] == 1) continue;
+      if (!strides.empty() && strides.back() == stride * distinct_[dim]) {
+        box.counts.back() *= distinct_[dim];
+        strides.back() = stride;
+      } else {
+        box.counts.push_back(distinct_[dim]);
+        strides.push_back(stride);
+      }
+    }
+    if (strides.empty()) return Box{flat_.shape(), {layout_.offset}, {1}, {1}};
+
+    std::int64_t span = flat_.elements();
+    for (size_t i = 0; i < strides.size(); ++i) {
+      const std::int64_t unit = i + 1 == strides.size() ? 1 : std::gcd(span, strides[i]);
+      box.storage.push_back(span / unit);
+      box.starts.push_back(layout_.offset % span / unit);
+      box.steps.push_back(strides[i] / unit);
+      if (box.starts[i] + (box.counts[i] - 1) * box.steps[i] >= box.storage[i]) return std::nullopt;
+      span = unit;
+    }
+    return box;
+  }
+
+  /// The place in the storage of each distinct element.
+  [[nodiscard]] Value places() const {
+    const ir::Type type{DType::I64, distinct_};
+    Value total = constant(*flat_.builder, type, layout_.offset);
+    for (std::int64_t dim = 0; dim < type.rank(); ++dim) {
+      total = total + iota(*flat_.builder, type, dim) * scalar_like(total, layout_.strides[dim]);
+    }
+    return total;
+  }
+
+  Layout layout_;
+  Dims base_order_;
+  Shape base_shape_;
+  Value flat_;
+  Shape distinct_;  ///< The view's shape with broadcast dimensions at size 1.
+  Dims order_;
+};
+
+}  // namespace
+
+WHOLEOP_PRIMITIVE(read_view, .signature = "(base){base_strides, strides, offset} -> 1", .moves_elements = true) { return View(op, op.result()).read(); }
+
+// The result has the type of the base, or is flat if the update has another dtype.
+WHOLEOP_PRIMITIVE(write_view, .signature = "(base, update){base_strides, strides, offset} -> 1") {
+  const Value update = op.raw("update");
+  const View view(op, update.type());
+  const Value storage = view.write(update);
+  return update.dtype() == op.raw("base").dtype() ? view.as_base(storage) : storage;
+}
+
+}  // namespace wholeop::ops

@@ -1,0 +1,20 @@
+// Formulas that several families of ops share.
+#pragma once
+
+#include "ops/context.h"
+
+namespace wholeop::ops {
+
+/// A `chlo.erf` composite, for float32 or float64.
+Value erf(Value x);
+
+/// Interpolates from the nearer end, as ATen does, so that weights 0 and 1 are exact.
+Value lerp(Value start, Value end, Value weight);
+
+/// The largest of `x` along `dims`, kept as dimensions of size 1, with 0 in place of -inf.
+/// Subtracting it keeps a fully masked row at -inf instead of making it NaN.
+Value softmax_shift(Value x, const Dims& dims);
+
+inline bool gives_floats(const Call& call) { return is_float(call.result().dtype); }
+
+}  // namespace wholeop::ops

@@ -1,0 +1,43 @@
+// A program as a list of catalogue calls, before it is lowered. It borrows its pointers.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/stablehlo.h"
+#include "ops/call.h"
+#include "passes/options.h"
+
+namespace wholeop::passes {
+
+struct Graph {
+  /// The result of a node, a scalar, or else an input tensor.
+  struct Value {
+    const ir::Type* type = nullptr;
+    std::optional<ir::Number> number;
+    /// A scalar that is an argument of the program, not a constant in it.
+    bool varies = false;
+  };
+
+  struct Node {
+    ops::CallRef call;
+    std::vector<std::size_t> operands;
+    std::vector<std::size_t> results;
+    const Options* options = nullptr;
+    Treatment treatment = Treatment::Inline;
+    /// Set if the program must check the node's indices: the user's line, for the error.
+    const std::string* checked_at = nullptr;
+  };
+
+  std::vector<Value> values;
+  /// Each after the nodes that give its operands.
+  std::vector<Node> nodes;
+  std::vector<std::size_t> outputs;
+  /// An input value to the index of the output that takes over its buffer.
+  std::map<std::size_t, std::size_t> donations;
+};
+
+}  // namespace wholeop::passes

@@ -1,0 +1,81 @@
+#include "passes/lower.h"
+
+#include <optional>
+#include <utility>
+
+#include "ops/emit.h"
+#include "passes/clean_up.h"
+#include "passes/decompose.h"
+
+namespace wholeop::passes {
+namespace {
+
+class Lowering {
+ public:
+  Lowering(const Graph& graph, Lowered& lowered)
+      : graph_(graph), lowered_(lowered), builder_(lowered.module), values_(graph.values.size()) {}
+
+  void run() {
+    for (size_t i = 0; i < graph_.nodes.size(); ++i) lower_node(i);
+    ir::Values results;
+    for (const size_t output : graph_.outputs) results.push_back(value(output));
+    if (!flags_.empty()) results.push_back(concatenate(flags_, 0));
+    builder_.set_results(results);
+
+    for (size_t i = 0; i < lowered_.arguments.size(); ++i) {
+      const auto donation = graph_.donations.find(lowered_.arguments[i]);
+      if (donation != graph_.donations.end()) lowered_.module.main.donations[i] = donation->second;
+    }
+  }
+
+ private:
+  void lower_node(size_t index) {
+    const Graph::Node& node = graph_.nodes[index];
+    builder_.set_origin(index);
+    ir::Values operands;
+    std::map<size_t, ir::Number> constants;
+    for (const size_t id : node.operands) {
+      const Graph::Value& operand = graph_.values[id];
+      if (operand.number && !operand.varies) constants[operands.size()] = *operand.number;
+      operands.push_back(value(id));
+    }
+    if (node.checked_at != nullptr) {
+      for (ops::Bound& bound : node.call->entry->traits.bounds(*node.call)) {
+        flags_.push_back(emit_bound_check(bound, operands[bound.operand]));
+        lowered_.checks.push_back({index, std::move(bound)});
+      }
+    }
+    const ir::Values results = emit(builder_, *node.call, operands, std::move(constants));
+    for (size_t i = 0; i < results.size(); ++i) values_[node.results[i]] = results[i];
+  }
+
+  /// Inputs and scalars enter the function where they are first used.
+  ir::Value value(size_t id) {
+    ir::Value& known = values_[id];
+    if (known.builder != nullptr) return known;
+    const Graph::Value& leaf = graph_.values[id];
+    if (leaf.number && !leaf.varies) return known = constant(builder_, *leaf.type, *leaf.number);
+    lowered_.arguments.push_back(id);
+    return known = builder_.add_argument(*leaf.type);
+  }
+
+  const Graph& graph_;
+  Lowered& lowered_;
+  ir::Builder builder_;
+  ir::Values values_;
+  ir::Values flags_;
+};
+
+}  // namespace
+
+Lowered lower(const Graph& graph) {
+  Lowered lowered;
+  Lowering(graph, lowered).run();
+  decompose(lowered.module, lowered.module.main, [&](const ir::Op& op) {
+    return graph.nodes[op.origin].treatment == Treatment::Inline;
+  });
+  clean_up(lowered.module);
+  return lowered;
+}
+
+}  // namespace wholeop::passes

@@ -1,0 +1,137 @@
+#include "trace/cut.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "passes/fuse.h"
+#include "trace/record.h"
+
+namespace wholeop::trace {
+namespace {
+
+using Nodes = std::vector<std::shared_ptr<Node>>;
+
+Nodes ancestors(const std::vector<ValueRef>& roots) {
+  Nodes nodes;
+  std::unordered_set<const Node*> seen;
+  const auto visit = [&](const ValueRef& value) {
+    if (value->node && seen.insert(value->node.get()).second) nodes.push_back(value->node);
+  };
+  std::ranges::for_each(roots, visit);
+  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `nodes`.
+  for (size_t i = 0; i < nodes.size(); ++i) std::ranges::for_each(nodes[i]->operands, visit);
+  std::ranges::sort(nodes, {}, [](const auto& node) { return node->sequence; });
+  return nodes;
+}
+
+/// Gives whether there were any.
+bool spread_errors(const Nodes& nodes) {
+  bool any = false;
+  for (const auto& node : nodes) {
+    const auto failed = std::ranges::find_if(
+        node->operands, [](const ValueRef& operand) { return operand->error != nullptr; });
+    if (failed == node->operands.end()) continue;
+    any = true;
+    for (const auto& weak : node->results) {
+      if (const ValueRef result = weak.lock()) {
+        result->error = (*failed)->error;
+        result->node.reset();
+      }
+    }
+  }
+  return any;
+}
+
+class CutBuilder {
+ public:
+  explicit CutBuilder(const std::vector<ValueRef>& roots) {
+    cut_.nodes = ancestors(roots);
+    if (spread_errors(cut_.nodes)) cut_.nodes = ancestors(roots);
+    for (const auto& node : cut_.nodes) add_node(*node);
+  }
+
+  size_t index_of(const ValueRef& value) {
+    const auto [found, is_new] = indices_.try_emplace(value.get(), cut_.values.size());
+    if (is_new) add_value(value, value->type);
+    return found->second;
+  }
+
+  void add_output(size_t index) { cut_.graph.outputs.push_back(index); }
+
+  void keep_held_and_donate_the_rest() {
+    std::unordered_map<std::uint64_t, size_t> donors;
+    for (size_t i = 0; i < cut_.values.size(); ++i) {
+      const ValueRef& value = cut_.values[i];
+      if (!value) continue;
+      // The cut itself holds one reference.
+      const bool is_held = value.use_count() > readers_[i] + 1;
+      if (value->node && is_held) add_output(i);
+      if (value->buffer && !is_held) donors[value->id] = i;
+    }
+    for (size_t i = 0; i < cut_.graph.outputs.size(); ++i) {
+      const Value& output = *cut_.values[cut_.graph.outputs[i]];
+      const auto donor = donors.find(output.replaces);
+      if (donor != donors.end() && cut_.values[donor->second]->type == output.type) {
+        cut_.graph.donations.try_emplace(donor->second, i);
+      }
+    }
+  }
+
+  Cut finish() && {
+    fuse_adamw(cut_.graph);
+    for (passes::Graph::Node& node : cut_.graph.nodes) {
+      node.treatment = treatment(*node.call->entry, *node.options, *recording().options);
+    }
+    return std::move(cut_);
+  }
+
+ private:
+  void add_node(const Node& node) {
+    passes::Graph::Node added{.call = node.call,
+                              .options = node.options.get(),
+                              .checked_at = node.checked_at ? &*node.checked_at : nullptr};
+    for (const ValueRef& operand : node.operands) {
+      added.operands.push_back(index_of(operand));
+      ++readers_[added.operands.back()];
+    }
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      const ValueRef result = node.results[i].lock();
+      added.results.push_back(cut_.values.size());
+      if (result) indices_[result.get()] = cut_.values.size();
+      add_value(result, node.call->results[i].type);
+    }
+    cut_.graph.nodes.push_back(std::move(added));
+  }
+
+  void add_value(const ValueRef& value, const ir::Type& type) {
+    cut_.graph.values.push_back(
+        {&type, value ? value->number : std::nullopt, value && value->varies});
+    cut_.values.push_back(value);
+    readers_.push_back(0);
+  }
+
+  Cut cut_;
+  std::unordered_map<const Value*, size_t> indices_;
+  std::vector<long> readers_;
+};
+
+}  // namespace
+
+Cut cut_to_run(const std::vector<ValueRef>& roots) {
+  CutBuilder builder(roots);
+  builder.keep_held_and_donate_the_rest();
+  return std::move(builder).finish();
+}
+
+Cut cut_to_show(const std::vector<ValueRef>& roots) {
+  CutBuilder builder(roots);
+  for (const ValueRef& root : roots) {
+    if (root->error) throw Error(*root->error);
+    builder.add_output(builder.index_of(root));
+  }
+  return std::move(builder).finish();
+}
+
+}  // namespace wholeop::trace

@@ -1,0 +1,23 @@
+// A failure that users see, with the Python exception that stands for it.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace wholeop::trace {
+
+class Error : public std::runtime_error {
+ public:
+  enum class Kind : std::uint8_t { Runtime, Index };
+
+  explicit Error(const std::string& message, Kind kind = Kind::Runtime)
+      : std::runtime_error(message), kind_(kind) {}
+
+  [[nodiscard]] Kind kind() const { return kind_; }
+
+ private:
+  Kind kind_;
+};
+
+}  // namespace wholeop::trace

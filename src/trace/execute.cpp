@@ -1,0 +1,202 @@
+#include "trace/execute.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <span>
+#include <utility>
+
+#include "ops/catalogue.h"
+#include "trace/cut.h"
+#include "trace/metrics.h"
+#include "trace/program_cache.h"
+#include "trace/record.h"
+#include "trace/storage.h"
+
+namespace wholeop::trace {
+namespace {
+
+// XLA's compile time grows faster than the depth of a program.
+constexpr std::int64_t kDeepest = 4096;
+constexpr std::int64_t kMostNodes = 100'000;
+
+/// The engine calls the interpreter, whose signal handlers and finalizers can read tensors. A run
+/// started there could donate the buffers of the run that it interrupts.
+class Exclusive {
+ public:
+  Exclusive() {
+    if (is_running) throw Error("wholeop cannot run a program from inside another's run");
+    is_running = true;
+  }
+  ~Exclusive() { is_running = false; }
+  Exclusive(const Exclusive&) = delete;
+  Exclusive& operator=(const Exclusive&) = delete;
+
+ private:
+  static inline bool is_running = false;
+};
+
+template <typename T>
+std::uint64_t bits_as(const ir::Number& number) {
+  const T value = std::visit([](auto x) { return static_cast<T>(x); }, number);
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  return bits;
+}
+
+std::uint64_t scalar_bits(const ir::Number& number, ir::DType dtype) {
+  if (dtype == ir::DType::F32) return bits_as<float>(number);
+  if (dtype == ir::DType::F64) return bits_as<double>(number);
+  return dtype == ir::DType::Bool ? bits_as<bool>(number) : bits_as<std::int64_t>(number);
+}
+
+std::vector<Handle> arguments_of(const Cut& cut, const Program& program) {
+  // An optimizer passes the same few scalars for every parameter.
+  std::map<std::pair<ir::DType, std::uint64_t>, Handle> scalars;
+  std::vector<Handle> arguments;
+  arguments.reserve(program.arguments.size());
+  for (const size_t index : program.arguments) {
+    const passes::Graph::Value& value = cut.graph.values[index];
+    if (!value.number) {
+      arguments.push_back(cut.values[index]->buffer);
+      continue;
+    }
+    const std::uint64_t bits = scalar_bits(*value.number, value.type->dtype);
+    Handle& buffer = scalars[{value.type->dtype, bits}];
+    if (!buffer) buffer = engine().upload(*value.type, &bits);
+    arguments.push_back(buffer);
+  }
+  return arguments;
+}
+
+void poison(Value& value, const std::shared_ptr<const Error>& error) {
+  value.node.reset();
+  value.buffer.reset();
+  value.error = error;
+}
+
+void poison_descendants(const Cut& cut, size_t node, const std::shared_ptr<const Error>& error) {
+  const passes::Graph& graph = cut.graph;
+  std::vector<bool> tainted(graph.values.size());
+  for (size_t i = node; i < graph.nodes.size(); ++i) {
+    const auto is_tainted = [&](size_t value) { return tainted[value]; };
+    if (i != node && std::ranges::none_of(graph.nodes[i].operands, is_tainted)) continue;
+    for (const size_t result : graph.nodes[i].results) tainted[result] = true;
+  }
+  for (const size_t output : graph.outputs) {
+    Value& value = *cut.values[output];
+    if (tainted[output] && !value.error) poison(value, error);
+  }
+}
+
+/// Discards what depends on an index that was out of range, and throws.
+void enforce_bounds(const Cut& cut, const Program& program, Engine::Run& run) {
+  std::vector<std::int64_t> flags(2 * program.checks.size());
+  const auto fetch = [&] {
+    engine().download(run.results.back(), {ir::DType::I64, {std::ssize(flags)}}, flags.data());
+  };
+  try {
+    fetch();
+  } catch (...) {
+    // Ctrl-C must not let a bad index through.
+    run.interruption = std::current_exception();
+    fetch();
+  }
+
+  std::shared_ptr<const Error> first;
+  for (size_t i = 0; i < program.checks.size(); ++i) {
+    if (flags[2 * i] == 0) continue;
+    const auto& [index, bound] = program.checks[i];
+    const passes::Graph::Node& node = cut.graph.nodes[index];
+    const std::string place = node.checked_at->empty() ? "in backward" : "at " + *node.checked_at;
+    const auto error = std::make_shared<const Error>(
+        out_of_range(*node.call, bound, flags[2 * i + 1]) + "\n  recorded " + place +
+            "; the results that depend on it were discarded",
+        Error::Kind::Index);
+    poison_descendants(cut, index, error);
+    if (!first) first = error;
+  }
+  if (first) throw Error(*first);
+}
+
+template <typename T>
+IndexRange range_of(const void* data, std::int64_t count) {
+  IndexRange range;
+  for (const T value : std::span(static_cast<const T*>(data), count)) range.add(value);
+  return range;
+}
+
+}  // namespace
+
+void run(const std::vector<ValueRef>& roots) {
+  if (std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; })) return;
+  const Exclusive exclusive;
+  Cut cut = cut_to_run(roots);
+  if (cut.graph.outputs.empty()) return;
+  const std::shared_ptr<const Program> program = program_for(cut.graph);
+  const std::vector<Handle> arguments = arguments_of(cut, *program);
+
+  Engine::Run run;
+  try {
+    run = engine().run(program->executable, arguments);
+  } catch (const Error& failure) {
+    const auto error = std::make_shared<const Error>(failure);
+    for (const size_t output : cut.graph.outputs) poison(*cut.values[output], error);
+    throw;
+  }
+  metrics().count_execution(program->outcomes);
+  for (size_t i = 0; i < cut.graph.outputs.size(); ++i) {
+    Value& output = *cut.values[cut.graph.outputs[i]];
+    output.buffer = std::move(run.results[i]);
+    output.node.reset();
+  }
+  if (!program->checks.empty()) enforce_bounds(cut, *program, run);
+  if (run.interruption) std::rethrow_exception(run.interruption);
+}
+
+void sync() {
+  recording().depth = 0;
+  run(Storage::pending_values());
+}
+
+void sync_if_large() {
+  if (recording().depth >= kDeepest || pending_node_count() >= kMostNodes) sync();
+}
+
+void prepare_read(const ValueRef& value) {
+  if (!value->node) return;
+  std::vector<ValueRef> roots = Storage::pending_values();
+  std::erase_if(roots, [](const ValueRef& root) { return !root->node->is_backward; });
+  roots.push_back(value);
+  run(roots);
+}
+
+ValueRef upload(const ir::Type& type, const void* data) {
+  auto value = std::make_shared<Value>(type);
+  value->buffer = engine().upload(type, data);
+  if (type.dtype == ir::DType::I64) value->range = range_of<std::int64_t>(data, type.elements());
+  if (type.dtype == ir::DType::I32) value->range = range_of<std::int32_t>(data, type.elements());
+  return value;
+}
+
+void download(const ValueRef& value, void* data) {
+  run({value});
+  if (value->error) throw Error(*value->error);
+  engine().download(value->buffer, value->type, data);
+}
+
+std::string program_text(const std::vector<ValueRef>& values, bool with_kernels) {
+  const Cut cut = cut_to_show(values);
+  passes::Lowered lowered = lower(cut.graph);
+  if (with_kernels) {
+    select_kernels(lowered.module, cut.graph, engine().kernels(), engine().platform());
+  }
+  return engine().pretty(print(lowered.module));
+}
+
+std::string out_of_range(const ops::Call& call, const ops::Bound& bound, std::int64_t index) {
+  return call.entry->name + ": index " + std::to_string(index) + " is out of range for " +
+         bound.extent;
+}
+
+}  // namespace wholeop::trace

@@ -1,0 +1,34 @@
+// Runs the pending graph, and moves data. The caller holds the Lock.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "trace/value.h"
+
+namespace wholeop::trace {
+
+/// Runs what the roots depend on. A failed compile changes nothing; a failed run leaves its error
+/// in the values that it would have given.
+void run(const std::vector<ValueRef>& roots);
+
+/// Runs everything that a living tensor depends on.
+void sync();
+
+/// Syncs if the pending graph has grown past what XLA compiles in reasonable time.
+void sync_if_large();
+
+/// Runs what `value` depends on, and any pending backward pass, which shares that work.
+void prepare_read(const ValueRef& value);
+
+/// Both copy; the data is in row-major order. Downloading runs what is needed, and no more.
+ValueRef upload(const ir::Type& type, const void* data);
+void download(const ValueRef& value, void* data);
+
+/// The program that gives these values, as emitted or with kernels selected. Runs nothing.
+std::string program_text(const std::vector<ValueRef>& values, bool with_kernels);
+
+/// "embedding: index 9 is out of range for a table of 8 rows"
+std::string out_of_range(const ops::Call& call, const ops::Bound& bound, std::int64_t index);
+
+}  // namespace wholeop::trace

@@ -1,0 +1,31 @@
+// What has run since the last reset. The caller holds the Lock.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "passes/select_kernels.h"
+
+namespace wholeop::trace {
+
+struct Metrics {
+  std::int64_t compiles = 0;
+  std::int64_t executions = 0;
+  passes::Outcomes outcomes;
+  std::map<std::string, std::int64_t> fallbacks;
+
+  void count_execution(const passes::Outcomes& program) {
+    ++executions;
+    for (const auto& [name, count] : program.composites) outcomes.composites[name] += count;
+    for (const auto& [name, count] : program.kernels) outcomes.kernels[name] += count;
+    for (const auto& [name, reason] : program.declined) outcomes.declined[name] = reason;
+  }
+};
+
+inline Metrics& metrics() {
+  static auto& counts = *new Metrics;
+  return counts;
+}
+
+}  // namespace wholeop::trace

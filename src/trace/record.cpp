@@ -1,0 +1,75 @@
+#include "trace/record.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/catalogue.h"
+
+namespace wholeop::trace {
+namespace {
+
+std::optional<IndexRange> range_of_result(const Node& node) {
+  const ir::DType dtype = node.call->result().dtype;
+  if (!node.call->entry->traits.moves_elements || !is_integer(dtype)) return std::nullopt;
+  IndexRange range;
+  for (const ValueRef& operand : node.operands) {
+    if (operand->type.dtype != dtype || !operand->range) return std::nullopt;
+    range.add(*operand->range);
+  }
+  return range;
+}
+
+}  // namespace
+
+Recording& recording() {
+  static auto& state = *new Recording;
+  return state;
+}
+
+std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands) {
+  Recording& state = recording();
+  const auto node = std::make_shared<Node>();
+  node->call = call;
+  node->operands = std::move(operands);
+  node->options = state.options;
+  node->is_backward = state.in_backward != nullptr && state.in_backward();
+  for (const ValueRef& operand : node->operands) {
+    if (operand->error) throw Error(*operand->error);
+    if (operand->node) node->depth = std::max(node->depth, operand->node->depth + 1);
+  }
+  state.depth = std::max(state.depth, node->depth);
+
+  std::vector<ValueRef> results;
+  results.reserve(call->results.size());
+  for (const ops::Result& result : call->results) {
+    results.push_back(std::make_shared<Value>(result.type));
+    results.back()->node = node;
+    node->results.emplace_back(results.back());
+  }
+  results.front()->range = range_of_result(*node);
+  return results;
+}
+
+ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies) {
+  auto value = std::make_shared<Value>(ir::Type{dtype, {}});
+  value->number = number;
+  value->varies = varies || recording().in_optimizer;
+  if (const auto* whole = std::get_if<std::int64_t>(&number)) value->range.emplace().add(*whole);
+  return value;
+}
+
+ValueRef convert(ValueRef value, const ir::Type& type) {
+  if (value->type == type && !value->number) return value;
+  static const ops::Entry& entry = ops::entry("convert");
+  const ops::CallRef call =
+      ops::intern({.entry = &entry, .operands = {{"self", value->type}}, .results = {{0, type}}});
+  return record(call, {std::move(value)}).front();
+}
+
+ValueRef zeros(const ir::Type& type) {
+  const ValueRef zero = scalar(std::int64_t{0}, ir::DType::I64);
+  zero->varies = false;
+  return convert(zero, type);
+}
+
+}  // namespace wholeop::trace

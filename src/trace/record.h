@@ -1,0 +1,34 @@
+// Adds to the pending graph. The caller holds the Lock.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "trace/value.h"
+
+namespace wholeop::trace {
+
+/// What holds for the ops that are being recorded.
+struct Recording {
+  std::shared_ptr<const passes::Options> options = std::make_shared<passes::Options>();
+  /// Tells whether the calling thread is in a backward pass.
+  bool (*in_backward)() = nullptr;
+  /// An optimizer's scalars follow a schedule, so they are arguments from the start.
+  bool in_optimizer = false;
+  /// The longest chain recorded since the last sync.
+  std::int64_t depth = 0;
+};
+
+Recording& recording();
+
+/// Gives one value for each result. Throws if an operand holds an error.
+std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands);
+
+/// `dtype` is Bool, I64, F32 or F64. The number keeps its precision until a program takes it.
+ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies = false);
+
+/// `value` converted and broadcast to `type`. The result is never a bare number.
+ValueRef convert(ValueRef value, const ir::Type& type);
+ValueRef zeros(const ir::Type& type);
+
+}  // namespace wholeop::trace

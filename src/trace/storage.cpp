@@ -1,0 +1,120 @@
+#include "trace/storage.h"
+
+#include <string>
+#include <utility>
+
+#include "ops/catalogue.h"
+#include "trace/record.h"
+
+namespace wholeop::trace {
+namespace {
+
+/// Includes every storage whose value is pending.
+std::vector<std::weak_ptr<Storage>>& listed() {
+  static auto& storages = *new std::vector<std::weak_ptr<Storage>>;
+  return storages;
+}
+
+ops::Layout flat_cover(ir::DType dtype, std::int64_t bytes) {
+  return ops::Layout::flat(dtype, (bytes + byte_width(dtype) - 1) / byte_width(dtype));
+}
+
+}  // namespace
+
+ValueRef Storage::read(const ops::Layout& layout) {
+  check_holds(layout);
+  if (!value_ || layout.type.elements() == 0) return zeros(layout.type);
+  if (layout.matches(layout_)) return value_;
+  if (ValueRef view = last_view_.lock(); view && layout.matches(last_view_layout_)) return view;
+
+  static const ops::Entry& entry = ops::entry("read_view");
+  const ops::CallRef call = ops::intern({.entry = &entry,
+                                         .operands = {{"base", value_->type}},
+                                         .attributes = view_attributes(layout),
+                                         .results = {{0, layout.type}}});
+  ValueRef view = record(call, {value_}).front();
+  last_view_ = view;
+  last_view_layout_ = layout;
+  return view;
+}
+
+void Storage::write(const ops::Layout& layout, ValueRef value) {
+  check_holds(layout);
+  if (layout.type.elements() == 0) return;
+  if (layout.covers(bytes_)) {
+    replace(layout, std::move(value));
+    return;
+  }
+  if (!value_) {
+    ops::Layout whole = flat_cover(layout.type.dtype, bytes_);
+    ValueRef blank = zeros(whole.type);
+    replace(std::move(whole), std::move(blank));
+  }
+  if (layout.type.dtype == ir::DType::Bool && layout_.type.dtype != ir::DType::Bool) {
+    // Reading the other bytes as bools would turn them all into 0 or 1.
+    ops::Layout as_bytes = layout;
+    as_bytes.type.dtype = ir::DType::U8;
+    write(as_bytes, convert(std::move(value), as_bytes.type));
+    return;
+  }
+
+  ops::Layout whole = layout.type.dtype == layout_.type.dtype
+                          ? layout_
+                          : flat_cover(layout.type.dtype, layout_.bytes_needed());
+  static const ops::Entry& entry = ops::entry("write_view");
+  const ops::CallRef call =
+      ops::intern({.entry = &entry,
+                   .operands = {{"base", value_->type}, {"update", value->type}},
+                   .attributes = view_attributes(layout),
+                   .results = {{0, whole.type}}});
+  replace(std::move(whole), record(call, {value_, std::move(value)}).front());
+}
+
+std::vector<ValueRef> Storage::pending_values() {
+  forget_settled();
+  std::vector<ValueRef> values;
+  for (const auto& weak : listed()) {
+    if (const auto storage = weak.lock()) values.push_back(storage->value_);
+  }
+  return values;
+}
+
+void Storage::check_holds(const ops::Layout& layout) const {
+  if (layout.bytes_needed() <= bytes_) return;
+  throw Error("a tensor needs " + std::to_string(layout.bytes_needed()) +
+              " bytes, but its storage has " + std::to_string(bytes_));
+}
+
+void Storage::replace(ops::Layout layout, ValueRef value) {
+  if (value_ && value_->buffer) last_buffer_ = value_->id;
+  layout_ = std::move(layout);
+  value_ = std::move(value);
+  last_view_.reset();
+  if (!value_->node) return;
+  if (last_buffer_ != 0) value_->replaces = last_buffer_;
+  if (is_listed_) return;
+
+  static size_t sweep_at = 0;
+  if (listed().size() >= sweep_at) {
+    forget_settled();
+    sweep_at = 2 * listed().size() + 4096;
+  }
+  is_listed_ = true;
+  listed().push_back(weak_from_this());
+}
+
+ir::Attributes Storage::view_attributes(const ops::Layout& view) const {
+  return {{"base_strides", ir::dense_array(layout_.strides)},
+          {"strides", ir::dense_array(view.strides)},
+          {"offset", ir::dense_array({view.offset})}};
+}
+
+void Storage::forget_settled() {
+  std::erase_if(listed(), [](const std::weak_ptr<Storage>& weak) {
+    const auto storage = weak.lock();
+    if (storage) storage->is_listed_ = storage->value_->node != nullptr;
+    return !storage || !storage->is_listed_;
+  });
+}
+
+}  // namespace wholeop::trace

@@ -1,0 +1,51 @@
+// The memory behind a tensor and all its views. The caller holds the Lock.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "ops/layout.h"
+#include "trace/value.h"
+
+namespace wholeop::trace {
+
+/// Holds one value, in the logical shape and with the layout of the last full write. Reading it
+/// through that layout records nothing. What was never written reads as zeros.
+class Storage : public std::enable_shared_from_this<Storage> {
+ public:
+  explicit Storage(std::int64_t bytes) : bytes_(bytes) {}
+
+  ValueRef read(const ops::Layout& layout);
+  /// `value` has the layout's type. Along a stride of 0, its first element is the one written.
+  void write(const ops::Layout& layout, ValueRef value);
+
+  /// Throws if the layout reaches past the end.
+  void check_holds(const ops::Layout& layout) const;
+
+  /// Null before the first write.
+  [[nodiscard]] const ValueRef& value() const { return value_; }
+  [[nodiscard]] const ops::Layout& layout() const { return layout_; }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+
+  /// The values of living storages that are still to be computed.
+  static std::vector<ValueRef> pending_values();
+
+ private:
+  void replace(ops::Layout layout, ValueRef value);
+  [[nodiscard]] ir::Attributes view_attributes(const ops::Layout& view) const;
+  static void forget_settled();
+
+  std::int64_t bytes_;
+  ValueRef value_;
+  ops::Layout layout_;
+  /// The id of the last value here that had a buffer.
+  std::uint64_t last_buffer_ = 0;
+  bool is_listed_ = false;
+
+  /// Repeated reads of one view give one value, so that patterns see that they are the same.
+  ops::Layout last_view_layout_;
+  std::weak_ptr<Value> last_view_;
+};
+
+}  // namespace wholeop::trace

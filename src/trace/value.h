@@ -1,0 +1,65 @@
+// The pending graph. Values never change what they stand for; a run only turns them into buffers.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/stablehlo.h"
+#include "ops/call.h"
+#include "passes/options.h"
+#include "trace/engine.h"
+#include "trace/error.h"
+#include "trace/index_range.h"
+
+namespace wholeop::trace {
+
+struct Node;
+
+/// Exactly one of `node`, `buffer`, `number` and `error` is set.
+///
+/// Reference counts carry meaning: a run keeps each value that anything outside it still holds, and
+/// may donate a buffer that nothing outside it holds.
+struct Value {
+  explicit Value(ir::Type type);
+
+  ir::Type type;
+  std::shared_ptr<Node> node;
+  Handle buffer;
+  std::optional<ir::Number> number;
+  std::shared_ptr<const Error> error;
+
+  /// For a number: it is an argument of programs from the start.
+  bool varies = false;
+  std::optional<IndexRange> range;
+  std::uint64_t id;
+  /// The id of the buffer that this value's storage held before, if any.
+  std::uint64_t replaces = 0;
+};
+
+using ValueRef = std::shared_ptr<Value>;
+
+struct Node {
+  Node();
+  ~Node();
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+
+  ops::CallRef call;
+  std::vector<ValueRef> operands;
+  std::vector<std::weak_ptr<Value>> results;
+  std::shared_ptr<const passes::Options> options;
+  /// Set if the program must check the indices: the user's line.
+  std::optional<std::string> checked_at;
+  /// The order of recording, which is a topological order.
+  std::uint64_t sequence;
+  std::int64_t depth = 1;
+  bool is_backward = false;
+};
+
+/// How many nodes exist.
+std::int64_t pending_node_count();
+
+}  // namespace wholeop::trace

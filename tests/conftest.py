@@ -1,0 +1,27 @@
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+# The tests set the options that they need.
+for variable in list(os.environ):
+    if variable.startswith(("XLA_COMPOSITE_", "WHOLEOP_")):
+        del os.environ[variable]
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+import wholeop  # noqa: E402
+from support import legalize  # noqa: E402
+from wholeop import engine  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def programs():
+    """The text of each program that the test compiles, all of which upstream StableHLO accepts."""
+    torch.manual_seed(0)
+    wholeop.reset_metrics()
+    texts = []
+    engine.observers.append(texts.append)
+    yield texts
+    engine.observers.pop()
+    for text in texts:
+        legalize(text)

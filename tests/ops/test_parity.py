@@ -1,0 +1,73 @@
+"""Each catalogue entry against eager PyTorch."""
+
+import pytest
+import torch
+from op_cases import DIFFERENTIABLE, FORWARD
+
+import wholeop
+from support import DEVICE, assert_parity, outputs_and_gradients, sample
+
+CASES = DIFFERENTIABLE | FORWARD
+
+
+def prepare(name, dtype=torch.float32):
+    function, *inputs = CASES[name]
+    tensors = [sample(*given) if isinstance(given, tuple) else given for given in inputs]
+    return function, [x.to(dtype) if x.is_floating_point() else x for x in tensors]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float32(name):
+    function, inputs = prepare(name)
+    with wholeop.options(kernels=False):
+        assert_parity(function, *inputs, differentiate=name in DIFFERENTIABLE)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_float64(name):
+    function, inputs = prepare(name, torch.float64)
+    assert_parity(function, *inputs, rtol=1e-11, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_bfloat16(name):
+    function, inputs = prepare(name, torch.bfloat16)
+    expected = outputs_and_gradients(function, inputs, "cpu", differentiate=False)
+    with wholeop.options(strict=True):
+        actual = outputs_and_gradients(function, inputs, DEVICE, differentiate=False)
+    # Eager rounds some intermediate values to 8 bits, so its error follows the largest of them.
+    for found, wanted in zip(actual, expected, strict=True):
+        scale = wanted.nan_to_num().abs().max().item() if wanted.numel() else 0
+        torch.testing.assert_close(found, wanted, rtol=2**-7, atol=2**-7 * scale, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_composites_change_no_bit(name):
+    function, inputs = prepare(name)
+
+    def run(**options):
+        with wholeop.options(kernels=False, strict=True, **options):
+            return outputs_and_gradients(function, inputs, DEVICE)
+
+    whole = run()
+    for other in (run(composites=False), run(decompose=True)):
+        torch.testing.assert_close(other, whole, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "ulps"), [(torch.float32, 3), (torch.float64, 4)])
+def test_erf_is_accurate_everywhere(dtype, ulps):
+    x = torch.cat([torch.linspace(-7, 7, 20001), torch.logspace(-30, 0, 500)]).to(dtype)
+    assert_parity(torch.erf, x, differentiate=False, rtol=ulps * torch.finfo(dtype).eps, atol=0)
+
+
+def test_half_types_accumulate_in_float32():
+    x = torch.full((2, 1536), 1.5, dtype=torch.bfloat16)
+    function = lambda x: [x.sum(1), x.mean(1), x.softmax(1), x @ x.T]  # noqa: E731
+    assert_parity(function, x, differentiate=False)
+
+
+def test_variance_survives_a_large_mean():
+    x = (sample(4, 8) * 8).round() / 4 + 2048  # Exact in float32, and so is its mean.
+    with wholeop.options(kernels=False, strict=True):
+        found = torch.layer_norm(x.to(DEVICE), (8,)).cpu()
+    torch.testing.assert_close(found, torch.layer_norm(x.double(), (8,)).float())

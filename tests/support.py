@@ -1,0 +1,83 @@
+"""What tests share."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
+
+import wholeop
+from wholeop.engine import mlir
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "wholeop"
+INF = float("inf")
+NAN = float("nan")
+
+stablehlo.register_stablehlo_passes()
+
+
+def legalize(text):
+    """Verifies an emitted module, and runs the upstream decompose pass on it."""
+    module = mlir.parse(text)
+    assert module.operation.verify()
+    generic = module.operation.get_asm(print_generic_op_form=True)
+    assert set(re.findall(r'"(\w+)\.\w+"\(', generic)) <= {"builtin", "func", "stablehlo"}
+    assert "custom_call" not in generic
+    pipeline = "builtin.module(func.func(stablehlo-legalize-composite-to-call))"
+    PassManager.parse(pipeline, context=module.context).run(module.operation)
+    assert "stablehlo.composite" not in str(module)
+
+
+def composites(text):
+    """The bare names of our composites in a module, in order."""
+    return re.findall(r'stablehlo\.composite "composite\.(\w+)"', text)
+
+
+def sample(*shape, dtype=torch.float32):
+    """Normal values, or whole numbers from 0 to 9, or a fair coin. On the CPU."""
+    if dtype.is_floating_point:
+        return torch.randn(shape, dtype=torch.float64).to(dtype)
+    return torch.randint(2 if dtype == torch.bool else 10, shape).to(dtype)
+
+
+def outputs_and_gradients(function, inputs, device, differentiate=True):
+    """Runs `function` on copies of the inputs, then backward with uneven cotangents."""
+    leaves = [tensor.detach().to(device, copy=True) for tensor in inputs]
+    for leaf in leaves:
+        leaf.requires_grad_(differentiate and leaf.is_floating_point())
+    outputs = function(*leaves)
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+    differentiable = [output for output in outputs if output.requires_grad]
+    if differentiable:
+        generator = torch.Generator().manual_seed(1)
+        cotangents = [torch.randn(y.shape, generator=generator).to(y) for y in differentiable]
+        torch.autograd.backward(differentiable, cotangents)
+    wholeop.sync()
+    gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
+    return [tensor.detach().cpu() for tensor in outputs + gradients]
+
+
+def assert_parity(function, *inputs, differentiate=True, **tolerances):
+    """Values, dtypes and gradients are eager's, and nothing falls back to the CPU."""
+    expected = outputs_and_gradients(function, inputs, "cpu", differentiate)
+    with wholeop.options(strict=True):
+        actual = outputs_and_gradients(function, inputs, DEVICE, differentiate)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+    assert not wholeop.metrics().fallbacks
+
+
+def run_python(*arguments, cwd=None, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | environment,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=540,
+        check=False,
+    )
