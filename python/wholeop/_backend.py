@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from wholeop import _device_module, _environment, _native, _options, engine
+from wholeop import _device_module, _environment, _native, _options, engine, integrations
 
 _NAME = "wholeop"
 _OURS = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
@@ -37,6 +37,7 @@ def register() -> None:
     register_optimizer_step_pre_hook(lambda *_: _native.set_in_optimizer(True))
     register_optimizer_step_post_hook(_end_step)
     _print_from_host()
+    integrations.install()
 
 
 def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -79,17 +79,21 @@ class AdamwFuser {
     if (average == nullptr || faded == nullptr || !is_uniform(update, type)) return;
     const size_t grad = average->operands[1];
     if (square->operands[1] != grad || square->operands[2] != grad) return;
-    if (scalar(shifted, 2) != 1 || *graph_.values[grad].type != type) return;
+    if (scalar(shifted, 2) != 1) return;
 
     Node* decayed = link(&update, 0, "mul");
-    if (decayed != nullptr && std::isnan(scalar(decayed, 1))) decayed = nullptr;
+    if (decayed != nullptr && std::isnan(factor(decayed))) decayed = nullptr;
     const auto scalars = hyperparameters(
-        {decayed != nullptr ? scalar(decayed, 1) : 1, scalar(average, 2), scalar(faded, 1),
+        {decayed != nullptr ? factor(decayed) : 1, scalar(average, 2), factor(faded),
          scalar(square, 3), scalar(corrected, 1), scalar(shifted, 1), scalar(&update, 3)});
     if (!scalars || std::isnan(scalar(shifted, 1))) return;
 
-    update.operands = {(decayed != nullptr ? *decayed : update).operands[0], grad,
-                       average->operands[0], faded->operands[0]};
+    const std::vector<size_t> tensors{decayed != nullptr ? multiplicand(decayed) : update.operands[0], grad,
+                       average->operands[0], multiplicand(faded)};
+    const auto is_scalar = [&](size_t value) { return graph_.values[value].number.has_value(); };
+    if (std::ranges::any_of(tensors, is_scalar)) return;
+
+    update.operands = tensors;
     update.results = {update.results[0], average->results[0], square->results[0]};
     update.call = adamw_call(type);
     for (const double number : *scalars) {
@@ -114,10 +118,9 @@ class AdamwFuser {
     return matches ? &node : nullptr;
   }
 
-  /// Whether the result, the first operand and all other tensor operands have this type.
+  /// Whether the result and all tensor operands have this type.
   static bool is_uniform(const Node& node, const ir::Type& type) {
     return is_float(type.dtype) && node.call->result() == type &&
-           !node.call->operands[0].is_scalar &&
            std::ranges::all_of(node.call->operands, [&](const ops::Operand& operand) {
              return operand.is_scalar || operand.type == type;
            });
@@ -128,6 +131,11 @@ class AdamwFuser {
     const auto& number = graph_.values[node->operands[operand]].number;
     return number ? ir::to_double(*number) : std::numeric_limits<double>::quiet_NaN();
   }
+
+  // PyTorch puts the scalar of a product on either side.
+  static size_t side_of_factor(const Node* product) { return product->call->operands[0].is_scalar ? 0 : 1; }
+  [[nodiscard]] double factor(const Node* product) const { return scalar(product, side_of_factor(product)); }
+  static size_t multiplicand(const Node* product) { return product->operands[1 - side_of_factor(product)]; }
 
   Graph& graph_;
   std::vector<size_t> producers_;

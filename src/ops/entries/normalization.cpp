@@ -37,11 +37,15 @@ Value per_channel(Context& op, std::string_view name, Value x) {
   return reshape(flat, shape);
 }
 
+bool has_rows(const Call& call) {
+  return ir::element_count(ir::get(call.attributes, "normalized_shape").integers()) > 0;
+}
+
 bool has_elements(const Call& call) { return call.type("input").elements() > 0; }
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_elements) {
+WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_rows) {
   const Value x = op.tensor("input");
   const auto [average, variance] = moments(x, normalized_dims(op, x));
   const Value rstd = rsqrt(variance + op.number("eps"));
@@ -52,8 +56,7 @@ WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_e
 }
 
 WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
-                  .accepts = has_elements) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .accepts = has_rows) {
   op.ignore({"bias", "output_mask"});
   const Value grad = op.tensor("grad_out");
   const Value x = op.tensor("input");
