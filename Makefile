@@ -42,13 +42,13 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
-	echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build
+	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
+	@echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build
 
 format: .venv/packages
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
 check-install:
 	PYTHON=$(PYTHON) tests/check_install.sh

@@ -81,6 +81,13 @@ class Trainer:
         self.optimizer.zero_grad()
         return loss.item()
 
+    @torch.no_grad()
+    def evaluate(self, batch: torch.Tensor) -> float:
+        batch = batch.to(self.device)
+        loss = self.model.eval()(batch, labels=batch).loss.item()
+        self.model.train()
+        return loss
+
     def seconds_for_step(self, batch: torch.Tensor) -> float:
         start = time.perf_counter()
         self.step(batch)
@@ -95,6 +102,38 @@ def print_composites(step: wholeop.Metrics) -> None:
         if kernels < count:
             outcomes.append(f"decomposed ({step.declined[name]})")
         print(f"{name:<40}{count:>9}  {' or '.join(outcomes)}")
+    print(f"Fallbacks to the CPU: {sum(step.fallbacks.values())}")
+
+
+def fine_tune(trainer: Trainer, data: Iterator[torch.Tensor], steps: int) -> None:
+    # Batches differ by more than a few steps of training do, so a fixed sample shows the gain.
+    sample = torch.cat([next(data), next(data)])
+    before = trainer.evaluate(sample)
+    losses = []
+    for _ in (progress := tqdm(range(steps), unit="step")):
+        wholeop.reset_metrics()
+        losses.append(trainer.step(next(data)))
+        progress.set_postfix(loss=f"{losses[-1]:.3f}")
+    last_step = wholeop.metrics()
+
+    span = math.ceil(steps / 3)
+    for start in range(0, steps, span):
+        part = losses[start : start + span]
+        print(f"Mean loss in steps {start + 1} to {start + len(part)}: {statistics.mean(part):.3f}")
+    print(f"Loss on a fixed sample: {before:.3f} before, {trainer.evaluate(sample):.3f} after")
+    print_composites(last_step)
+
+
+def time_beside_eager(ours: Trainer, eager: Trainer, data: Iterator[torch.Tensor]) -> None:
+    rounds = []
+    for _ in tqdm(range(1 + TIMED_ROUNDS), desc="Timing beside eager", leave=False):
+        batch = next(data)
+        rounds.append((ours.seconds_for_step(batch), eager.seconds_for_step(batch)))
+    our_time, eager_time = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(
+        f"\nStep time: wholeop {our_time * 1e3:.0f} ms, eager PyTorch {eager_time * 1e3:.0f} ms "
+        f"({eager_time / our_time:.2f}x)"
+    )
 
 
 def main() -> None:
@@ -126,27 +165,8 @@ def main() -> None:
     ours = Trainer(model, "wholeop", arguments.learning_rate)
     data = batches(tokens, arguments.batch_size, arguments.length)
     with wholeop.options(strict=True):  # An op that fell back to the CPU would raise.
-        losses = []
-        for _ in (progress := tqdm(range(arguments.steps), unit="step")):
-            wholeop.reset_metrics()
-            losses.append(ours.step(next(data)))
-            progress.set_postfix(loss=f"{losses[-1]:.3f}")
-        span = max(1, len(losses) // 6)
-        for start in range(0, len(losses), span):
-            part = losses[start : start + span]
-            print(f"Steps {start + 1:>3} to {start + len(part):>3}: loss {statistics.mean(part):.3f}")
-        print_composites(wholeop.metrics())
-        print(f"Fallbacks to the CPU: {sum(wholeop.metrics().fallbacks.values())}")
-
-        rounds = []
-        for _ in tqdm(range(1 + TIMED_ROUNDS), desc="Timing beside eager", leave=False):
-            batch = next(data)
-            rounds.append((ours.seconds_for_step(batch), eager.seconds_for_step(batch)))
-    our_time, eager_time = map(statistics.median, zip(*rounds[1:], strict=True))
-    print(
-        f"\nStep time: wholeop {our_time * 1e3:.0f} ms, eager PyTorch {eager_time * 1e3:.0f} ms "
-        f"({eager_time / our_time:.2f}x)"
-    )
+        fine_tune(ours, data, arguments.steps)
+        time_beside_eager(ours, eager, data)
 
 
 if __name__ == "__main__":

@@ -42,15 +42,19 @@ void sync(bool wait) {
 py::dict metrics() {
   const trace::Metrics& counts = trace::metrics();
   return py::dict("compiles"_a = counts.compiles, "executions"_a = counts.executions,
-                  "composites"_a = counts.outcomes.composites, "kernels"_a = counts.outcomes.kernels,
-                  "declined"_a = counts.outcomes.declined, "fallbacks"_a = counts.fallbacks);
+                  "composites"_a = counts.outcomes.composites,
+                  "kernels"_a = counts.outcomes.kernels, "declined"_a = counts.outcomes.declined,
+                  "fallbacks"_a = counts.fallbacks);
 }
 
 py::dict catalogue() {
   py::dict entries;
   for (const auto& [name, entry] : ops::catalogue()) {
     const ops::Traits& traits = entry.traits;
-    entries[name.c_str()] = py::dict("version"_a = entry.version, "aten"_a = traits.aten, "signature"_a = traits.signature, "scalar_operands"_a = traits.scalar_operands, "result_names"_a = traits.result_names, "random"_a = traits.random);
+    entries[name.c_str()] =
+        py::dict("version"_a = entry.version, "aten"_a = traits.aten,
+                 "signature"_a = traits.signature, "scalar_operands"_a = traits.scalar_operands,
+                 "result_names"_a = traits.result_names, "random"_a = traits.random);
   }
   return entries;
 }
@@ -63,7 +67,8 @@ py::list kernel_handlers() {
   return handlers;
 }
 
-void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature.
+void translate(std::exception_ptr
+                   thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature.
   try {
     std::rethrow_exception(thrown);
   } catch (const trace::Error& error) {
@@ -80,11 +85,18 @@ PYBIND11_MODULE(_native, module) {
   module.def("catalogue", &catalogue);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());
-  module.def("set_in_optimizer", [](bool inside) { trace::recording().in_optimizer = inside; }, Locked());
+  module.def(
+      "set_in_optimizer", [](bool inside) { trace::recording().in_optimizer = inside; }, Locked());
   module.def("metrics", &metrics, Locked());
   module.def("reset_metrics", [] { trace::metrics() = {}; }, Locked());
-  module.def("random_state", [] { return std::pair(device::random_state().seed, device::random_state().offset); }, Locked());
-  module.def("set_random_state", [](std::uint64_t seed, std::uint64_t offset) { device::random_state() = {seed, offset}; }, Locked());
+  module.def(
+      "random_state",
+      [] { return std::pair(device::random_state().seed, device::random_state().offset); },
+      Locked());
+  module.def(
+      "set_random_state",
+      [](std::uint64_t seed, std::uint64_t offset) { device::random_state() = {seed, offset}; },
+      Locked());
   module.def("kernel_handlers", &kernel_handlers);
   module.def("available_variants", &kernels::available_variants);
   module.def("active_variant", &kernels::active_variant);

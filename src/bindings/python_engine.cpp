@@ -69,13 +69,14 @@ class PythonEngine final : public trace::Engine {
 
   Handle upload(const ir::Type& type, const void* data) override {
     const py::gil_scoped_acquire gil;
-    return Releases::adopt(started().attr("upload")(py::memoryview::from_memory(data, bytes_of(type)),
-                                                    name(type.dtype), type.shape));
+    return Releases::adopt(started().attr("upload")(
+        py::memoryview::from_memory(data, bytes_of(type)), name(type.dtype), type.shape));
   }
 
   void download(const Handle& buffer, const ir::Type& type, void* data) override {
     const py::gil_scoped_acquire gil;
-    started().attr("download")(object_of(buffer), py::memoryview::from_memory(data, bytes_of(type)));
+    started().attr("download")(object_of(buffer),
+                               py::memoryview::from_memory(data, bytes_of(type)));
   }
 
   Handle compile(const std::string& module, const std::string& emitted) override {
@@ -101,7 +102,8 @@ class PythonEngine final : public trace::Engine {
       run.interruption = std::current_exception();
     }
     for (const py::handle result : results[0]) {
-      run.results.push_back(Releases::adopt(py::list(py::reinterpret_borrow<py::object>(result))[0]));
+      run.results.push_back(
+          Releases::adopt(py::list(py::reinterpret_borrow<py::object>(result))[0]));
     }
     return run;
   }

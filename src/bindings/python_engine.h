@@ -10,6 +10,7 @@
 namespace wholeop::bindings {
 
 /// `start` gives the engine, and is called when one is first needed. `user_line` gives a string.
-std::unique_ptr<trace::Engine> make_python_engine(pybind11::object start, pybind11::object user_line);
+std::unique_ptr<trace::Engine> make_python_engine(pybind11::object start,
+                                                  pybind11::object user_line);
 
 }  // namespace wholeop::bindings

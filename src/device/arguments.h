@@ -8,7 +8,9 @@
 namespace wholeop::device {
 
 /// Whether the tensor may stand beside the device's tensors without being on the device.
-inline bool is_host_scalar(const at::Tensor& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
+inline bool is_host_scalar(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.dim() == 0;
+}
 
 inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -20,7 +22,8 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
   if (!value.isList()) return value;
   c10::impl::GenericList mapped(value.toList().elementType());
-  for (const c10::IValue& element : value.toListRef()) mapped.push_back(map_tensors(element, change));
+  for (const c10::IValue& element : value.toListRef())
+    mapped.push_back(map_tensors(element, change));
   return mapped;
 }
 

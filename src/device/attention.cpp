@@ -23,7 +23,8 @@ using at::Tensor;
 
 /// Anything else takes PyTorch's path of small ops, which also raises eager's errors.
 bool is_whole(const Tensor& query, const Tensor& key, const Tensor& value,
-              const std::optional<Tensor>& mask, double dropout_p, bool is_causal, bool enable_gqa) {
+              const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
+              bool enable_gqa) {
   for (const Tensor& tensor : {query, key, value}) {
     if (tensor.is_nested() || tensor.dim() != 4 || tensor.numel() == 0) return false;
     if (!tensor.is_floating_point() || tensor.size(0) != query.size(0)) return false;
@@ -32,19 +33,21 @@ bool is_whole(const Tensor& query, const Tensor& key, const Tensor& value,
   if (mask && mask->defined()) {
     if (!at::is_expandable_to(mask->sizes(), scores) || (is_causal && dropout_p > 0)) return false;
   }
-  const bool heads_fit = enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1);
-  const bool dropout_fits = dropout_p == 0 || (dropout_p > 0 && dropout_p <= 1 &&
-                                               c10::multiply_integers(scores) <= ops::kMostRandomElements);
-  return heads_fit && dropout_fits && key.size(1) == value.size(1) && key.size(2) == value.size(2) &&
-         query.size(3) == key.size(3);
+  const bool heads_fit =
+      enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1);
+  const bool dropout_fits =
+      dropout_p == 0 || (dropout_p > 0 && dropout_p <= 1 &&
+                         c10::multiply_integers(scores) <= ops::kMostRandomElements);
+  return heads_fit && dropout_fits && key.size(1) == value.size(1) &&
+         key.size(2) == value.size(2) && query.size(3) == key.size(3);
 }
 
 std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& value,
                             const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
                             std::optional<double> /*scale*/, bool enable_gqa) {
   // Users pick the math backend to get a second derivative.
-  const bool whole = at::globalContext().userEnabledOverrideableSDP() ||
-                     !at::globalContext().userEnabledMathSDP();
+  const bool whole =
+      at::globalContext().userEnabledOverrideableSDP() || !at::globalContext().userEnabledMathSDP();
   return static_cast<std::int64_t>(
       whole && is_whole(query, key, value, mask, dropout_p, is_causal, enable_gqa)
           ? at::SDPBackend::overrideable
@@ -53,10 +56,12 @@ std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor
 
 /// Undefined operands and results are left out of the call.
 void record_attention(const char* name, const std::vector<std::pair<const char*, Tensor>>& operands,
-                      const std::vector<Tensor>& results, double dropout_p, bool is_causal, double scale) {
-  ops::Call call{.entry = &ops::entry(name),
-                 .attributes = {{"dropout_p", dropout_p}, {"is_causal", is_causal}, {"scale", scale}},
-                 .has_optional_operands = true};
+                      const std::vector<Tensor>& results, double dropout_p, bool is_causal,
+                      double scale) {
+  ops::Call call{
+      .entry = &ops::entry(name),
+      .attributes = {{"dropout_p", dropout_p}, {"is_causal", is_causal}, {"scale", scale}},
+      .has_optional_operands = true};
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].defined()) call.results.push_back({i, type_of(results[i])});
   }
@@ -79,18 +84,21 @@ double scale_or_default(std::optional<double> scale, const Tensor& query) {
   return scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
 }
 
-Tensor if_dropping(double dropout_p, const Tensor& tensor) { return dropout_p > 0 ? tensor : Tensor(); }
+Tensor if_dropping(double dropout_p, const Tensor& tensor) {
+  return dropout_p > 0 ? tensor : Tensor();
+}
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor> forward(
-    const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
-    double dropout_p, bool is_causal, bool /*return_debug_mask*/, std::optional<double> scale) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>
+forward(const Tensor& query, const Tensor& key, const Tensor& value,
+        const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
+        bool /*return_debug_mask*/, std::optional<double> scale) {
   TORCH_CHECK(is_whole(query, key, value, mask, dropout_p, is_causal, true),
               "scaled_dot_product_attention: the shapes of the arguments do not fit together");
   // The strides are eager's: its fused kernel follows the query, and has no dropout.
-  const Tensor output =
-      dropout_p == 0 && value.size(3) == query.size(3)
-          ? at::empty_like(query)
-          : empty({query.size(0), query.size(1), query.size(2), value.size(3)}, query.scalar_type());
+  const Tensor output = dropout_p == 0 && value.size(3) == query.size(3)
+                            ? at::empty_like(query)
+                            : empty({query.size(0), query.size(1), query.size(2), value.size(3)},
+                                    query.scalar_type());
   const Tensor logsumexp =
       empty(query.sizes().slice(0, 3), scalar_type_of(widened(dtype_of(query.scalar_type()))));
   const Tensor seed = empty({}, at::kLong);
@@ -103,26 +111,38 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Ten
     });
   }
   record_attention("scaled_dot_product_attention",
-                   {{"query", query}, {"key", key}, {"value", value}, {"attn_mask", mask.value_or(Tensor())},
-                    {"seed", if_dropping(dropout_p, seed)}, {"offset", if_dropping(dropout_p, offset)}},
+                   {{"query", query},
+                    {"key", key},
+                    {"value", value},
+                    {"attn_mask", mask.value_or(Tensor())},
+                    {"seed", if_dropping(dropout_p, seed)},
+                    {"offset", if_dropping(dropout_p, offset)}},
                    {output, logsumexp}, dropout_p, is_causal, scale_or_default(scale, query));
-  return {output, logsumexp, Tensor(), Tensor(), query.size(2), key.size(2), seed, offset, Tensor()};
+  return {output,      logsumexp, Tensor(), Tensor(), query.size(2),
+          key.size(2), seed,      offset,   Tensor()};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
-    const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-    std::array<bool, 4> wanted, const Tensor& output, const Tensor& logsumexp,
-    const Tensor& /*cum_seq_q*/, const Tensor& /*cum_seq_k*/, std::int64_t /*max_q*/, std::int64_t /*max_k*/,
-    double dropout_p, bool is_causal, const Tensor& seed, const Tensor& offset, std::optional<double> scale) {
+    const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value,
+    const Tensor& mask, std::array<bool, 4> wanted, const Tensor& output, const Tensor& logsumexp,
+    const Tensor& /*cum_seq_q*/, const Tensor& /*cum_seq_k*/, std::int64_t /*max_q*/,
+    std::int64_t /*max_k*/, double dropout_p, bool is_causal, const Tensor& seed,
+    const Tensor& offset, std::optional<double> scale) {
   if (!grad.defined()) return {};
   std::vector<Tensor> grads{query, key, value, mask};
   for (size_t i = 0; i < grads.size(); ++i) {
     grads[i] = wanted.at(i) && grads[i].defined() ? at::empty_like(grads[i]) : Tensor();
   }
   record_attention("scaled_dot_product_attention_backward",
-                   {{"grad_output", grad}, {"query", query}, {"key", key}, {"value", value},
-                    {"attn_mask", mask}, {"output", output}, {"logsumexp", logsumexp},
-                    {"seed", if_dropping(dropout_p, seed)}, {"offset", if_dropping(dropout_p, offset)}},
+                   {{"grad_output", grad},
+                    {"query", query},
+                    {"key", key},
+                    {"value", value},
+                    {"attn_mask", mask},
+                    {"output", output},
+                    {"logsumexp", logsumexp},
+                    {"seed", if_dropping(dropout_p, seed)},
+                    {"offset", if_dropping(dropout_p, offset)}},
                    grads, dropout_p, is_causal, scale_or_default(scale, query));
   return {grads[0], grads[1], grads[2], grads[3]};
 }

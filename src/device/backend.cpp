@@ -32,8 +32,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   [[nodiscard]] c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
-  [[nodiscard]] c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
-  [[nodiscard]] c10::Stream exchangeStream(c10::Stream /*other*/) const override { return stream(); }
+  [[nodiscard]] c10::Stream getDefaultStream(c10::Device /*device*/) const override {
+    return stream();
+  }
+  [[nodiscard]] c10::Stream exchangeStream(c10::Stream /*other*/) const override {
+    return stream();
+  }
 
   [[nodiscard]] c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
     return stream();
@@ -78,7 +82,9 @@ void install() {
   static const c10::impl::DeviceGuardImplRegistrar guard(kDeviceType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(kDeviceType, allocator());
-  trace::recording().in_backward = [] { return torch::autograd::get_current_graph_task_id() != -1; };
+  trace::recording().in_backward = [] {
+    return torch::autograd::get_current_graph_task_id() != -1;
+  };
   register_catalogue();
 }
 

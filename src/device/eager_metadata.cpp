@@ -51,23 +51,30 @@ torch::jit::Stack run_on_units(const Binding& binding, Arguments arguments) {
   return stack;
 }
 
-bool is_present(const c10::IValue& result) { return result.isTensor() && result.toTensor().defined(); }
+bool is_present(const c10::IValue& result) {
+  return result.isTensor() && result.toTensor().defined();
+}
 
 }  // namespace
 
-std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding, Arguments arguments) {
-  const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset |
-                                                 c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding,
+                                                       Arguments arguments) {
+  const c10::impl::ExcludeDispatchKeyGuard below(
+      c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   torch::jit::Stack meta;
   for (const c10::IValue& argument : arguments) meta.push_back(map_tensors(argument, meta_twin));
   binding.op.callBoxed(&meta);
-  const torch::jit::Stack cpu = binding.entry.traits.any_dtype ? meta : run_on_units(binding, arguments);
+  const torch::jit::Stack cpu =
+      binding.entry.traits.any_dtype ? meta : run_on_units(binding, arguments);
 
   std::vector<std::optional<Plan::Result>> results(meta.size());
   for (size_t i = 0; i < meta.size(); ++i) {
     if (!is_present(meta[i]) || !is_present(cpu[i])) continue;
-    at::Tensor shaped = meta[i].toTensor();
-    if (!shaped.is_non_overlapping_and_dense()) shaped = at::detail::empty_meta(shaped.sizes(), at::kFloat);
+    // Some results, such as batch norm's statistics in evaluation, are empty on the CPU alone.
+    const bool is_left_empty = cpu[i].toTensor().numel() == 0 && meta[i].toTensor().numel() > 0;
+    at::Tensor shaped = (is_left_empty ? cpu[i] : meta[i]).toTensor();
+    if (!shaped.is_non_overlapping_and_dense())
+      shaped = at::detail::empty_meta(shaped.sizes(), at::kFloat);
     results[i] = {shaped.sizes().vec(), shaped.strides().vec(), cpu[i].toTensor().scalar_type()};
   }
   return results;

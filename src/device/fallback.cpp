@@ -22,12 +22,14 @@ std::string bare_name(const c10::OperatorHandle& op) {
 
 /// The batch norms update running statistics though their schemas declare no mutation.
 bool may_change(const c10::Argument& argument) {
-  return is_written(argument) || argument.name() == "running_mean" || argument.name() == "running_var";
+  return is_written(argument) || argument.name() == "running_mean" ||
+         argument.name() == "running_var";
 }
 
 at::Tensor to_device(const at::Tensor& host) {
-  TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == at::kStrided && !host.is_quantized() && !host.is_nested(),
-                              "wholeop holds only dense tensors");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      host.layout() == at::kStrided && !host.is_quantized() && !host.is_nested(),
+      "wholeop holds only dense tensors");
   const at::Tensor tensor = host.is_non_overlapping_and_dense()
                                 ? empty_strided(host.sizes(), host.strides(), host.scalar_type())
                                 : empty(host.sizes(), host.scalar_type());
@@ -87,7 +89,8 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::str
       stack->push_back(map_tensors(host[i], to_device));
       continue;
     }
-    TORCH_CHECK_NOT_IMPLEMENTED(alias->isWrite(), "wholeop does not support the view ", schema.name());
+    TORCH_CHECK_NOT_IMPLEMENTED(alias->isWrite(), "wholeop does not support the view ",
+                                schema.name());
     for (size_t j = 0; j < given.size(); ++j) {
       const c10::AliasInfo* source = schema.arguments()[j].alias_info();
       if (source != nullptr && *source == *alias) stack->push_back(given[j]);

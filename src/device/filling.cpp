@@ -27,7 +27,8 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking
   at::assert_no_partial_overlap(self, source);
   TORCH_CHECK(at::is_expandable_to(source.sizes(), self.sizes()), "copy_: a tensor of shape ",
               source.sizes(), " cannot be broadcast to the shape ", self.sizes());
-  const bool changes_complex = self.dtype() != source.dtype() && (self.is_complex() || source.is_complex());
+  const bool changes_complex =
+      self.dtype() != source.dtype() && (self.is_complex() || source.is_complex());
   if (changes_complex || self.is_conj() != source.is_conj() || self.is_neg() != source.is_neg()) {
     report_fallback("copy_", "complex numbers are not lowered");
     copy_from_host(self, to_host(source));
@@ -46,9 +47,10 @@ at::Tensor& fill_with_scalar(at::Tensor& self, const at::Scalar& value) {
   locked([&] {
     trace::sync_if_large();
     const at::Scalar cast = element.item();
-    write(self, self.is_complex() || self.scalar_type() == at::kUInt64
-                    ? trace::upload(type_of(element), element.const_data_ptr())
-                    : trace::scalar(number_of(cast), scalar_dtype(cast, dtype_of(self.scalar_type()))));
+    write(self,
+          self.is_complex() || self.scalar_type() == at::kUInt64
+              ? trace::upload(type_of(element), element.const_data_ptr())
+              : trace::scalar(number_of(cast), scalar_dtype(cast, dtype_of(self.scalar_type()))));
   });
   return self;
 }

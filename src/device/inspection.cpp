@@ -1,4 +1,5 @@
-// torch.ops.wholeop.program_text. As an op it takes tensors without linking to torch's Python layer.
+// torch.ops.wholeop.program_text. As an op it takes tensors without linking to torch's Python
+// layer.
 #include <torch/library.h>
 
 #include "device/tensor.h"

@@ -33,8 +33,9 @@ at::Tensor empty_op(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
 }
 
 at::Tensor empty_strided_op(at::IntArrayRef sizes, at::IntArrayRef strides,
-                            std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
-                            std::optional<at::Device> device, std::optional<bool> pin_memory) {
+                            std::optional<at::ScalarType> dtype,
+                            std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+                            std::optional<bool> pin_memory) {
   return empty_strided(sizes, strides, checked_dtype(dtype, device, pin_memory));
 }
 
@@ -109,7 +110,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", &empty_strided_op);
   library.impl("resize_", &resize);
   library.impl("set_", &set_empty);
-  library.impl("set_.source_Storage", static_cast<at::Tensor& (*)(at::Tensor&, at::Storage)>(&at::native::set_));
+  library.impl("set_.source_Storage",
+               static_cast<at::Tensor& (*)(at::Tensor&, at::Storage)>(&at::native::set_));
   library.impl("set_.source_Storage_storage_offset", &set_storage);
   library.impl("set_.source_Tensor", &at::native::set_tensor_);
   library.impl("is_set_to", &at::native::is_set_to);

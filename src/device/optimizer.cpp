@@ -31,7 +31,8 @@ void fused_adamw(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return argument(name).isTensor() && argument(name).toTensor().defined();
   };
   const auto params = argument("self").toTensorVector();
-  const std::array lists{params, argument("grads").toTensorVector(), argument("exp_avgs").toTensorVector(),
+  const std::array lists{params, argument("grads").toTensorVector(),
+                         argument("exp_avgs").toTensorVector(),
                          argument("exp_avg_sqs").toTensorVector()};
   const auto steps = argument("state_steps").toListRef();
   const auto matches_params = [&](const std::vector<at::Tensor>& list) {
@@ -40,7 +41,8 @@ void fused_adamw(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   };
   if (argument("amsgrad").toBool() || argument("maximize").toBool() || is_given("grad_scale") ||
-      is_given("found_inf") || steps.size() != params.size() || !std::ranges::all_of(lists, matches_params)) {
+      is_given("found_inf") || steps.size() != params.size() ||
+      !std::ranges::all_of(lists, matches_params)) {
     fall_back(op, stack, "only plain AdamW is lowered with fused=True");
     return;
   }
@@ -53,7 +55,8 @@ void fused_adamw(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         operands.push_back(as_double(argument(name)));
       }
       operands.push_back(as_double(steps[i]));
-      const auto results = trace::record(passes::adamw_call(type_of(params[i])), std::move(operands));
+      const auto results =
+          trace::record(passes::adamw_call(type_of(params[i])), std::move(operands));
       write(params[i], results[0]);
       write(lists[2][i], results[1]);
       write(lists[3][i], results[2]);

@@ -26,8 +26,10 @@ struct Unlowerable : std::runtime_error {
 std::int64_t magnitude_class(double value) {
   constexpr double kFloat = std::numeric_limits<float>::max();
   constexpr double kLargest = std::numeric_limits<double>::max();
-  constexpr std::array kPositive{127.0, 255.0, 32767.0, 65504.0, 0x1p31 - 1, 0x1p63, 0x1.fep127, kFloat, kLargest};
-  constexpr std::array kNegative{128.0, 255.0, 32768.0, 65504.0, 0x1p31, 0x1p63, 0x1.fep127, kFloat, kLargest};
+  constexpr std::array kPositive{127.0,  255.0,      32767.0, 65504.0, 0x1p31 - 1,
+                                 0x1p63, 0x1.fep127, kFloat,  kLargest};
+  constexpr std::array kNegative{128.0,  255.0,      32768.0, 65504.0, 0x1p31,
+                                 0x1p63, 0x1.fep127, kFloat,  kLargest};
   if (std::isnan(value)) return std::numeric_limits<std::int64_t>::max();
   return value >= 0 ? std::ranges::lower_bound(kPositive, value) - kPositive.begin()
                     : kNegative.begin() - std::ranges::lower_bound(kNegative, -value) - 1;
@@ -89,7 +91,8 @@ ir::Attribute attribute_of(const c10::Argument& argument, const c10::IValue& val
   if (value.isString()) return value.toStringRef();
   if (!value.isList()) throw Unlowerable("its argument " + argument.name() + " is not lowered");
   ir::List list;
-  for (const c10::IValue& element : value.toListRef()) list.push_back(attribute_of(argument, element));
+  for (const c10::IValue& element : value.toListRef())
+    list.push_back(attribute_of(argument, element));
   return list;
 }
 
@@ -105,7 +108,8 @@ class Planner {
     add_results();
     type_scalars();
     if (traits_.random) {
-      for (const char* name : {"seed", "offset"}) call_.operands.push_back({name, {ir::DType::I64, {}}});
+      for (const char* name : {"seed", "offset"})
+        call_.operands.push_back({name, {ir::DType::I64, {}}});
     }
     if (traits_.accepts != nullptr && !traits_.accepts(call_)) {
       throw Unlowerable("its lowering does not take these arguments");
@@ -131,7 +135,8 @@ class Planner {
       add_operand(argument.name(), value, {index});
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       const auto elements = value.toListRef();
-      for (size_t i = 0; i < elements.size(); ++i) add_operand(argument.name(), elements[i], {index, i});
+      for (size_t i = 0; i < elements.size(); ++i)
+        add_operand(argument.name(), elements[i], {index, i});
     } else if (!value.isNone()) {
       call_.attributes.push_back({argument.name(), attribute_of(argument, value)});
     }
@@ -161,7 +166,8 @@ class Planner {
       ++index;
     }
     if (call_.results.empty()) throw Unlowerable("it has no results");
-    if (traits_.updates.empty() || !ir::get(call_.attributes, traits_.updates_if).as<bool>()) return;
+    if (traits_.updates.empty() || !ir::get(call_.attributes, traits_.updates_if).as<bool>())
+      return;
     for (const std::string& name : traits_.updates) {
       if (const auto operand = call_.find(name)) {
         call_.results.push_back({index, call_.operands[*operand].type});
@@ -175,7 +181,8 @@ class Planner {
     const auto promoted = supported_dtype(at::native::result_type(promotion_));
     call_.promoted = promoted.value_or(call_.result().dtype);
     const ir::DType result = call_.result().dtype;
-    const bool is_single = widened(result == ir::DType::Bool ? call_.promoted : result) == ir::DType::F32;
+    const bool is_single =
+        widened(result == ir::DType::Bool ? call_.promoted : result) == ir::DType::F32;
     for (ops::Operand& operand : call_.operands) {
       ir::DType& dtype = operand.type.dtype;
       if (!operand.is_scalar || dtype == ir::DType::Bool) continue;
@@ -229,7 +236,8 @@ Plan make_plan(const Binding& binding, Arguments arguments) {
     // Meta kernels written in Python can be interrupted.
     const std::string_view what = error.what();
     if (what.starts_with("KeyboardInterrupt") || what.starts_with("SystemExit")) throw;
-    return {.fallback_reason = c10::str("it could not be planned (", what.substr(0, what.find('\n')), ')'),
+    return {.fallback_reason =
+                c10::str("it could not be planned (", what.substr(0, what.find('\n')), ')'),
             .is_cacheable = false};
   }
 }

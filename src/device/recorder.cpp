@@ -59,7 +59,8 @@ trace::ValueRef operand_value(const ops::Operand& operand, const c10::IValue& va
   }
   const at::Tensor& tensor = value.toTensor();
   if (is_ours(tensor)) return read(tensor);
-  return trace::upload(operand.type, tensor.contiguous().const_data_ptr());  // Indices may be on the CPU.
+  return trace::upload(operand.type,
+                       tensor.contiguous().const_data_ptr());  // Indices may be on the CPU.
 }
 
 /// `targets` has a tensor for each result of the call that is returned.
@@ -71,15 +72,18 @@ void record_into(const Plan& plan, Arguments arguments, c10::ArrayRef<at::Tensor
     std::vector<trace::ValueRef> operands;
     operands.reserve(call.operands.size());
     for (const auto& [argument, element] : plan.sources) {
-      const c10::IValue& value = element ? arguments[argument].toListRef()[*element] : arguments[argument];
+      const c10::IValue& value =
+          element ? arguments[argument].toListRef()[*element] : arguments[argument];
       operands.push_back(operand_value(call.operands[operands.size()], value));
     }
-    if (call.entry->traits.random) std::ranges::move(next_random_operands(), std::back_inserter(operands));
+    if (call.entry->traits.random)
+      std::ranges::move(next_random_operands(), std::back_inserter(operands));
 
     std::vector<trace::ValueRef> results = trace::record_checked(plan.call, std::move(operands));
     auto result = results.begin();
     for (const at::Tensor& target : targets) write(target, std::move(*result++));
-    for (const size_t argument : plan.updated) write(arguments[argument].toTensor(), std::move(*result++));
+    for (const size_t argument : plan.updated)
+      write(arguments[argument].toTensor(), std::move(*result++));
   });
 }
 
@@ -88,7 +92,8 @@ class Recorder final : public c10::OperatorKernel {
   Recorder(std::shared_ptr<PlanCache> plans, Variant variant)
       : plans_(std::move(plans)), variant_(variant) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
     const size_t count = plans_->argument_count();
     const Arguments all = torch::jit::last(*stack, count + (variant_ == Variant::Out ? 1 : 0));
     const Arguments arguments = all.slice(0, count);
@@ -114,7 +119,8 @@ class Recorder final : public c10::OperatorKernel {
 
     torch::jit::drop(*stack, all.size());
     auto* target = targets.begin();
-    for (const auto& result : plan->results) stack->emplace_back(result ? std::move(*target++) : at::Tensor());
+    for (const auto& result : plan->results)
+      stack->emplace_back(result ? std::move(*target++) : at::Tensor());
   }
 
  private:
@@ -126,7 +132,8 @@ class Recorder final : public c10::OperatorKernel {
     if (variant_ == Variant::Out) {
       if (target.scalar_type() != dtype) return false;
       at::native::resize_output(target, result.shape);
-    } else if (!c10::canCast(dtype, target.scalar_type()) || target.sizes() != at::IntArrayRef(result.shape)) {
+    } else if (!c10::canCast(dtype, target.scalar_type()) ||
+               target.sizes() != at::IntArrayRef(result.shape)) {
       return false;
     }
     at::assert_no_internal_overlap(target);
@@ -147,7 +154,8 @@ bool has_same_arguments(const c10::FunctionSchema& functional, const c10::Functi
                         size_t extra) {
   const auto& expected = functional.arguments();
   const auto& found = other.arguments();
-  if (found.size() != expected.size() + extra || (extra > 0 && !found.back().is_out())) return false;
+  if (found.size() != expected.size() + extra || (extra > 0 && !found.back().is_out()))
+    return false;
   return std::equal(expected.begin(), expected.end(), found.begin(),
                     [](const c10::Argument& a, const c10::Argument& b) {
                       return a.name() == b.name() && *a.type() == *b.type();
@@ -158,7 +166,8 @@ class Registrar {
  public:
   Registrar() {
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
-      if (const auto op = c10::Dispatcher::singleton().findSchema(name)) overloads_.emplace(name.name, *op);
+      if (const auto op = c10::Dispatcher::singleton().findSchema(name))
+        overloads_.emplace(name.name, *op);
     }
   }
 
@@ -186,9 +195,11 @@ class Registrar {
   }
 
  private:
-  void add(const c10::OperatorHandle& op, const std::shared_ptr<PlanCache>& plans, Variant variant) {
-    library_.impl(c10::toString(op.operator_name()).c_str(),
-                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Recorder>(plans, variant)));
+  void add(const c10::OperatorHandle& op, const std::shared_ptr<PlanCache>& plans,
+           Variant variant) {
+    library_.impl(
+        c10::toString(op.operator_name()).c_str(),
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Recorder>(plans, variant)));
   }
 
   std::multimap<std::string, c10::OperatorHandle> overloads_;

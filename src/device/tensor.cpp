@@ -14,10 +14,10 @@ namespace wholeop::device {
 namespace {
 
 // In the order of ir::DType.
-constexpr std::array kScalarTypes{
-    at::kBool,   at::kChar,   at::kShort, at::kInt,      at::kLong,  at::kByte,   at::kUInt16,
-    at::kUInt32, at::kUInt64, at::kHalf,  at::kBFloat16, at::kFloat, at::kDouble, at::kComplexFloat,
-    at::kComplexDouble};
+constexpr std::array kScalarTypes{at::kBool,   at::kChar,         at::kShort,        at::kInt,
+                                  at::kLong,   at::kByte,         at::kUInt16,       at::kUInt32,
+                                  at::kUInt64, at::kHalf,         at::kBFloat16,     at::kFloat,
+                                  at::kDouble, at::kComplexFloat, at::kComplexDouble};
 
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
@@ -63,7 +63,9 @@ ir::DType dtype_of(at::ScalarType type) {
   C10_THROW_ERROR(TypeError, c10::str("wholeop cannot hold tensors of dtype ", type));
 }
 
-at::ScalarType scalar_type_of(ir::DType dtype) { return kScalarTypes.at(static_cast<size_t>(dtype)); }
+at::ScalarType scalar_type_of(ir::DType dtype) {
+  return kScalarTypes.at(static_cast<size_t>(dtype));
+}
 
 ir::Type type_of(const at::Tensor& tensor) {
   return {dtype_of(tensor.scalar_type()), tensor.sizes().vec()};
@@ -101,7 +103,8 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::Sca
   return at::detail::empty_strided_generic(sizes, strides, allocator(), kKeys, type);
 }
 
-at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type, std::optional<at::MemoryFormat> format) {
+at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type,
+                 std::optional<at::MemoryFormat> format) {
   dtype_of(type);
   return at::detail::empty_generic(sizes, allocator(), kKeys, type, format);
 }

@@ -34,9 +34,13 @@ struct Attribute : std::variant<bool, std::int64_t, double, std::string, DType, 
   using variant::variant;
 
   template <typename T>
-  [[nodiscard]] const T& as() const { return std::get<T>(*this); }
+  [[nodiscard]] const T& as() const {
+    return std::get<T>(*this);
+  }
   template <typename T>
-  [[nodiscard]] const T* as_if() const { return std::get_if<T>(this); }
+  [[nodiscard]] const T* as_if() const {
+    return std::get_if<T>(this);
+  }
 
   /// The value of a bool, an integer or a float.
   [[nodiscard]] double number() const;

@@ -13,15 +13,15 @@ std::string literal(DType dtype, const Number& number) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
   if (dtype == DType::Bool) {
-    text << (to_double(number) != 0 ? "true" : "false");
+    text << (number_as<double>(number) != 0 ? "true" : "false");
   } else if (dtype == DType::F32) {
-    const auto value = std::visit([](auto x) { return static_cast<float>(x); }, number);
+    const auto value = number_as<float>(number);
     text << "0x" << std::hex << std::bit_cast<std::uint32_t>(value);
   } else if (dtype == DType::F64) {
-    text << "0x" << std::hex << std::bit_cast<std::uint64_t>(to_double(number));
+    text << "0x" << std::hex << std::bit_cast<std::uint64_t>(number_as<double>(number));
   } else {
     // Integers wrap to the width of the type.
-    const auto value = std::visit([](auto x) { return static_cast<std::int64_t>(x); }, number);
+    const auto value = number_as<std::int64_t>(number);
     const std::int64_t spare = 64 - 8 * byte_width(dtype);
     const std::uint64_t top = static_cast<std::uint64_t>(value) << spare;
     if (is_unsigned(dtype)) {
@@ -47,10 +47,6 @@ std::pair<Value, Value> align(const std::string& name, const Term& a, const Term
 }
 
 }  // namespace
-
-double to_double(const Number& number) {
-  return std::visit([](auto x) { return static_cast<double>(x); }, number);
-}
 
 Value constant(Builder& builder, const Type& type, const Number& number) {
   DType written = widened(type.dtype);

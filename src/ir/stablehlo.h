@@ -16,7 +16,10 @@ namespace wholeop::ir {
 /// A number that is known on the host.
 using Number = std::variant<bool, std::int64_t, double>;
 
-double to_double(const Number& number);
+template <typename T>
+T number_as(const Number& number) {
+  return std::visit([](auto x) { return static_cast<T>(x); }, number);
+}
 
 /// A value, or a number that becomes a constant.
 struct Term {
@@ -48,7 +51,9 @@ inline Value operator/(const Term& a, const Term& b) { return binary("divide", a
 inline Value operator&(const Term& a, const Term& b) { return binary("and", a, b); }
 inline Value operator|(const Term& a, const Term& b) { return binary("or", a, b); }
 inline Value operator^(const Term& a, const Term& b) { return binary("xor", a, b); }
-inline Value operator>>(const Term& a, const Term& b) { return binary("shift_right_logical", a, b); }
+inline Value operator>>(const Term& a, const Term& b) {
+  return binary("shift_right_logical", a, b);
+}
 inline Value operator<(const Term& a, const Term& b) { return compare("LT", a, b); }
 inline Value operator<=(const Term& a, const Term& b) { return compare("LE", a, b); }
 inline Value operator>(const Term& a, const Term& b) { return compare("GT", a, b); }

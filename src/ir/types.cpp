@@ -14,8 +14,20 @@ struct Description {
 
 // In the order of DType.
 constexpr std::array<Description, 15> kDescriptions{{
-    {"i1", 1}, {"i8", 1}, {"i16", 2}, {"i32", 4}, {"i64", 8}, {"ui8", 1}, {"ui16", 2}, {"ui32", 4},
-    {"ui64", 8}, {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8}, {"complex<f32>", 8},
+    {"i1", 1},
+    {"i8", 1},
+    {"i16", 2},
+    {"i32", 4},
+    {"i64", 8},
+    {"ui8", 1},
+    {"ui16", 2},
+    {"ui32", 4},
+    {"ui64", 8},
+    {"f16", 2},
+    {"bf16", 2},
+    {"f32", 4},
+    {"f64", 8},
+    {"complex<f32>", 8},
     {"complex<f64>", 16},
 }};
 

@@ -65,10 +65,10 @@ bool add_entry(Entry entry);
 
 }  // namespace wholeop::ops
 
-#define WHOLEOP_COMPOSITE(name, version, ...)                                  \
-  static Results lower_##name(Context& op);                                    \
-  [[maybe_unused]] static const bool added_##name =                            \
-      add_entry({#name, version, Traits{__VA_ARGS__}, &lower_##name});         \
+#define WHOLEOP_COMPOSITE(name, version, ...)                          \
+  static Results lower_##name(Context& op);                            \
+  [[maybe_unused]] static const bool added_##name =                    \
+      add_entry({#name, version, Traits{__VA_ARGS__}, &lower_##name}); \
   static Results lower_##name(Context& op)
 
 #define WHOLEOP_PRIMITIVE(name, ...) WHOLEOP_COMPOSITE(name, 0, __VA_ARGS__)

@@ -61,7 +61,7 @@ std::optional<double> Context::fixed(std::string_view name) {
   const auto found = constants_.find(call_.index_of(name));
   if (found == constants_.end()) return std::nullopt;
   read_.emplace(name);
-  return ir::to_double(found->second);
+  return ir::number_as<double>(found->second);
 }
 
 bool Context::has(std::string_view name) const {

@@ -29,7 +29,8 @@ Value random_bits(Context& op, const Shape& shape) {
   const Value seed = convert(op.raw("seed"), DType::U64);
   const Value offset = convert(op.raw("offset"), DType::U64);
   const Value key = mix64(mix64(seed) + times(offset + 1, 0x9E3779B97F4A7C15));
-  const Value index = reshape(iota(op.builder(), {DType::U32, {ir::element_count(shape)}}, 0), shape);
+  const Value index =
+      reshape(iota(op.builder(), {DType::U32, {ir::element_count(shape)}}, 0), shape);
   // With one round, the streams of two keys would be the same numbers in another order.
   return mix32(mix32(index ^ convert(key, DType::U32)) + convert(key >> 32, DType::U32));
 }

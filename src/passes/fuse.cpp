@@ -15,11 +15,11 @@ constexpr std::size_t kNone = std::numeric_limits<std::size_t>::max();
 
 /// The scalars that torch.optim works out in Python and passes to the chain.
 struct Derived {
-  double decay;             // 1 - lr * weight_decay
-  double average_weight;    // 1 - beta1
+  double decay;           // 1 - lr * weight_decay
+  double average_weight;  // 1 - beta1
   double beta2;
-  double square_weight;     // 1 - beta2
-  double root_correction;   // sqrt(1 - beta2^step)
+  double square_weight;    // 1 - beta2
+  double root_correction;  // sqrt(1 - beta2^step)
   double eps;
   double signed_step_size;  // -lr / (1 - beta1^step)
 };
@@ -88,8 +88,9 @@ class AdamwFuser {
          scalar(square, 3), scalar(corrected, 1), scalar(shifted, 1), scalar(&update, 3)});
     if (!scalars || std::isnan(scalar(shifted, 1))) return;
 
-    const std::vector<size_t> tensors{decayed != nullptr ? multiplicand(decayed) : update.operands[0], grad,
-                       average->operands[0], multiplicand(faded)};
+    const std::vector<size_t> tensors{
+        decayed != nullptr ? multiplicand(decayed) : update.operands[0], grad, average->operands[0],
+        multiplicand(faded)};
     const auto is_scalar = [&](size_t value) { return graph_.values[value].number.has_value(); };
     if (std::ranges::any_of(tensors, is_scalar)) return;
 
@@ -129,13 +130,19 @@ class AdamwFuser {
   /// NaN if the operand is a tensor.
   [[nodiscard]] double scalar(const Node* node, size_t operand) const {
     const auto& number = graph_.values[node->operands[operand]].number;
-    return number ? ir::to_double(*number) : std::numeric_limits<double>::quiet_NaN();
+    return number ? ir::number_as<double>(*number) : std::numeric_limits<double>::quiet_NaN();
   }
 
   // PyTorch puts the scalar of a product on either side.
-  static size_t side_of_factor(const Node* product) { return product->call->operands[0].is_scalar ? 0 : 1; }
-  [[nodiscard]] double factor(const Node* product) const { return scalar(product, side_of_factor(product)); }
-  static size_t multiplicand(const Node* product) { return product->operands[1 - side_of_factor(product)]; }
+  static size_t side_of_factor(const Node* product) {
+    return product->call->operands[0].is_scalar ? 0 : 1;
+  }
+  [[nodiscard]] double factor(const Node* product) const {
+    return scalar(product, side_of_factor(product));
+  }
+  static size_t multiplicand(const Node* product) {
+    return product->operands[1 - side_of_factor(product)];
+  }
 
   Graph& graph_;
   std::vector<size_t> producers_;

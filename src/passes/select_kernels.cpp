@@ -53,8 +53,8 @@ std::optional<std::string> replace(ir::Function& function, ir::Op& op,
   for (const ir::Kernel& kernel : kernels) {
     if (kernel.composite != composite.name) continue;
     if (kernel.platform != platform || kernel.version != composite.version) {
-      reason = "the kernel is for version " + std::to_string(kernel.version) + " on " +
-               kernel.platform;
+      reason =
+          "the kernel is for version " + std::to_string(kernel.version) + " on " + kernel.platform;
       continue;
     }
     const ir::KernelPlan plan = kernel.plan(

@@ -38,7 +38,7 @@ class Exclusive {
 
 template <typename T>
 std::uint64_t bits_as(const ir::Number& number) {
-  const T value = std::visit([](auto x) { return static_cast<T>(x); }, number);
+  const T value = ir::number_as<T>(number);
   std::uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(T));
   return bits;
@@ -129,7 +129,8 @@ IndexRange range_of(const void* data, std::int64_t count) {
 }  // namespace
 
 void run(const std::vector<ValueRef>& roots) {
-  if (std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; })) return;
+  if (std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; }))
+    return;
   const Exclusive exclusive;
   Cut cut = cut_to_run(roots);
   if (cut.graph.outputs.empty()) return;

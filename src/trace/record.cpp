@@ -10,11 +10,17 @@ namespace {
 
 std::optional<IndexRange> range_of_result(const Node& node) {
   const ir::DType dtype = node.call->result().dtype;
-  if (!node.call->entry->traits.moves_elements || !is_integer(dtype)) return std::nullopt;
+  const bool is_index = dtype == ir::DType::I64 || dtype == ir::DType::I32;
+  if (!node.call->entry->traits.moves_elements || !is_index) return std::nullopt;
   IndexRange range;
   for (const ValueRef& operand : node.operands) {
-    if (operand->type.dtype != dtype || !operand->range) return std::nullopt;
-    range.add(*operand->range);
+    if (operand->number) {
+      range.add(ir::number_as<std::int64_t>(*operand->number));
+    } else if (operand->type.dtype == dtype && operand->range) {
+      range.add(*operand->range);
+    } else {
+      return std::nullopt;
+    }
   }
   return range;
 }
@@ -54,7 +60,6 @@ ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies) {
   auto value = std::make_shared<Value>(ir::Type{dtype, {}});
   value->number = number;
   value->varies = varies || recording().in_optimizer;
-  if (const auto* whole = std::get_if<std::int64_t>(&number)) value->range.emplace().add(*whole);
   return value;
 }
 

@@ -16,7 +16,8 @@ Value::Value(ir::Type type) : type(std::move(type)), id(next_id++) {}
 
 Node::Node() : sequence(next_id++) { ++node_count; }
 
-// The outermost destructor frees the whole chain in a loop, since recursion would overflow the stack.
+// The outermost destructor frees the whole chain in a loop, since recursion would overflow the
+// stack.
 Node::~Node() {  // NOLINT(bugprone-exception-escape): out of memory here cannot be recovered from.
   --node_count;
   thread_local std::vector<ValueRef>* backlog = nullptr;

@@ -12,7 +12,12 @@ from support import DEVICE, composites
 
 STEPS = 10
 LAYERS = 2
-SHARED = {"vocab_size": 97, "num_hidden_layers": LAYERS, "hidden_size": 32, "num_attention_heads": 4}
+SHARED = {
+    "vocab_size": 97,
+    "num_hidden_layers": LAYERS,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+}
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
 
 

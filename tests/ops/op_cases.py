@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from support import INF, NAN
+from support import INF, NAN, sample
 
 SPECIAL = torch.tensor([NAN, -INF, -2.5, -1.0, -0.0, 0.0, 0.5, 1.0, 2.5, 30.0, INF])
 POSITIVE = torch.linspace(0.1, 5, 12).view(3, 4)
@@ -160,3 +160,11 @@ FORWARD = {
     ),
     "host_scalar_tensor": (lambda x: [x * torch.tensor(2.5), torch.tensor(3) - x], (3,)),
 }
+
+CASES = DIFFERENTIABLE | FORWARD
+
+
+def prepare(name, dtype=torch.float32):
+    function, *inputs = CASES[name]
+    tensors = [sample(*given) if isinstance(given, tuple) else given for given in inputs]
+    return function, [x.to(dtype) if x.is_floating_point() else x for x in tensors]

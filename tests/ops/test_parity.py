@@ -2,18 +2,10 @@
 
 import pytest
 import torch
-from op_cases import DIFFERENTIABLE, FORWARD
+from op_cases import CASES, DIFFERENTIABLE, prepare
 
 import wholeop
 from support import DEVICE, assert_parity, outputs_and_gradients, sample
-
-CASES = DIFFERENTIABLE | FORWARD
-
-
-def prepare(name, dtype=torch.float32):
-    function, *inputs = CASES[name]
-    tensors = [sample(*given) if isinstance(given, tuple) else given for given in inputs]
-    return function, [x.to(dtype) if x.is_floating_point() else x for x in tensors]
 
 
 @pytest.mark.parametrize("name", CASES)

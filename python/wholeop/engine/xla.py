@@ -88,7 +88,9 @@ class Engine:
         options = xla_client.CompileOptions()
         overrides = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
         options.env_option_overrides = list(overrides.items())
-        return self._client.compile_and_load(module, xla_client.DeviceList((self._device,)), options)
+        return self._client.compile_and_load(
+            module, xla_client.DeviceList((self._device,)), options
+        )
 
     def run(self, executable: Any, arguments: list[Any], results: list[Any]) -> None:
         """Appends one list, of each output's shards, to ``results``."""

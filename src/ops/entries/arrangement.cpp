@@ -22,13 +22,16 @@ Value triangle(Context& op, const std::string& direction) {
   const Value x = op.raw("self");
   const ir::Type matrix{DType::I64, {x.size(-2), x.size(-1)}};
   const Value diagonals = iota(op.builder(), matrix, 1) - iota(op.builder(), matrix, 0);
-  return select(compare(direction, diagonals, scalar_like(diagonals, op.integer("diagonal"))), x, 0);
+  return select(compare(direction, diagonals, scalar_like(diagonals, op.integer("diagonal"))), x,
+                0);
 }
 
 }  // namespace
 
 // Serves copies and fills: a result is converted and broadcast to its type in any case.
-WHOLEOP_PRIMITIVE(convert, .signature = "(self){} -> 1", .moves_elements = true) { return op.raw("self"); }
+WHOLEOP_PRIMITIVE(convert, .signature = "(self){} -> 1", .moves_elements = true) {
+  return op.raw("self");
+}
 
 // The scalars are int64 or float64, as in eager.
 WHOLEOP_PRIMITIVE(arange, .signature = "(start, step){} -> 1") {

@@ -45,7 +45,10 @@ Value sum_to_shape(Value x, const Shape& shape) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(scaled_dot_product_attention, 1, .signature = "(query, key, value, attn_mask?, seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64} -> (output, logsumexp)") {
+WHOLEOP_COMPOSITE(scaled_dot_product_attention, 1,
+                  .signature =
+                      "(query, key, value, attn_mask?, seed?, offset?){dropout_p: f64, is_causal: "
+                      "bool, scale: f64} -> (output, logsumexp)") {
   const Value query = op.tensor("query");
   const Value key = op.tensor("key");
   const Value s = scores(op, query, key);
@@ -57,7 +60,11 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention, 1, .signature = "(query, key, va
   return {dot(grouped(dropped(op, e / total), key), 3, op.tensor("value"), 2), shift + log(total)};
 }
 
-WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 1, .signature = "(grad_output, query, key, value, attn_mask?, output, logsumexp, seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64} -> (grad_query, grad_key, grad_value, grad_attn_mask)",
+WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 1,
+                  .signature =
+                      "(grad_output, query, key, value, attn_mask?, output, logsumexp, seed?, "
+                      "offset?){dropout_p: f64, is_causal: bool, scale: f64} -> (grad_query, "
+                      "grad_key, grad_value, grad_attn_mask)",
                   .result_names = {"grad_query", "grad_key", "grad_value", "grad_attn_mask"}) {
   const Value grad = op.tensor("grad_output");
   const Value query = op.tensor("query");
@@ -69,9 +76,10 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 1, .signature = "(grad_
       dropped(op, ungrouped(dot(grouped(grad, key), 3, op.tensor("value"), 3), query));
   const Value grad_scores = weights * (grad_weights - sum(grad * op.tensor("output"), {3}, true));
   const Value grad_products = grouped(grad_scores * op.number("scale"), key);
-  return {dot(grad_products, 3, key, 2), dot(grad_products, 2, grouped(query, key), 2),
-          dot(grouped(dropped(op, weights), key), 2, grouped(grad, key), 2),
-          op.has("attn_mask") ? sum_to_shape(grad_scores, op.raw("attn_mask").shape()) : grad_scores};
+  return {
+      dot(grad_products, 3, key, 2), dot(grad_products, 2, grouped(query, key), 2),
+      dot(grouped(dropped(op, weights), key), 2, grouped(grad, key), 2),
+      op.has("attn_mask") ? sum_to_shape(grad_scores, op.raw("attn_mask").shape()) : grad_scores};
 }
 
 }  // namespace wholeop::ops

@@ -47,7 +47,8 @@ bool has_dimensions(const Call& call) { return call.type("self").rank() > 0; }
 /// Masks give results whose shapes depend on the data.
 bool has_integer_indices(const Call& call) {
   return std::ranges::all_of(call.operands, [](const Operand& operand) {
-    return !operand.position || operand.type.dtype == DType::I64 || operand.type.dtype == DType::I32;
+    return !operand.position || operand.type.dtype == DType::I64 ||
+           operand.type.dtype == DType::I32;
   });
 }
 
@@ -95,7 +96,8 @@ WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"},
 WHOLEOP_COMPOSITE(gather, 1, .accepts = has_equal_ranks, .bounds = index_bounds) {
   op.ignore({"sparse_grad"});
   const Value x = op.raw("self");
-  return gather(x, ir::dims_between(0, x.rank()), coordinates(op.raw("index"), op.dims("dim", x)[0]));
+  return gather(x, ir::dims_between(0, x.rank()),
+                coordinates(op.raw("index"), op.dims("dim", x)[0]));
 }
 
 WHOLEOP_COMPOSITE(scatter_add, 1, .accepts = has_equal_ranks, .bounds = index_bounds) {

@@ -38,7 +38,8 @@ WHOLEOP_COMPOSITE(nll_loss, 1, .aten = {"nll_loss_forward"}, .bounds = target_bo
   const auto [classes, counted, weights] = targets(op);
   const Value x = op.tensor("self");
   const Value rows = iota(op.builder(), classes.type(), 0);
-  const Value picked = x.rank() == 1 ? gather(x, {0}, {classes}) : gather(x, {0, 1}, {rows, classes});
+  const Value picked =
+      x.rank() == 1 ? gather(x, {0}, {classes}) : gather(x, {0, 1}, {rows, classes});
   const Value losses = select(counted, -picked * weights, 0);
   const Value total_weight = sum(select(counted, weights, 0), {0});
   const std::int64_t reduction = op.integer("reduction");

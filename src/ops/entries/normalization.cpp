@@ -106,8 +106,8 @@ WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"}
   const Dims dims = ir::other_dims(x.rank(), {1});
   const bool training = op.flag("train");
   const double eps = op.number("eps");
-  const Value rstd = training ? per_channel(op, "save_invstd", x)
-                              : rsqrt(per_channel(op, "running_var", x) + eps);
+  const Value rstd =
+      training ? per_channel(op, "save_invstd", x) : rsqrt(per_channel(op, "running_var", x) + eps);
   const Value normalized = (x - per_channel(op, training ? "save_mean" : "running_mean", x)) * rstd;
   const Value scaled = op.has("weight") ? grad * per_channel(op, "weight", x) : grad;
   return {training ? normalize_backward(scaled, normalized, rstd, dims) : scaled * rstd,

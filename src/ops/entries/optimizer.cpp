@@ -5,7 +5,10 @@
 namespace wholeop::ops {
 
 // The scalars are float64, as in torch.optim: in float32, 1 - beta2 would keep only four digits.
-WHOLEOP_COMPOSITE(adamw, 1, .signature = "(param, grad, exp_avg, exp_avg_sq, lr, beta1, beta2, eps, weight_decay, step){} -> (param, exp_avg, exp_avg_sq)") {
+WHOLEOP_COMPOSITE(adamw, 1,
+                  .signature =
+                      "(param, grad, exp_avg, exp_avg_sq, lr, beta1, beta2, eps, weight_decay, "
+                      "step){} -> (param, exp_avg, exp_avg_sq)") {
   const Value grad = op.tensor("grad");
   const auto rounded = [&](Value scalar) { return convert(scalar, grad.dtype()); };
   const Value lr = op.raw("lr");
@@ -18,7 +21,8 @@ WHOLEOP_COMPOSITE(adamw, 1, .signature = "(param, grad, exp_avg, exp_avg_sq, lr,
   const Value denominator =
       sqrt(square) / rounded(sqrt(1 - power(beta2, step))) + rounded(op.raw("eps"));
   const Value decayed = op.tensor("param") * rounded(1 - lr * op.raw("weight_decay"));
-  return {decayed - rounded(lr / (1 - power(beta1, step))) * average / denominator, average, square};
+  return {decayed - rounded(lr / (1 - power(beta1, step))) * average / denominator, average,
+          square};
 }
 
 }  // namespace wholeop::ops

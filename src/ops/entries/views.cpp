@@ -166,7 +166,10 @@ class View {
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(read_view, .signature = "(base){base_strides, strides, offset} -> 1", .moves_elements = true) { return View(op, op.result()).read(); }
+WHOLEOP_PRIMITIVE(read_view, .signature = "(base){base_strides, strides, offset} -> 1",
+                  .moves_elements = true) {
+  return View(op, op.result()).read();
+}
 
 // The result has the type of the base, or is flat if the update has another dtype.
 WHOLEOP_PRIMITIVE(write_view, .signature = "(base, update){base_strides, strides, offset} -> 1") {

@@ -1,0 +1,105 @@
+"""Settings that are read on import. Each test starts a process."""
+
+import json
+
+import pytest
+
+from support import run_python
+
+REPORT = """
+import json, torch, wholeop
+x = torch.ones(2, 3, device="wholeop")
+torch.layer_norm(torch.nn.functional.gelu(x).softmax(1), (3,)).cpu()
+metrics = wholeop.metrics()
+try:
+    x.digamma()
+    strict = False
+except RuntimeError:
+    strict = True
+print(json.dumps([sorted(metrics.composites), sorted(metrics.kernels), strict]))
+"""
+ALL = ["gelu", "layer_norm", "softmax"]
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"XLA_COMPOSITE_OP_LIST": "", "WHOLEOP_KEEP_FREED_MEMORY": "0"}, [ALL, ALL, False]),
+        ({"XLA_COMPOSITE_OP": "0", "XLA_COMPOSITE_OP_LIST": "gelu"}, [[], [], False]),
+        (
+            {"XLA_COMPOSITE_OP": "1", "XLA_COMPOSITE_OP_LIST": "gelu", "WHOLEOP_STRICT": "1"},
+            [["gelu"], ["gelu"], True],
+        ),
+        (
+            {"XLA_COMPOSITE_DECOMPOSE": "*_norm", "XLA_COMPOSITE_KERNELS": "-gelu"},
+            [["gelu", "softmax"], ["softmax"], False],
+        ),
+        ({"XLA_COMPOSITE_DECOMPOSE": "1"}, [[], [], False]),
+        ({"XLA_COMPOSITE_KERNELS": "0"}, [ALL, [], False]),
+    ],
+    ids=str,
+)
+def test_switches(environment, expected):
+    result = run_python("-c", REPORT, **environment)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == expected
+
+
+def test_a_block_overrides_the_environment():
+    script = """
+import torch, wholeop
+y = torch.ones(2, device="wholeop").relu()
+with wholeop.options(composites=True):
+    print("composite.relu" in wholeop.stablehlo(y), wholeop._native.active_variant())
+"""
+    result = run_python("-c", script, XLA_COMPOSITE_OP="0", WHOLEOP_KERNEL_VARIANT="portable")
+    assert result.stdout.split() == ["True", "portable"], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("XLA_COMPOSITE_OP", "gelu", "must be 0 or 1, not 'gelu'"),
+        ("XLA_COMPOSITE_OP_LIST", "sofmax", "Did you mean 'softmax'"),
+        ("XLA_COMPOSITE_DECOMPOSE", "2", "no composite is named '2'"),
+        ("XLA_COMPOSITE_KERNELS", "gelu;silu", "no composite is named"),
+        ("WHOLEOP_STRICT", "maybe", "must be 0 or 1"),
+        ("WHOLEOP_KERNEL_VARIANT", "mmx", "portable"),
+        ("WHOLEOP_PLATFORM", "abacus", "cannot start 'abacus'"),
+    ],
+)
+def test_bad_values(variable, value, message):
+    script = "import torch, wholeop; torch.ones(1).to('wholeop')"
+    last_line = run_python("-c", script, **{variable: value}).stderr.splitlines()[-1]
+    assert last_line.startswith(f"ValueError: {variable}")
+    assert message in last_line
+
+
+def test_another_torch_is_refused_before_the_extension_loads():
+    script = """
+import sys, torch
+torch.__version__ = "2.1.0+cpu"
+try:
+    import wholeop
+except ImportError as error:
+    print(error, "wholeop._native" in sys.modules)
+"""
+    output = run_python("-c", script).stdout
+    assert "built against torch 2.13.0, but torch 2.1.0+cpu is installed" in output
+    assert output.split()[-1] == "False"
+
+
+def test_jax_starts_late_and_keeps_the_users_settings():
+    script = """
+import importlib.util, sys, torch, wholeop
+weight = torch.ones(1, requires_grad=True)
+weight.sum().backward()
+torch.optim.SGD([weight]).step()
+assert "jax" not in sys.modules
+assert importlib.util.find_spec("torch_xla") is None
+assert (torch.tensor([2**40]).to("wholeop") + 1).item() == 2**40 + 1
+import jax.numpy
+assert jax.numpy.arange(2).dtype == "int32"
+"""
+    result = run_python("-c", script)
+    assert result.returncode == 0, result.stderr
