@@ -19,7 +19,7 @@ SETTLING_TIME = 0.05
 
 
 def serve(name: str, connection: Connection) -> None:
-    """Prepares the workload that it is named, and times a round when it gets None."""
+    """Prepares a workload on getting its name, and times a round on getting None."""
     contender = CONTENDERS[name]
     with contextlib.ExitStack() as stack:
         if contender.device != "cpu" or contender.tuned:
@@ -28,9 +28,11 @@ def serve(name: str, connection: Connection) -> None:
             stack.enter_context(wholeop.options(**contender.options))
             if contender.tuned:
                 wholeop.engine.allocator.keep_freed_memory()
+        stack.enter_context(contextlib.suppress(EOFError))
         while True:
             if workload := connection.recv():
                 torch.manual_seed(0)
+                torch.compiler.reset()  # It stops compiling after a few versions of a function.
                 run = WORKLOADS[workload](contender)
                 for _ in range(WARM_UP_RUNS):
                     run()
@@ -54,7 +56,7 @@ def workers() -> Iterator[dict[str, Connection]]:
             process.start()
             theirs.close()
             stack.callback(process.join)
-            stack.callback(process.terminate)
+            stack.callback(connections[name].close)
         yield connections
 
 

@@ -1,5 +1,6 @@
 """What is timed. Each workload takes a contender and returns a function that does one run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,10 @@ import torch
 
 Run = Callable[[], object]
 aten = torch.ops.aten
+
+# A run calls a kernel on separate inputs up to this size, as a step does. Starting a program, or a
+# compiled function, has a fixed cost that would otherwise hide the small kernels.
+ELEMENTS_IN_A_RUN = 2**22
 
 
 @dataclass(frozen=True)
@@ -57,14 +62,17 @@ def gpt2_step(contender: Contender, batch: tuple[int, int], **config: int) -> Ru
 
 def op(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Callable[[Contender], Run]:
     def build(contender: Contender) -> Run:
-        inputs = [torch.randn(shape).to(contender.device) for shape in shapes]
-        call = contender.wrap(function)
+        calls = [
+            [torch.randn(shape).to(contender.device) for shape in shapes]
+            for _ in range(math.ceil(ELEMENTS_IN_A_RUN / math.prod(shapes[0])))
+        ]
+        call_all = contender.wrap(lambda calls: [function(*inputs) for inputs in calls])
 
         def run() -> object:
-            result = call(*inputs)
+            results = call_all(calls)
             if contender.device != "cpu":
                 torch.accelerator.synchronize()
-            return result
+            return results
 
         return run
 
@@ -72,11 +80,12 @@ def op(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Callable[[Cont
 
 
 def adamw(contender: Contender) -> Run:
-    parameter = torch.randn(3072, 768).to(contender.device).requires_grad_()
-    parameter.grad = torch.randn(3072, 768).to(contender.device)
+    parameters = [torch.randn(3072, 768).to(contender.device).requires_grad_() for _ in range(6)]
+    for parameter in parameters:
+        parameter.grad = torch.randn(3072, 768).to(contender.device)
     if contender.compiled:
-        return contender.wrap(torch.optim.AdamW([parameter], lr=1e-4).step)
-    return contender.adamw([parameter]).step
+        return contender.wrap(torch.optim.AdamW(parameters, lr=1e-4).step)
+    return contender.adamw(parameters).step
 
 
 # The shapes are those of the demo's step.

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
@@ -11,6 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils import backend_registration
 
 from wholeop import _device_module, _environment, _native, _options, engine, integrations
 
@@ -29,9 +31,9 @@ def register() -> None:
         except ValueError as error:
             raise ValueError(f"WHOLEOP_KERNEL_VARIANT: {error}") from None
 
-    torch.utils.rename_privateuse1_backend(_NAME)
+    backend_registration.rename_privateuse1_backend(_NAME)
     torch._register_device_module(_NAME, _device_module)
-    torch.utils.generate_methods_for_privateuse1_backend()
+    backend_registration.generate_methods_for_privateuse1_backend()
     _native.install(start_engine, _user_line)
     _device_module.manual_seed(torch.initial_seed())
     register_optimizer_step_pre_hook(lambda *_: _native.set_in_optimizer(True))
@@ -59,9 +61,9 @@ def _user_line() -> str:
 
 def _print_from_host() -> None:
     """Formatting takes dozens of small ops, each a program, so it gets a copy on the CPU."""
-    format_values = torch._tensor_str._tensor_str
+    format_values: Callable[[torch.Tensor, int], str] = torch._tensor_str._tensor_str
 
     def format_from_host(self: torch.Tensor, indent: int) -> str:
-        return str(format_values(self.cpu() if self.device.type == _NAME else self, indent))
+        return format_values(self.cpu() if self.device.type == _NAME else self, indent)
 
     torch._tensor_str._tensor_str = format_from_host

@@ -1,5 +1,6 @@
 """Counts of what has been compiled and run."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from wholeop import _native
@@ -11,19 +12,22 @@ class Metrics:
 
     compiles: int
     executions: int
-    composites: dict[str, int]
+    composites: Counter[str]
     """Times run, for each composite that survived the decompose pass."""
-    kernels: dict[str, int]
+    kernels: Counter[str]
     """Of those, the times that a kernel ran in its place."""
     declined: dict[str, str]
     """Why a composite was last left to its decomposition."""
-    fallbacks: dict[str, int]
+    fallbacks: Counter[str]
     """Times that an ATen op ran on the CPU."""
 
 
 def metrics() -> Metrics:
     """Returns the counts since the last ``reset_metrics()``. Pending work is not in them."""
-    return Metrics(**_native.metrics())
+    fields = _native.metrics()
+    for name in ("composites", "kernels", "fallbacks"):
+        fields[name] = Counter(fields[name])
+    return Metrics(**fields)
 
 
 def reset_metrics() -> None:

@@ -33,11 +33,11 @@ def resolve(selection: Selection, source: str) -> frozenset[str]:
 
 
 def _terms(selection: object, source: str) -> list[str]:
-    is_collection = isinstance(selection, Iterable) and not isinstance(selection, str)
-    parts = list(selection) if is_collection else [selection]  # type: ignore[call-overload]
-    if not all(isinstance(part, str) for part in parts):
-        raise TypeError(f"{source} must be True, False or a selection of ops, not {selection!r}")
-    return [term.strip() for part in parts for term in part.split(",") if term.strip()]
+    if isinstance(selection, str):
+        return [term.strip() for term in selection.split(",") if term.strip()]
+    if isinstance(selection, Iterable):
+        return [term for part in selection for term in _terms(part, source)]
+    raise TypeError(f"{source} must be True, False or a selection of ops, not {selection!r}")
 
 
 def _matches(term: str, source: str) -> set[str]:

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 
-import torch_xla
 import wholeop
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
-    return torch_xla.device(n)
+    return torch.device("wholeop", n or 0)
 
 
 def mark_step(wait: bool = False) -> None:
