@@ -44,7 +44,9 @@ def register() -> None:
 
 def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     _native.set_in_optimizer(False)
-    _native.sync(False)
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if any(parameter.device.type == _NAME for parameter in parameters):
+        _native.sync(False)
 
 
 def _user_line() -> str:

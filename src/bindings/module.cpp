@@ -67,10 +67,9 @@ py::list kernel_handlers() {
   return handlers;
 }
 
-void translate(std::exception_ptr
-                   thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature.
+void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const trace::Error& error) {
     const bool is_index = error.kind() == trace::Error::Kind::Index;
     py::set_error(is_index ? PyExc_IndexError : PyExc_RuntimeError, error.what());

@@ -21,7 +21,7 @@ template <typename Change>
 c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
   if (!value.isList()) return value;
-  c10::impl::GenericList mapped(value.toList().elementType());
+  const c10::impl::GenericList mapped(value.toList().elementType());
   for (const c10::IValue& element : value.toListRef())
     mapped.push_back(map_tensors(element, change));
   return mapped;

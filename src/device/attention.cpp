@@ -31,6 +31,10 @@ bool is_whole(const Tensor& query, const Tensor& key, const Tensor& value,
   }
   const std::array scores{query.size(0), query.size(1), query.size(2), key.size(2)};
   if (mask && mask->defined()) {
+    TORCH_CHECK_INDEX(
+        mask->dim() >= 2,
+        "scaled_dot_product_attention: attn_mask needs at least 2 dimensions, but has ",
+        mask->dim());
     if (!at::is_expandable_to(mask->sizes(), scores) || (is_causal && dropout_p > 0)) return false;
   }
   const bool heads_fit =

@@ -66,6 +66,11 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   [[nodiscard]] bool isAvailable() const override { return true; }
   [[nodiscard]] bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
 
+  [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override {
+    C10_THROW_ERROR(NotImplementedError,
+                    "wholeop has one generator; seed it with torch.manual_seed");
+  }
+
   // Uploads copy, so ordinary memory serves. Without this, even CPU data loaders that pin fail.
   [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override {
     return c10::GetCPUAllocator();
@@ -79,8 +84,11 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 }  // namespace
 
 void install() {
-  static const c10::impl::DeviceGuardImplRegistrar guard(kDeviceType, new Guard);
-  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  // Never destroyed, since tensors can outlive static destructors.
+  static auto* const guard = new Guard;
+  static auto* const hooks = new Hooks;
+  static const c10::impl::DeviceGuardImplRegistrar registrar(kDeviceType, guard);
+  at::RegisterPrivateUse1HooksInterface(hooks);
   c10::SetAllocator(kDeviceType, allocator());
   trace::recording().in_backward = [] {
     return torch::autograd::get_current_graph_task_id() != -1;

@@ -89,7 +89,8 @@ void check_device(c10::Device device) {
 }
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {
-  const c10::Storage resized(c10::Storage::use_byte_size_t(), bytes, allocator());
+  const c10::Storage resized(c10::Storage::use_byte_size_t(), static_cast<std::int64_t>(bytes),
+                             allocator());
   locked([&] {
     trace::Storage& old = storage_of(storage);
     if (old.value()) {

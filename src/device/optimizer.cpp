@@ -49,14 +49,15 @@ void fused_adamw(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   locked([&] {
     for (size_t i = 0; i < params.size(); ++i) {
+      const ops::CallRef call = passes::adamw_call(type_of(params[i]));
       std::vector<trace::ValueRef> operands;
+      operands.reserve(call->operands.size());
       for (const auto& list : lists) operands.push_back(read(list[i]));
       for (const char* name : {"lr", "beta1", "beta2", "eps", "weight_decay"}) {
         operands.push_back(as_double(argument(name)));
       }
       operands.push_back(as_double(steps[i]));
-      const auto results =
-          trace::record(passes::adamw_call(type_of(params[i])), std::move(operands));
+      const auto results = trace::record(call, std::move(operands));
       write(params[i], results[0]);
       write(lists[2][i], results[1]);
       write(lists[3][i], results[2]);

@@ -117,7 +117,7 @@ class Planner {
     plan_.is_empty = std::ranges::all_of(
         call_.results, [](const ops::Result& result) { return result.type.elements() == 0; });
     // Finds now what meta kernels let through, so that no pending program is beyond compiling.
-    if (!plan_.is_empty) ops::emit_alone(call_);
+    ops::emit_alone(call_);
     plan_.call = intern(std::move(call_));
     return std::move(plan_);
   }

@@ -42,7 +42,7 @@ class Allocator final : public c10::Allocator {
   }
 
  private:
-  std::atomic<std::uintptr_t> next_{std::uintptr_t{0x10F} << 52};
+  std::atomic<std::uintptr_t> next_{0x10F0'0000'0000'0000};
 };
 
 }  // namespace
@@ -94,7 +94,9 @@ c10::Allocator* allocator() {
 
 trace::Storage& storage_of(const c10::Storage& storage) {
   auto* context = storage.data_ptr().cast_context<Context>(&release);
-  TORCH_CHECK(context != nullptr, "this storage was not allocated by wholeop");
+  TORCH_CHECK(context != nullptr,
+              "wholeop tensors have no memory that the host can address. To store one, use "
+              "torch.save, or move it to the CPU first.");
   return **context;
 }
 

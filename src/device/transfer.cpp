@@ -13,7 +13,7 @@ namespace {
 
 /// Taking a view on the host saves compiling a program for it, but copies the whole storage.
 bool is_worth_viewing_on_host(const ops::Layout& view, const trace::Storage& storage) {
-  constexpr std::int64_t kSmallBytes = 1 << 20;
+  constexpr std::int64_t kSmallBytes = 1024L * 1024;
   return storage.bytes() <=
          std::max(kSmallBytes, 4 * view.type.elements() * byte_width(view.type.dtype));
 }

@@ -15,8 +15,8 @@ Number identity(const std::string& combiner, DType dtype) {
   if (dtype == DType::Bool) return !lowest;
   if (is_float(dtype)) return (lowest ? -1 : 1) * std::numeric_limits<double>::infinity();
   if (is_unsigned(dtype)) return std::int64_t{lowest ? 0 : -1};
-  const std::int64_t highest =
-      std::numeric_limits<std::int64_t>::max() >> (64 - 8 * byte_width(dtype));
+  const auto bits = static_cast<std::uint64_t>(8 * byte_width(dtype));
+  const auto highest = static_cast<std::int64_t>((std::uint64_t{1} << (bits - 1)) - 1);
   return lowest ? -highest - 1 : highest;
 }
 
@@ -110,6 +110,8 @@ Value gather(Value x, const Dims& dims, const Values& indices) {
   const std::int64_t batch = vectors.rank() - 1;
   Shape shape = pick(vectors.shape(), dims_between(0, batch));
   for (const std::int64_t dim : other_dims(x.rank(), dims)) shape.push_back(x.size(dim));
+  // A window of one element does not fit in an empty operand.
+  if (x.elements() == 0) return constant(*x.builder, {x.dtype(), shape}, false);
   Shape window = x.shape();
   for (const std::int64_t dim : dims) window[dim] = 1;
   const Verbatim numbers{"#stablehlo.gather<" +
@@ -121,6 +123,7 @@ Value gather(Value x, const Dims& dims, const Values& indices) {
 }
 
 Value scatter(Value x, const Dims& dims, const Values& indices, Value updates, bool accumulate) {
+  if (x.elements() == 0 || updates.elements() == 0) return x;
   const Value vectors = index_vectors(indices);
   const std::int64_t batch = vectors.rank() - 1;
   const Verbatim numbers{

@@ -20,15 +20,10 @@ std::string literal(DType dtype, const Number& number) {
   } else if (dtype == DType::F64) {
     text << "0x" << std::hex << std::bit_cast<std::uint64_t>(number_as<double>(number));
   } else {
-    // Integers wrap to the width of the type.
-    const auto value = number_as<std::int64_t>(number);
-    const std::int64_t spare = 64 - 8 * byte_width(dtype);
-    const std::uint64_t top = static_cast<std::uint64_t>(value) << spare;
-    if (is_unsigned(dtype)) {
-      text << (top >> spare);
-    } else {
-      text << (static_cast<std::int64_t>(top) >> spare);
-    }
+    // MLIR takes a bit pattern of the type's width, so integers wrap.
+    const auto spare = static_cast<std::uint64_t>(64 - 8 * byte_width(dtype));
+    const auto bits = static_cast<std::uint64_t>(number_as<std::int64_t>(number));
+    text << ((bits << spare) >> spare);
   }
   return text.str();
 }

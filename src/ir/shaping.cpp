@@ -60,10 +60,16 @@ Value broadcast_in_dim(Value x, const Shape& shape, const Dims& dims) {
 }
 
 Value broadcast_to(Value x, const Shape& shape) {
+  if (broadcast_shapes(x.shape(), shape) != shape) {
+    throw std::logic_error("cannot broadcast [" + join(x.shape()) + "] to [" + join(shape) + ']');
+  }
   return broadcast_in_dim(x, shape, dims_between(std::ssize(shape) - x.rank(), std::ssize(shape)));
 }
 
 Value reshape(Value x, const Shape& shape) {
+  if (x.elements() != element_count(shape)) {
+    throw std::logic_error("cannot reshape [" + join(x.shape()) + "] to [" + join(shape) + ']');
+  }
   if (const Op* inner = x.builder->producer(x, "stablehlo.reshape")) x.id = inner->operands[0];
   if (x.shape() == shape) return x;
   return x.builder->emit("reshape", {x}, {x.dtype(), shape});

@@ -10,6 +10,7 @@
 
 #include "ops/call.h"
 #include "ops/context.h"
+#include "ops/index_range.h"
 
 namespace wholeop::ops {
 
@@ -32,11 +33,12 @@ struct Traits {
   bool random = false;
   /// Eager PyTorch takes every dtype, so there is no need to ask it.
   bool any_dtype = false;
-  /// Where the dtypes are equal, each element of the result is an element of an operand.
-  bool moves_elements = false;
   /// Calls for which this is false run on the CPU.
   bool (*accepts)(const Call&) = nullptr;
+  /// For operands that hold indices.
   std::vector<Bound> (*bounds)(const Call&) = nullptr;
+  /// The range of an integer result, so that its use as an index can be checked for free.
+  std::optional<IndexRange> (*range)(const Call&, const IndexRanges&) = nullptr;
 };
 
 /// What a body returns: one value or several. Each is converted and broadcast to its result type.

@@ -12,9 +12,6 @@ namespace {
 Value fit(Value value, const ir::Type& type) {
   value = convert(value, type.dtype);
   if (value.elements() == type.elements()) return reshape(value, type.shape);
-  if (ir::broadcast_shapes(value.shape(), type.shape) != type.shape) {
-    throw std::logic_error("got " + to_string(value.type()) + " for " + to_string(type));
-  }
   return broadcast_to(value, type.shape);
 }
 
@@ -66,6 +63,12 @@ std::optional<double> Context::fixed(std::string_view name) {
 
 bool Context::has(std::string_view name) const {
   return call_.find(name) || ir::find(call_.attributes, name) != nullptr;
+}
+
+bool Context::gives(std::string_view result_name) const {
+  return std::ranges::any_of(call_.results, [&](const Result& result) {
+    return call_.entry->traits.result_names.at(result.index) == result_name;
+  });
 }
 
 const ir::Attribute& Context::attribute(std::string_view name) {

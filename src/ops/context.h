@@ -50,6 +50,8 @@ class Context {
     return call_.operands[call_.index_of(name)].is_scalar;
   }
   [[nodiscard]] bool has(std::string_view name) const;
+  /// Whether the call wants this one of the entry's `result_names`.
+  [[nodiscard]] bool gives(std::string_view result_name) const;
   const ir::Attribute& attribute(std::string_view name);
   std::int64_t integer(std::string_view name) { return attribute(name).as<std::int64_t>(); }
   double number(std::string_view name) { return attribute(name).number(); }

@@ -41,7 +41,7 @@ Value random_mask(Context& op, const Shape& shape, double chance) {
   return bits < std::floor(std::ldexp(chance, 32));
 }
 
-Value dropout_factor(Context& op, Value keep, double p) {
+Value dropout_factor(const Context& op, Value keep, double p) {
   return select(keep, op.constant(p < 1 ? 1 / (1 - p) : 0), 0);
 }
 

@@ -18,9 +18,10 @@ void sweep(ir::Module& module, ir::Function& function, std::set<std::string>& re
   for (const ir::Op& op : std::views::reverse(function.body.ops)) {
     if (is_dead(op)) continue;
     for (const ir::ValueId operand : op.operands) read[operand] = true;
-    if (op.composite && reached.insert(op.composite->decomposition).second) {
-      sweep(module, module.decompositions.at(op.composite->decomposition), reached);
-    }
+    const std::optional<ir::Composite>& composite = op.composite;
+    if (!composite) continue;
+    const std::string& name = composite->decomposition;
+    if (reached.insert(name).second) sweep(module, module.decompositions.at(name), reached);
   }
   std::erase_if(function.body.ops, is_dead);
 }

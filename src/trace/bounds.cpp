@@ -9,12 +9,16 @@
 namespace wholeop::trace {
 namespace {
 
+/// Reads the indices, and leaves their exact range with them for later uses.
 void check_now(const ops::Call& call, const ops::Bound& bound, const ValueRef& indices) {
   std::vector<std::int64_t> values(indices->type.elements());
   download(convert(indices, {ir::DType::I64, indices->type.shape}), values.data());
+  ops::IndexRange range;
   for (const std::int64_t index : values) {
     if (!bound.allows(index)) throw Error(out_of_range(call, bound, index), Error::Kind::Index);
+    range.add(index);
   }
+  indices->range = range;
 }
 
 }  // namespace
@@ -27,9 +31,10 @@ std::vector<ValueRef> record_checked(const ops::CallRef& call, std::vector<Value
   for (const ops::Bound& bound : bounds(*call)) {
     const ValueRef& indices = operands[bound.operand];
     if (indices->type.elements() == 0) continue;
-    if (!indices->range) {
+    if (const auto& range = indices->range; range && range->is_within(bound)) continue;
+    if (indices->node && indices->node->needs_floats) {
       is_deferred = true;
-    } else if (!indices->range->is_within(bound)) {
+    } else {
       check_now(*call, bound, indices);
     }
   }

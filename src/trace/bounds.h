@@ -7,9 +7,9 @@
 
 namespace wholeop::trace {
 
-/// As record, and sees to it that an index out of range raises. Indices that came from the host
-/// raise here, as in eager, so that a bad batch costs no state. Those computed on the device are
-/// checked by the program.
+/// As record, and sees to it that an index out of range raises. Where it can, it raises here, as
+/// eager does, so that a bad batch costs no state. Reading indices that depend on pending
+/// floating-point work would split the step, so the program checks those.
 std::vector<ValueRef> record_checked(const ops::CallRef& call, std::vector<ValueRef> operands);
 
 }  // namespace wholeop::trace

@@ -120,8 +120,8 @@ void enforce_bounds(const Cut& cut, const Program& program, Engine::Run& run) {
 }
 
 template <typename T>
-IndexRange range_of(const void* data, std::int64_t count) {
-  IndexRange range;
+ops::IndexRange range_of(const void* data, std::int64_t count) {
+  ops::IndexRange range;
   for (const T value : std::span(static_cast<const T*>(data), count)) range.add(value);
   return range;
 }

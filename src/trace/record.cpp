@@ -8,21 +8,18 @@
 namespace wholeop::trace {
 namespace {
 
-std::optional<IndexRange> range_of_result(const Node& node) {
+std::optional<ops::IndexRange> range_of_result(const Node& node) {
   const ir::DType dtype = node.call->result().dtype;
-  const bool is_index = dtype == ir::DType::I64 || dtype == ir::DType::I32;
-  if (!node.call->entry->traits.moves_elements || !is_index) return std::nullopt;
-  IndexRange range;
+  const auto rule = node.call->entry->traits.range;
+  if (rule == nullptr || (dtype != ir::DType::I64 && dtype != ir::DType::I32)) return std::nullopt;
+  ops::IndexRanges ranges;
   for (const ValueRef& operand : node.operands) {
-    if (operand->number) {
-      range.add(ir::number_as<std::int64_t>(*operand->number));
-    } else if (operand->type.dtype == dtype && operand->range) {
-      range.add(*operand->range);
-    } else {
-      return std::nullopt;
-    }
+    // A change of dtype can wrap values, or reinterpret their bytes.
+    ranges.push_back(operand->type.dtype == dtype ? operand->range : std::nullopt);
+    if (const auto& number = operand->number)
+      ranges.back().emplace().add(ir::number_as<std::int64_t>(*number));
   }
-  return range;
+  return rule(*node.call, ranges);
 }
 
 }  // namespace
@@ -38,10 +35,13 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
   node->call = call;
   node->operands = std::move(operands);
   node->options = state.options;
+  node->needs_floats = is_float(call->result().dtype);
   node->is_backward = state.in_backward != nullptr && state.in_backward();
   for (const ValueRef& operand : node->operands) {
     if (operand->error) throw Error(*operand->error);
-    if (operand->node) node->depth = std::max(node->depth, operand->node->depth + 1);
+    if (!operand->node) continue;
+    node->depth = std::max(node->depth, operand->node->depth + 1);
+    node->needs_floats = node->needs_floats || operand->node->needs_floats;
   }
   state.depth = std::max(state.depth, node->depth);
 

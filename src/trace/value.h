@@ -9,10 +9,10 @@
 
 #include "ir/stablehlo.h"
 #include "ops/call.h"
+#include "ops/index_range.h"
 #include "passes/options.h"
 #include "trace/engine.h"
 #include "trace/error.h"
-#include "trace/index_range.h"
 
 namespace wholeop::trace {
 
@@ -33,7 +33,7 @@ struct Value {
 
   /// For a number: it is an argument of programs from the start.
   bool varies = false;
-  std::optional<IndexRange> range;
+  std::optional<ops::IndexRange> range;
   std::uint64_t id;
   /// The id of the buffer that this value's storage held before, if any.
   std::uint64_t replaces = 0;
@@ -57,6 +57,8 @@ struct Node {
   std::uint64_t sequence;
   std::int64_t depth = 1;
   bool is_backward = false;
+  /// Whether it, or a pending op that it depends on, gives floats.
+  bool needs_floats = false;
 };
 
 /// How many nodes exist.

@@ -17,6 +17,7 @@ REJECTED = {
     "product_dtypes": lambda x: x @ x.T.double(),
     "linear_dtypes": lambda x: F.linear(x, x.bfloat16(), x[:, 0]),
     "bias_shape": lambda x: F.linear(x, x, x[0]),
+    "bias_larger_than_product": lambda x: torch.addmm(x[:, :3], x[:1], x.T),
     "integer_gelu": lambda x: F.gelu(x.long()),
     "gelu_mode": lambda x: F.gelu(x, approximate='"fast"'),
     "integer_softmax": lambda x: x.long().softmax(0),
@@ -40,6 +41,8 @@ REJECTED = {
     "attention_widths": lambda x: attention(x[None, None], x.T[None, None], x[None, None]),
     "attention_dtypes": lambda x: attention(x[None, None], x[None, None].double(), x[None, None]),
     "attention_mask": lambda x: attention(*[x[None, None]] * 3, attn_mask=x),
+    "attention_mask_rank": lambda x: attention(*[x[None, None]] * 3, attn_mask=x[:, 0]),
+    "attention_lengths": lambda x: attention(x[None, None], x[None, None], x[None, None, :2, :2]),
     "arange_step": lambda x: torch.arange(0, 5, 0, device=x.device),
 }
 
@@ -53,7 +56,7 @@ def test_rejected_as_eager_rejects_it(name, strict):
     x = source.to(DEVICE) * 2
     with wholeop.options(strict=strict), pytest.raises(eager.type) as ours:
         REJECTED[name](x)
-    if name not in ("copy_shapes", "attention_mask"):  # These have messages of their own.
+    if not name.startswith(("copy_shapes", "attention_mask")):  # These have messages of their own.
         assert str(ours.value).splitlines()[0] == str(eager.value).splitlines()[0]
     assert not wholeop.metrics().fallbacks
     torch.testing.assert_close(x.cpu(), source * 2)

@@ -54,6 +54,7 @@ def train(model, device, padded=False, clip=False, steps=STEPS):
         # Some models read a check on their inputs, which is a program of its own.
         assert not wholeop.metrics().composites.keys() & {"embedding", "addmm", "nll_loss"}
         before = wholeop.metrics().executions
+        assert before <= (2 if padded else 0)
         loss.backward()
         if clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -130,3 +131,30 @@ def test_dropout_needs_no_recompile_and_follows_the_seed(programs):
     assert {"dropout", "dropout_backward", "adamw"} <= set(composites(programs[-1]))
     assert run(1)[0] == losses
     assert run(2)[0] != losses
+
+
+def test_a_sequence_that_is_too_long_costs_no_weights():
+    model = build("gpt2").to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+    ids = torch.ones(1, model.config.n_positions + 1, dtype=torch.long).to(DEVICE)
+    with pytest.raises(IndexError, match="index 1024 is out of range"):
+        model(ids, labels=ids)
+    optimizer.step()
+    torch.testing.assert_close(model.cpu().state_dict(), build("gpt2").state_dict())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])
+def test_classification_heads(name):
+    config = build(name).config
+    config.pad_token_id = 0
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    ids, labels = torch.tensor([[4, 9, 7, 0], [3, 0, 0, 0]]), torch.tensor([1, 0])
+
+    def gradients(device):
+        moved = copy.deepcopy(model).to(device)
+        inputs = ids.to(device)
+        moved(inputs, attention_mask=inputs != 0, labels=labels.to(device)).loss.backward()
+        return [parameter.grad.cpu() for parameter in moved.parameters()]
+
+    with wholeop.options(strict=True):
+        torch.testing.assert_close(gradients(DEVICE), gradients("cpu"))

@@ -7,12 +7,14 @@ from support import INF, NAN, sample
 
 SPECIAL = torch.tensor([NAN, -INF, -2.5, -1.0, -0.0, 0.0, 0.5, 1.0, 2.5, 30.0, INF])
 POSITIVE = torch.linspace(0.1, 5, 12).view(3, 4)
+WHOLE_NUMBERS = torch.arange(2000.0)
 MASK = torch.tensor([[True, False, True, True], [False, False, True, False], [True] * 4])
 INTEGERS = torch.tensor([[3, -7, 0, 12], [5, 5, -1, 2], [9, 0, 4, -3]])
 IDS = torch.tensor([[2, 0, 2, 5], [5, 5, 1, 2]])
 LABELS = torch.tensor([0, -100, 3, 1, 3])
 CAUSAL_MASK = torch.ones(3, 5, dtype=torch.bool).tril()
 ROW_MASKED = torch.tensor([[True, False, True, True, False], [False] * 5, [True] * 5])
+PADDING = torch.zeros(3, 5).masked_fill(~ROW_MASKED, -1e30)
 QKV = [(2, 4, 3, 8), (2, 4, 5, 8), (2, 4, 5, 6)]
 attention = F.scaled_dot_product_attention
 
@@ -27,6 +29,12 @@ def batch_norm(training):
         return F.batch_norm(x, mean, variance, weight, bias, training, 0.3), mean, variance
 
     return call
+
+
+def assigned(x, subscript, value):
+    x = x.clone()
+    x[subscript] = value
+    return x
 
 
 def nll_loss(**arguments):
@@ -91,6 +99,20 @@ DIFFERENTIABLE = {
     "embedding_frequency": (lambda i, w: F.embedding(i, w, scale_grad_by_freq=True), IDS, (6, 3)),
     "gather": (lambda x, i: [x.gather(0, i), x.T.gather(-1, i)], (6, 7), IDS),
     "scatter_add": (lambda x, i, s: x.scatter_add(0, i, s), (6, 4), IDS, (2, 4)),
+    "index_select": (lambda x, i: [x.index_select(d, i[0]) for d in (0, 1)], (6, 6, 2), IDS),
+    "index": (
+        lambda x, i: [x[i], x[:, i - 6], x[i, :, i[0]], x[:, i, i], x[i.cpu()]],
+        (6, 6, 6),
+        IDS,
+    ),
+    "index_put": (
+        lambda x, i, v: [x.index_put((i[0],), v, True), x.index_put((i[1, 1:] - 6,), v[0])],
+        (6, 3),
+        IDS,
+        (4, 3),
+    ),
+    "index_put_mask": (lambda x, m: assigned(x, (slice(None), m), 2.0), (2, 3, 4, 2), MASK),
+    "cross_entropy_empty": (F.cross_entropy, (0, 3), LABELS[:0]),
     "cat": (lambda a, b: [torch.cat([a, b], -1), torch.stack([a, a], 1)], (2, 3), (2, 1)),
     "cat_legacy_empty": (lambda a, e: torch.cat([e, a], 1), (2, 3), (0,)),
     "pad": (lambda x: F.pad(x, (1, 2, -1, 1), value=7), (2, 3, 4)),
@@ -109,6 +131,9 @@ DIFFERENTIABLE = {
         (2, 2, 5, 4),
         (2, 2, 5, 4),
     ),
+    "attention_padding_row": (lambda q, k, v: attention(q, k, k, PADDING.to(q)), *QKV),
+    "attention_padding_row_narrow": (lambda *qkv: attention(*qkv, PADDING.to(qkv[0])), *QKV),
+    "attention_padding_row_learned": (lambda q, k, m: attention(q, k, k, m), *QKV[:2], PADDING),
     "attention_3d": (attention, (2, 3, 8), (2, 5, 8), (2, 5, 6), ROW_MASKED),
 }
 
@@ -141,12 +166,6 @@ FORWARD = {
     "argmax_nan": (lambda x: [x.flip(0).argmax(), x.flip(0).argmin()], SPECIAL),
     "other_norms": (lambda x: [x.norm(p) for p in (0, 3, INF, -INF)], (3, 4)),
     "empty": (lambda e: [e.sum(), e.sum(0), e.mean(0), e * 2, e.softmax(1), e.all()], (0, 3)),
-    "index_select": (lambda x, i: [x.index_select(d, i[0]) for d in (0, 1)], (6, 6, 2), IDS),
-    "index": (
-        lambda x, i: [x[i], x[:, i - 6], x[i, :, i[0]], x[:, i, i], x[i.cpu()]],
-        (6, 6, 6),
-        IDS,
-    ),
     "factories": (
         lambda x: [
             torch.arange(5, device=x.device),
@@ -158,6 +177,8 @@ FORWARD = {
         ],
         (2,),
     ),
+    "exact_division": (lambda x: [(x / 41).long(), (x * 0 + 1)[:41].mean() == 1], WHOLE_NUMBERS),
+    "no_regrouping": (lambda x: [(x + 2.0**23) - 2.0**23, (x * 50).exp().log()], POSITIVE),
     "host_scalar_tensor": (lambda x: [x * torch.tensor(2.5), torch.tensor(3) - x], (3,)),
 }
 

@@ -1,11 +1,15 @@
 """Each catalogue entry against eager PyTorch."""
 
+import random
+
 import pytest
 import torch
 from op_cases import CASES, DIFFERENTIABLE, prepare
 
 import wholeop
 from support import DEVICE, assert_parity, outputs_and_gradients, sample
+
+SHAPE_TRIALS = 12
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -44,6 +48,33 @@ def test_composites_change_no_bit(name):
     whole = run()
     for other in (run(composites=False), run(decompose=True)):
         torch.testing.assert_close(other, whole, rtol=0, atol=0, equal_nan=True)
+
+
+def outcome(function, inputs, device):
+    try:
+        return outputs_and_gradients(function, inputs, device, differentiate=False)
+    except (RuntimeError, IndexError, ValueError, AssertionError):
+        return None
+
+
+# Eager's fused attention does not check that its shapes agree, and can crash or read out of bounds,
+# so it is no reference here. tests/device/test_bad_input.py has attention's bad shapes.
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if "attention" not in name])
+def test_other_shapes_are_taken_or_refused_as_eager_does(name):
+    rng = random.Random(name)
+    for _ in range(SHAPE_TRIALS):
+        function, inputs = prepare(name)
+        place = rng.randrange(len(inputs))
+        x = inputs[place]
+        dim = rng.randrange(x.dim() or 1)
+        changes = [x[None]]
+        if x.numel() > 1:
+            changes += [x.narrow(dim, 0, 1), x.narrow(dim, 0, 0), x.select(dim, 0)]
+            changes.append(torch.cat([x, x], dim))
+        inputs[place] = rng.choice(changes)
+        expected = outcome(function, inputs, "cpu")
+        torch.testing.assert_close(outcome(function, inputs, DEVICE), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize(("dtype", "ulps"), [(torch.float32, 3), (torch.float64, 4)])

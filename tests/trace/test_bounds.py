@@ -27,9 +27,9 @@ def test_indices_from_the_host_raise_at_once(name, bad):
 
 @pytest.mark.parametrize("bad", [5, -6])
 @pytest.mark.parametrize("name", USES)
-def test_computed_indices_raise_at_the_next_read(name, bad):
+def test_indices_from_pending_floats_raise_at_the_next_read(name, bad):
     x = sample(5, 5).to(DEVICE)
-    result = USES[name](x, torch.tensor([0, bad - 1]).to(DEVICE) + 1)
+    result = USES[name](x, (torch.tensor([0.0, bad - 1]).to(DEVICE) + 1).long())
     unrelated = x * 2
     message = rf"{name}: index {bad} is out of range.*\n  recorded at .*test_bounds.py:\d+"
     with pytest.raises(IndexError, match=message):
@@ -37,6 +37,26 @@ def test_computed_indices_raise_at_the_next_read(name, bad):
     with pytest.raises(IndexError, match=message):
         result.cpu()
     torch.testing.assert_close(unrelated.cpu(), x.cpu() * 2)
+
+
+COMPUTED = {
+    "arange": (lambda i: torch.arange(1, 5, device=DEVICE) + 1, True),
+    "descending": (lambda i: torch.arange(5, 0, -2, device=DEVICE), True),
+    "scaled_sum": (lambda i: torch.full_like(i, 5).add(i, alpha=-2), True),
+    "masked_fill": (lambda i: i.masked_fill(i > 1, 5), True),
+    "gather": (lambda i: (i + 3).gather(0, i), True),
+    "cumsum": (lambda i: (i > -1).cumsum(0) + 2, False),
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_integer_arithmetic_is_checked_at_the_call(name):
+    compute, is_known_on_the_host = COMPUTED[name]  # Each gives indices up to 5.
+    table, i = sample(6, 2).to(DEVICE), torch.tensor([0, 2, 1]).to(DEVICE)
+    F.embedding(compute(i), table)
+    assert wholeop.metrics().executions == (0 if is_known_on_the_host else 1)
+    with pytest.raises(IndexError, match="index 5 is out of range for a table of 5 rows"):
+        F.embedding(compute(i), table[:5])
 
 
 def test_a_bad_label_beside_ignored_ones_costs_no_state():

@@ -195,3 +195,10 @@ x.sin().sum().backward()
     )
     assert result.returncode == 0, result.stderr
     assert "forked child" in result.stdout
+
+
+def test_an_optimizer_on_the_cpu_leaves_the_device_alone():
+    pending = torch.ones(2, device=DEVICE)
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    assert wholeop.metrics().executions == 0
+    assert pending.tolist() == [1, 1]

@@ -26,6 +26,9 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 # Without this, results in half types skip their rounding.
 _OPTIONS: dict[str, str | bool] = {"xla_allow_excess_precision": False}
 _CPU_OPTIONS: dict[str, str | bool] = {
+    # The algebraic simplifier changes values: it makes 41 / 41 less than 1 by multiplying with a
+    # reciprocal, regroups constants, and cancels log(exp(x)).
+    "xla_disable_hlo_passes": "algsimp",
     # The library's reductions, which are on by default, drop NaN from a maximum.
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"

@@ -12,7 +12,7 @@ Value scaled_other(Context& op) {
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(add, .aten = {"add.Tensor"}) {
+WHOLEOP_PRIMITIVE(add, .aten = {"add.Tensor"}, .range = added_range) {
   const Value x = op.tensor("self");
   return x + scaled_other(op);
 }
@@ -31,8 +31,10 @@ WHOLEOP_PRIMITIVE(pow, .aten = {"pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.S
                   .accepts = gives_floats) {
   const Value x = op.tensor("self");
   const Value exponent = op.tensor("exponent");
-  // Eager takes a root for these scalar exponents, which differs from a power at -inf and -0.
+  // Eager multiplies for a cube, which is far cheaper than a power. It takes roots for the other
+  // two, which differ from powers at -inf and -0.
   if (const auto fixed = op.fixed("exponent")) {
+    if (*fixed == 3) return x * x * x;
     if (*fixed == 0.5) return sqrt(x);
     if (*fixed == -0.5) return rsqrt(x);
   } else if (op.is_scalar("exponent")) {

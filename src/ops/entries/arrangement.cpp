@@ -7,7 +7,7 @@ namespace wholeop::ops {
 namespace {
 
 /// `x` placed in zeros of the result's shape, at `start` and every `step` along `dim`.
-Value spread(Context& op, Value x, std::int64_t dim, std::int64_t start, std::int64_t step) {
+Value spread(const Context& op, Value x, std::int64_t dim, std::int64_t start, std::int64_t step) {
   if (x.elements() == 0) return op.constant(0.0);
   Dims low(x.rank(), 0);
   Dims high(x.rank(), 0);
@@ -29,17 +29,17 @@ Value triangle(Context& op, const std::string& direction) {
 }  // namespace
 
 // Serves copies and fills: a result is converted and broadcast to its type in any case.
-WHOLEOP_PRIMITIVE(convert, .signature = "(self){} -> 1", .moves_elements = true) {
+WHOLEOP_PRIMITIVE(convert, .signature = "(self){} -> 1", .range = moved_range) {
   return op.raw("self");
 }
 
 // The scalars are int64 or float64, as in eager.
-WHOLEOP_PRIMITIVE(arange, .signature = "(start, step){} -> 1") {
+WHOLEOP_PRIMITIVE(arange, .signature = "(start, step){} -> 1", .range = stepped_range) {
   const Value start = op.raw("start");
   return start + op.raw("step") * iota(op.builder(), {start.dtype(), {op.result().elements()}}, 0);
 }
 
-WHOLEOP_PRIMITIVE(cat, .any_dtype = true, .moves_elements = true) {
+WHOLEOP_PRIMITIVE(cat, .any_dtype = true, .range = moved_range) {
   Values parts;
   for (const auto& [position, part] : op.list("tensors")) {
     if (part.elements() > 0) parts.push_back(convert(part, op.result().dtype));
@@ -48,7 +48,7 @@ WHOLEOP_PRIMITIVE(cat, .any_dtype = true, .moves_elements = true) {
   return parts.empty() ? op.constant(0.0) : concatenate(parts, dim);
 }
 
-WHOLEOP_PRIMITIVE(constant_pad_nd, .moves_elements = true) {
+WHOLEOP_PRIMITIVE(constant_pad_nd, .range = moved_range) {
   const Value x = op.raw("self");
   const Dims amounts = op.attribute("pad").integers();
   Dims low(x.rank(), 0);
@@ -76,7 +76,7 @@ WHOLEOP_PRIMITIVE(select_backward, .any_dtype = true) {
   return spread(op, reshape(op.raw("grad_output"), shape), dim, index, 1);
 }
 
-WHOLEOP_PRIMITIVE(flip, .moves_elements = true) {
+WHOLEOP_PRIMITIVE(flip, .range = moved_range) {
   const Value x = op.raw("self");
   if (op.attribute("dims").integers().empty()) return x;
   return op.builder().emit("reverse", {x}, x.type(),

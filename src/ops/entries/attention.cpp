@@ -54,9 +54,7 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention, 1,
   const Value s = scores(op, query, key);
   const Value shift = softmax_shift(s, {3});
   const Value e = exp(s - shift);
-  const Value summed = sum(e, {3}, true);
-  // A row with every key masked gives zeros.
-  const Value total = select(equal(summed, 0), 1, summed);
+  const Value total = nonzero(sum(e, {3}, true));
   return {dot(grouped(dropped(op, e / total), key), 3, op.tensor("value"), 2), shift + log(total)};
 }
 
@@ -71,7 +69,13 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 1,
   const Value key = op.tensor("key");
   const Value logsumexp =
       reshape(op.tensor("logsumexp"), {query.size(0), query.size(1), query.size(2), 1});
-  const Value weights = exp(scores(op, query, key) - logsumexp);
+  Value weights = exp(scores(op, query, key) - logsumexp);
+  // Where a huge finite mask covers a whole row, logsumexp has rounded its logarithm away and the
+  // weights do not sum to 1. Eager's fused kernel leaves them so. In these cases eager uses small
+  // ops, whose weights do.
+  if (op.number("dropout_p") > 0 || grad.size(3) != query.size(3) || op.gives("grad_attn_mask")) {
+    weights = weights / nonzero(sum(weights, {3}, true));
+  }
   const Value grad_weights =
       dropped(op, ungrouped(dot(grouped(grad, key), 3, op.tensor("value"), 3), query));
   const Value grad_scores = weights * (grad_weights - sum(grad * op.tensor("output"), {3}, true));

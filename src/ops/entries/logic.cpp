@@ -30,11 +30,12 @@ WHOLEOP_PRIMITIVE(bitwise_xor, .aten = {"bitwise_xor.Tensor", "logical_xor"}) {
   return op.tensor("self") ^ op.tensor("other");
 }
 
-WHOLEOP_PRIMITIVE(where, .aten = {"where.self"}) {
+WHOLEOP_PRIMITIVE(where, .aten = {"where.self"}, .range = moved_range) {
   return select(convert(op.raw("condition"), DType::Bool), op.tensor("self"), op.tensor("other"));
 }
 
-WHOLEOP_PRIMITIVE(masked_fill, .aten = {"masked_fill.Scalar", "masked_fill.Tensor"}) {
+WHOLEOP_PRIMITIVE(masked_fill, .aten = {"masked_fill.Scalar", "masked_fill.Tensor"},
+                  .range = moved_range) {
   return select(op.raw("mask"), op.tensor("value"), op.tensor("self"));
 }
 

@@ -8,7 +8,7 @@ Value product(Value a, Value b) { return dot(a, a.rank() - 1, b, b.rank() - 2); 
 
 /// `beta * self + alpha * products`. A beta of 0 ignores `self`, even where it is NaN.
 Value accumulated(Context& op, Value products) {
-  const Value bias = op.tensor("self");
+  const Value bias = broadcast_to(op.tensor("self"), products.shape());
   if (op.number("alpha") != 1) products = op.tensor("alpha") * products;
   if (op.number("beta") == 0) return products;
   return products + (op.number("beta") == 1 ? bias : op.tensor("beta") * bias);

@@ -18,8 +18,7 @@ WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}) {
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
   const Value e = exp(x - softmax_shift(x, dims));
-  const Value total = sum(e, dims, true);
-  return e / select(equal(total, 0), 1, total);
+  return e / nonzero(sum(e, dims, true));
 }
 
 WHOLEOP_COMPOSITE(softmax_backward, 1, .aten = {"_softmax_backward_data"}) {

@@ -167,12 +167,13 @@ class View {
 }  // namespace
 
 WHOLEOP_PRIMITIVE(read_view, .signature = "(base){base_strides, strides, offset} -> 1",
-                  .moves_elements = true) {
+                  .range = moved_range) {
   return View(op, op.result()).read();
 }
 
 // The result has the type of the base, or is flat if the update has another dtype.
-WHOLEOP_PRIMITIVE(write_view, .signature = "(base, update){base_strides, strides, offset} -> 1") {
+WHOLEOP_PRIMITIVE(write_view, .signature = "(base, update){base_strides, strides, offset} -> 1",
+                  .range = moved_range) {
   const Value update = op.raw("update");
   const View view(op, update.type());
   const Value storage = view.write(update);
