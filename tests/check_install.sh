@@ -27,7 +27,9 @@ run_examples from-wheel
 
 echo "== From git"
 "${PYTHON:-python3}" -m venv from-git
-from-git/bin/pip install --quiet "wholeop[examples] @ git+file://$checkout"
+from-git/bin/pip install --quiet "git+file://$checkout"
+# wholeop is installed by now, so this adds only what the extra needs.
+from-git/bin/pip install --quiet "wholeop[examples]"
 run_examples from-git
 
 echo "Both installs work."
