@@ -12,6 +12,11 @@ inline bool is_host_scalar(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.dim() == 0;
 }
 
+/// False for None and for an undefined tensor, which both stand for an absent argument or result.
+inline bool holds_tensor(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
 inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }

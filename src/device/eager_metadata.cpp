@@ -51,10 +51,6 @@ torch::jit::Stack run_on_units(const Binding& binding, Arguments arguments) {
   return stack;
 }
 
-bool is_present(const c10::IValue& result) {
-  return result.isTensor() && result.toTensor().defined();
-}
-
 }  // namespace
 
 std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding,
@@ -69,7 +65,7 @@ std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding,
 
   std::vector<std::optional<Plan::Result>> results(meta.size());
   for (size_t i = 0; i < meta.size(); ++i) {
-    if (!is_present(meta[i]) || !is_present(cpu[i])) continue;
+    if (!holds_tensor(meta[i]) || !holds_tensor(cpu[i])) continue;
     // Some results, such as batch norm's statistics in evaluation, are empty on the CPU alone.
     const bool is_left_empty = cpu[i].toTensor().numel() == 0 && meta[i].toTensor().numel() > 0;
     at::Tensor shaped = (is_left_empty ? cpu[i] : meta[i]).toTensor();

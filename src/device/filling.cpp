@@ -46,11 +46,10 @@ at::Tensor& fill_with_scalar(at::Tensor& self, const at::Scalar& value) {
   const at::Tensor element = at::empty({}, at::dtype(self.scalar_type())).fill_(value);
   locked([&] {
     trace::sync_if_large();
-    const at::Scalar cast = element.item();
-    write(self,
-          self.is_complex() || self.scalar_type() == at::kUInt64
-              ? trace::upload(type_of(element), element.const_data_ptr())
-              : trace::scalar(number_of(cast), scalar_dtype(cast, dtype_of(self.scalar_type()))));
+    const ir::DType dtype = dtype_of(self.scalar_type());
+    write(self, self.is_complex() || self.scalar_type() == at::kUInt64
+                    ? trace::upload(type_of(element), element.const_data_ptr())
+                    : trace::scalar(number_of(element.item()), scalar_dtype(dtype, dtype)));
   });
   return self;
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "device/arguments.h"
 #include "device/fallback.h"
 #include "device/tensor.h"
 #include "passes/fuse.h"
@@ -27,9 +28,6 @@ void fused_adamw(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return arguments[std::ranges::find(schema.arguments(), name, &c10::Argument::name) -
                      schema.arguments().begin()];
   };
-  const auto is_given = [&](std::string_view name) {
-    return argument(name).isTensor() && argument(name).toTensor().defined();
-  };
   const auto params = argument("self").toTensorVector();
   const std::array lists{params, argument("grads").toTensorVector(),
                          argument("exp_avgs").toTensorVector(),
@@ -40,9 +38,9 @@ void fused_adamw(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return a.is_floating_point() && type_of(a) == type_of(b);
     });
   };
-  if (argument("amsgrad").toBool() || argument("maximize").toBool() || is_given("grad_scale") ||
-      is_given("found_inf") || steps.size() != params.size() ||
-      !std::ranges::all_of(lists, matches_params)) {
+  if (argument("amsgrad").toBool() || argument("maximize").toBool() ||
+      holds_tensor(argument("grad_scale")) || holds_tensor(argument("found_inf")) ||
+      steps.size() != params.size() || !std::ranges::all_of(lists, matches_params)) {
     fall_back(op, stack, "only plain AdamW is lowered with fused=True");
     return;
   }

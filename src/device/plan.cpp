@@ -40,7 +40,7 @@ void add_scalar_operand(ir::ByteKey& key, const at::Scalar& scalar) {
 }
 
 void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host) {
-  if (value.isTensor() && value.toTensor().defined()) {
+  if (holds_tensor(value)) {
     const at::Tensor& tensor = value.toTensor();
     key.add('t', tensor.scalar_type(), tensor.is_cpu());
     if (is_host_scalar(tensor)) {
@@ -181,16 +181,9 @@ class Planner {
     const auto promoted = supported_dtype(at::native::result_type(promotion_));
     call_.promoted = promoted.value_or(call_.result().dtype);
     const ir::DType result = call_.result().dtype;
-    const bool is_single =
-        widened(result == ir::DType::Bool ? call_.promoted : result) == ir::DType::F32;
+    const ir::DType target = result == ir::DType::Bool ? call_.promoted : result;
     for (ops::Operand& operand : call_.operands) {
-      ir::DType& dtype = operand.type.dtype;
-      if (!operand.is_scalar || dtype == ir::DType::Bool) continue;
-      if (!is_float(dtype)) {
-        dtype = ir::DType::I64;
-      } else {
-        dtype = is_single ? ir::DType::F32 : ir::DType::F64;
-      }
+      if (operand.is_scalar) operand.type.dtype = scalar_dtype(operand.type.dtype, target);
     }
   }
 

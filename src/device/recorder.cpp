@@ -138,7 +138,7 @@ class Recorder final : public c10::OperatorKernel {
     }
     at::assert_no_internal_overlap(target);
     for (const c10::IValue& argument : arguments) {
-      if (argument.isTensor() && argument.toTensor().defined()) {
+      if (holds_tensor(argument)) {
         at::assert_no_partial_overlap(target, argument.toTensor());
       }
     }

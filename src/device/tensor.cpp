@@ -81,9 +81,9 @@ ir::Number number_of(const at::Scalar& scalar) {
   return scalar.toLong();
 }
 
-ir::DType scalar_dtype(const at::Scalar& scalar, ir::DType target) {
-  if (scalar.isBoolean()) return ir::DType::Bool;
-  if (!scalar.isFloatingPoint()) return ir::DType::I64;
+ir::DType scalar_dtype(ir::DType given, ir::DType target) {
+  if (given == ir::DType::Bool) return given;
+  if (!is_float(given)) return ir::DType::I64;
   return widened(target) == ir::DType::F32 ? ir::DType::F32 : ir::DType::F64;
 }
 

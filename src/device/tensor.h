@@ -27,8 +27,8 @@ ops::Layout layout_of(const at::Tensor& tensor);
 
 /// `scalar` is not complex.
 ir::Number number_of(const at::Scalar& scalar);
-/// The type in which a program takes a scalar that is bound for an element of type `target`.
-ir::DType scalar_dtype(const at::Scalar& scalar, ir::DType target);
+/// The type in which a program takes a scalar of type `given` that is bound for a `target`.
+ir::DType scalar_dtype(ir::DType given, ir::DType target);
 
 c10::Allocator* allocator();
 trace::Storage& storage_of(const c10::Storage& storage);

@@ -79,10 +79,6 @@ const Attribute& get(const Attributes& attributes, std::string_view name) {
   throw std::logic_error("there is no attribute named " + quote(name));
 }
 
-Attribute list_of(const std::vector<std::int64_t>& values) {
-  return List(values.begin(), values.end());
-}
-
 std::string join(const std::vector<std::int64_t>& values) {
   std::string text;
   for (const std::int64_t value : values) {

@@ -58,8 +58,6 @@ const Attribute* find(const Attributes& attributes, std::string_view name);
 /// Throws if there is no attribute of that name.
 const Attribute& get(const Attributes& attributes, std::string_view name);
 
-/// `[1, 2]`
-Attribute list_of(const std::vector<std::int64_t>& values);
 inline Attribute dense_array(std::vector<std::int64_t> values) {
   return DenseArray{std::move(values)};
 }

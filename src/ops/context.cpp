@@ -33,10 +33,6 @@ Value Context::tensor(std::string_view name) {
   return convert(raw(name), widened(result().dtype));
 }
 
-Value Context::tensor_or(std::string_view name, double absent) {
-  return has(name) ? tensor(name) : constant(absent);
-}
-
 Value Context::promoted(std::string_view name) { return convert(raw(name), call_.promoted); }
 
 Value Context::raw(std::string_view name) {

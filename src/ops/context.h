@@ -35,8 +35,6 @@ class Context {
   /// A tensor or scalar argument in the type to compute in: the first result's, with half types
   /// widened to float32.
   Value tensor(std::string_view name);
-  /// As tensor, or `absent` if an optional argument was not given.
-  Value tensor_or(std::string_view name, double absent);
   /// A tensor or scalar argument in the promoted type of all operands, as comparisons need.
   Value promoted(std::string_view name);
   /// An operand in its own type.

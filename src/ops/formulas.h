@@ -18,6 +18,7 @@ Value softmax_shift(Value x, const Dims& dims);
 /// A softmax's divisor, with 1 in place of 0, so that a fully masked row gives zeros.
 inline Value nonzero(Value total) { return select(equal(total, 0), 1, total); }
 
+inline bool has_elements(const Call& call) { return call.operands[0].type.elements() > 0; }
 inline bool gives_floats(const Call& call) { return is_float(call.result().dtype); }
 
 }  // namespace wholeop::ops

@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "ops/catalogue.h"
+#include "ops/formulas.h"
 
 namespace wholeop::ops {
 namespace {
@@ -40,8 +41,6 @@ Value per_channel(Context& op, std::string_view name, Value x) {
 bool has_rows(const Call& call) {
   return ir::element_count(ir::get(call.attributes, "normalized_shape").integers()) > 0;
 }
-
-bool has_elements(const Call& call) { return call.type("input").elements() > 0; }
 
 }  // namespace
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/catalogue.h"
+#include "ops/formulas.h"
 
 namespace wholeop::ops {
 namespace {
@@ -29,8 +30,6 @@ Value place_of_extreme(Context& op, const std::string& combiner) {
   const Value places = iota(op.builder(), {DType::I64, x.shape()}, dims[0]);
   return reduce("minimum", select(hit, places, scalar_like(places, x.size(dims[0]))), dims);
 }
-
-bool has_elements(const Call& call) { return call.type("self").elements() > 0; }
 
 }  // namespace
 
