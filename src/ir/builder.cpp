@@ -1,14 +1,18 @@
 #include "ir/builder.h"
 
+#include <stdexcept>
 #include <utility>
 
 namespace wholeop::ir {
 namespace {
 
-std::vector<ValueId> ids_of(const Values& values) {
+std::vector<ValueId> ids_of(const Values& values, const Builder* owner) {
   std::vector<ValueId> ids;
   ids.reserve(values.size());
-  for (const Value& value : values) ids.push_back(value.id);
+  for (const Value& value : values) {
+    if (value.builder != owner) throw std::logic_error("a value is used outside its own block");
+    ids.push_back(value.id);
+  }
   return ids;
 }
 
@@ -23,6 +27,13 @@ std::int64_t Value::size(std::int64_t dim) const {
   return builder->type(id).shape.at(dim < 0 ? dim + rank() : dim);
 }
 
+std::vector<Type> types_of(const Values& values) {
+  std::vector<Type> types;
+  types.reserve(values.size());
+  for (const Value& value : values) types.push_back(value.type());
+  return types;
+}
+
 Builder::Builder(Module& module)
     : Builder(module, module.main, module.main.body, std::make_shared<Signatures>()) {}
 
@@ -35,14 +46,21 @@ Value Builder::add_argument(Type type) {
   return {this, block_->arguments.back()};
 }
 
-void Builder::set_results(const Values& results) { block_->results = ids_of(results); }
+void Builder::set_results(const Values& results) { block_->results = ids_of(results, this); }
 
 Value Builder::emit(const std::string& name, const Values& operands, Type result,
                     Attributes attributes, std::vector<Block> regions) {
+  return emit_many(name, operands, {std::move(result)}, std::move(attributes), std::move(regions))
+      .front();
+}
+
+Values Builder::emit_many(const std::string& name, const Values& operands,
+                          const std::vector<Type>& results, Attributes attributes,
+                          std::vector<Block> regions) {
   Op op{.name = "stablehlo." + name,
         .attributes = std::move(attributes),
         .regions = std::move(regions)};
-  return append(std::move(op), operands, {std::move(result)}).front();
+  return append(std::move(op), operands, results);
 }
 
 Block Builder::region(const std::vector<Type>& arguments, const Body& body) {
@@ -53,7 +71,7 @@ Block Builder::region(const std::vector<Type>& arguments, const Body& body) {
 
 Values Builder::composite(Composite composite, const Values& operands,
                           const std::vector<Type>& results, const Body& body) {
-  const std::vector<Type> arguments = function_->types_of(ids_of(operands));
+  const std::vector<Type> arguments = types_of(operands);
   std::string signature = quote(composite.name) + to_string(composite.attributes);
   for (const Type& type : arguments) signature += to_string(type);
   signature += "->";
@@ -89,7 +107,7 @@ void Builder::build(const std::vector<Type>& arguments, const Body& body) {
 }
 
 Values Builder::append(Op op, const Values& operands, const std::vector<Type>& results) {
-  op.operands = ids_of(operands);
+  op.operands = ids_of(operands, this);
   op.origin = origin_;
   Values values;
   for (const Type& type : results) {

@@ -30,6 +30,8 @@ struct Value {
 
 using Values = std::vector<Value>;
 
+std::vector<Type> types_of(const Values& values);
+
 class Builder {
  public:
   using Body = std::function<Values(Builder&, const Values& arguments)>;
@@ -44,8 +46,11 @@ class Builder {
 
   Value emit(const std::string& name, const Values& operands, Type result,
              Attributes attributes = {}, std::vector<Block> regions = {});
+  Values emit_many(const std::string& name, const Values& operands,
+                   const std::vector<Type>& results, Attributes attributes = {},
+                   std::vector<Block> regions = {});
 
-  /// A region over arguments of the given types.
+  /// A region over arguments of the given types. It may use no value from outside.
   Block region(const std::vector<Type>& arguments, const Body& body);
 
   /// A composite whose decomposition is built by `body`. Uses with equal signatures share one.

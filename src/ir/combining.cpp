@@ -10,7 +10,7 @@ namespace {
 
 Number identity(const std::string& combiner, DType dtype) {
   if (combiner == "add" || combiner == "or") return false;
-  if (combiner == "and") return true;
+  if (combiner == "and" || combiner == "multiply") return true;
   const bool lowest = combiner == "maximum";
   if (dtype == DType::Bool) return !lowest;
   if (is_float(dtype)) return (lowest ? -1 : 1) * std::numeric_limits<double>::infinity();
@@ -73,7 +73,7 @@ Value mean(Value x, const Dims& dims, bool keep_dims) {
   return sum(x, dims, keep_dims) / static_cast<double>(element_count(pick(x.shape(), dims)));
 }
 
-Value cumulative_sum(Value x, std::int64_t dim) {
+Value cumulative(const std::string& combiner, Value x, std::int64_t dim) {
   Dims window(x.rank(), 1);
   window[dim] = x.size(dim);
   std::string padding;
@@ -81,9 +81,9 @@ Value cumulative_sum(Value x, std::int64_t dim) {
     padding += (padding.empty() ? "[" : ", [") + std::to_string(size - 1) + ", 0]";
   }
   const Verbatim pairs{"dense<[" + padding + "]> : " + to_string(Type{DType::I64, {x.rank(), 2}})};
-  return x.builder->emit("reduce_window", {x, scalar_like(x, false)}, x.type(),
-                         {{"window_dimensions", dense_array(window)}, {"padding", pairs}},
-                         {combiner_region(x, "add")});
+  return x.builder->emit("reduce_window", {x, scalar_like(x, identity(combiner, x.dtype()))},
+                         x.type(), {{"window_dimensions", dense_array(window)}, {"padding", pairs}},
+                         {combiner_region(x, combiner)});
 }
 
 Value dot(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) {
@@ -122,7 +122,8 @@ Value gather(Value x, const Dims& dims, const Values& indices) {
                          {{"dimension_numbers", numbers}, {"slice_sizes", dense_array(window)}});
 }
 
-Value scatter(Value x, const Dims& dims, const Values& indices, Value updates, bool accumulate) {
+Value scatter(Value x, const Dims& dims, const Values& indices, Value updates,
+              const std::string& combiner) {
   if (x.elements() == 0 || updates.elements() == 0) return x;
   const Value vectors = index_vectors(indices);
   const std::int64_t batch = vectors.rank() - 1;
@@ -131,8 +132,7 @@ Value scatter(Value x, const Dims& dims, const Values& indices, Value updates, b
       field("inserted_window_dims", dims) + field("scatter_dims_to_operand_dims", dims) +
       "index_vector_dim = " + std::to_string(batch) + '>'};
   return x.builder->emit("scatter", {x, vectors, updates}, x.type(),
-                         {{"scatter_dimension_numbers", numbers}},
-                         {combiner_region(x, accumulate ? "add" : "")});
+                         {{"scatter_dimension_numbers", numbers}}, {combiner_region(x, combiner)});
 }
 
 }  // namespace wholeop::ir

@@ -101,6 +101,22 @@ Value slice(Value x, const Dims& starts, const Dims& limits, const Dims& steps) 
                           {"strides", dense_array(steps)}});
 }
 
+Value narrow(Value x, std::int64_t dim, std::int64_t start, std::int64_t length) {
+  Dims starts(x.rank(), 0);
+  Dims limits = x.shape();
+  if (start < 0 || length < 0 || start + length > limits.at(dim)) {
+    throw std::logic_error("a slice reaches outside [" + join(limits) + ']');
+  }
+  starts[dim] = start;
+  limits[dim] = start + length;
+  return slice(x, starts, limits, Dims(x.rank(), 1));
+}
+
+Value reverse(Value x, const Dims& dims) {
+  if (dims.empty()) return x;
+  return x.builder->emit("reverse", {x}, x.type(), {{"dimensions", dense_array(dims)}});
+}
+
 Value pad(Value x, const Term& padding, const Dims& low, const Dims& high, const Dims& interior) {
   if (all_zero(low) && all_zero(high) && all_zero(interior)) return x;
   Shape shape = x.shape();
@@ -123,10 +139,25 @@ Value concatenate(const Values& parts, std::int64_t dim) {
 
 Value update_slice(Value x, Value update, const Dims& starts) {
   if (x.shape() == update.shape()) return update;
-  Values operands{x, update};
+  Values places;
   for (const std::int64_t start : starts) {
-    operands.push_back(constant(*x.builder, {DType::I64, {}}, start));
+    places.push_back(constant(*x.builder, {DType::I64, {}}, start));
   }
+  return dynamic_update_slice(x, update, places);
+}
+
+Value dynamic_slice(Value x, const Values& starts, const Shape& sizes) {
+  if (x.shape() == sizes) return x;
+  Values operands{x};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return x.builder->emit("dynamic_slice", operands, {x.dtype(), sizes},
+                         {{"slice_sizes", dense_array(sizes)}});
+}
+
+Value dynamic_update_slice(Value x, Value update, const Values& starts) {
+  if (x.shape() == update.shape()) return update;
+  Values operands{x, update};
+  operands.insert(operands.end(), starts.begin(), starts.end());
   return x.builder->emit("dynamic_update_slice", operands, x.type());
 }
 

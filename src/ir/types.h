@@ -39,6 +39,12 @@ constexpr bool is_integer(DType dtype) { return dtype >= DType::I8 && dtype <= D
 /// The type that arithmetic on `dtype` is carried out in.
 constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
 
+/// The type of a complex number's parts. Other types are their own.
+constexpr DType real_type(DType dtype) {
+  if (!is_complex(dtype)) return dtype;
+  return dtype == DType::C64 ? DType::F32 : DType::F64;
+}
+
 using Shape = std::vector<std::int64_t>;
 using Dims = std::vector<std::int64_t>;
 

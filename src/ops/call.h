@@ -64,6 +64,8 @@ struct Bound {
   std::optional<std::int64_t> ignored;
   /// What is indexed, for the error: "a table of 8 rows".
   std::string extent;
+  /// Whether eager raises RuntimeError. The IndexError is then that too.
+  bool is_runtime_error = false;
 
   [[nodiscard]] bool allows(std::int64_t index) const {
     return (index >= low && index < end) || index == ignored;

@@ -14,6 +14,13 @@
 
 namespace wholeop::ops {
 
+struct Requirement {
+  /// Bools, all of which must be true.
+  ir::Value holds;
+  /// For the RuntimeError, after the op's name.
+  std::string message;
+};
+
 /// What an entry may say about itself beyond its name and body.
 struct Traits {
   /// The functional ATen overloads that it records; by default the one with the entry's name.
@@ -27,17 +34,24 @@ struct Traits {
   std::vector<std::string> result_names;
   /// Arguments that the op overwrites, if present. The body gives their new values last.
   std::vector<std::string> updates;
-  /// The bool argument that turns those updates on.
+  /// The bool argument that turns those updates on, if they are not always made.
   std::string updates_if;
   /// It has two more operands, `seed` and `offset`.
   bool random = false;
+  /// The body is right for complex numbers too. Otherwise those run on the CPU.
+  bool complex = false;
   /// Eager PyTorch takes every dtype, so there is no need to ask it.
   bool any_dtype = false;
+  /// PyTorch's meta kernel gives other strides than the CPU's, or takes shapes that it refuses.
+  bool unfit_meta = false;
   /// Calls for which this is false run on the CPU.
   bool (*accepts)(const Call&) = nullptr;
   /// For operands that hold indices.
   std::vector<Bound> (*bounds)(const Call&) = nullptr;
-  /// The range of an integer result, so that its use as an index can be checked for free.
+  /// For other values that eager refuses, such as a divisor of zero.
+  std::vector<Requirement> (*requirements)(Context& op) = nullptr;
+  /// The range of the last result, if it is an integer, so that its use as an index can be checked
+  /// for free.
   std::optional<IndexRange> (*range)(const Call&, const IndexRanges&) = nullptr;
 };
 
@@ -45,6 +59,7 @@ struct Traits {
 struct Results : ir::Values {
   Results(ir::Value value) : ir::Values{value} {}
   Results(std::initializer_list<ir::Value> values) : ir::Values(values) {}
+  Results(ir::Values values) : ir::Values(std::move(values)) {}
 };
 
 struct Entry {

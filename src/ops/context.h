@@ -54,6 +54,8 @@ class Context {
   std::int64_t integer(std::string_view name) { return attribute(name).as<std::int64_t>(); }
   double number(std::string_view name) { return attribute(name).number(); }
   bool flag(std::string_view name) { return attribute(name).as<bool>(); }
+  Dims integers(std::string_view name) { return attribute(name).integers(); }
+  const std::string& text(std::string_view name) { return attribute(name).as<std::string>(); }
   /// The sorted dimensions of `x` that a `dim` argument names: all if it is absent or an empty
   /// list, and none if `x` has none.
   Dims dims(std::string_view name, Value x);
@@ -61,6 +63,7 @@ class Context {
   void ignore(std::initializer_list<std::string_view> names);
 
   [[nodiscard]] const ir::Type& result() const { return call_.result(); }
+  [[nodiscard]] const Call& call() const { return call_; }
   [[nodiscard]] ir::Builder& builder() const { return builder_; }
   /// A constant in the type to compute in.
   [[nodiscard]] Value constant(const ir::Number& number, const Shape& shape = {}) const;

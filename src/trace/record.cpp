@@ -9,7 +9,7 @@ namespace wholeop::trace {
 namespace {
 
 std::optional<ops::IndexRange> range_of_result(const Node& node) {
-  const ir::DType dtype = node.call->result().dtype;
+  const ir::DType dtype = node.call->results.back().type.dtype;
   const auto rule = node.call->entry->traits.range;
   if (rule == nullptr || (dtype != ir::DType::I64 && dtype != ir::DType::I32)) return std::nullopt;
   ops::IndexRanges ranges;
@@ -52,7 +52,7 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
     results.back()->node = node;
     node->results.emplace_back(results.back());
   }
-  results.front()->range = range_of_result(*node);
+  results.back()->range = range_of_result(*node);
   return results;
 }
 

@@ -79,8 +79,7 @@ WHOLEOP_PRIMITIVE(select_backward, .any_dtype = true) {
 WHOLEOP_PRIMITIVE(flip, .range = moved_range) {
   const Value x = op.raw("self");
   if (op.attribute("dims").integers().empty()) return x;
-  return op.builder().emit("reverse", {x}, x.type(),
-                           {{"dimensions", ir::dense_array(op.dims("dims", x))}});
+  return reverse(x, op.dims("dims", x));
 }
 
 WHOLEOP_COMPOSITE(tril, 1) { return triangle(op, "LE"); }

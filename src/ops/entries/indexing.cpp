@@ -125,13 +125,13 @@ WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"},
   const std::int64_t row_count = op.integer("num_weights");
   if (op.flag("scale_grad_by_freq")) {
     const Value counts =
-        scatter(op.constant(0.0, {row_count}), {0}, {rows}, op.constant(1.0, rows.shape()), true);
+        scatter(op.constant(0.0, {row_count}), {0}, {rows}, op.constant(1.0, rows.shape()), "add");
     grad = grad / reshape(gather(counts, {0}, {rows}), column);
   }
   if (const std::int64_t padding = op.integer("padding_idx"); padding >= 0) {
     grad = select(reshape(equal(rows, scalar_like(rows, padding)), column), 0, grad);
   }
-  return scatter(op.constant(0.0, op.result().shape), {0}, {rows}, grad, true);
+  return scatter(op.constant(0.0, op.result().shape), {0}, {rows}, grad, "add");
 }
 
 WHOLEOP_COMPOSITE(gather, 1, .accepts = has_equal_ranks, .bounds = index_bounds,
@@ -147,7 +147,7 @@ WHOLEOP_COMPOSITE(scatter_add, 1, .accepts = has_equal_ranks, .bounds = index_bo
   const Value index = op.raw("index");
   const Value used = slice(op.tensor("src"), Dims(x.rank(), 0), index.shape(), Dims(x.rank(), 1));
   return scatter(x, ir::dims_between(0, x.rank()), coordinates(index, op.dims("dim", x)[0]), used,
-                 true);
+                 "add");
 }
 
 WHOLEOP_COMPOSITE(index_select, 1, .accepts = has_dimensions, .bounds = index_bounds,
@@ -169,7 +169,7 @@ WHOLEOP_COMPOSITE(index_add, 1, .accepts = has_dimensions, .bounds = index_bound
   if (source.shape() != shape) throw std::logic_error("the source does not fit");
   const Value rows =
       transpose(op.tensor("alpha") * source, ir::inverse(moved_back(x.rank(), 1, dims[0])));
-  return scatter(x, dims, {reshape(index, {index.elements()})}, rows, true);
+  return scatter(x, dims, {reshape(index, {index.elements()})}, rows, "add");
 }
 
 WHOLEOP_COMPOSITE(index, 1, .aten = {"index.Tensor"}, .accepts = has_integer_indices,
@@ -193,7 +193,7 @@ WHOLEOP_COMPOSITE(index_put, 1, .aten = {"_index_put_impl"}, .accepts = has_stat
   const Subscript subscript = subscript_of(op, x);
   const Value updates = broadcast_to(values, ir::pick(subscript.gathered, subscript.order));
   return scatter(x, subscript.dims, subscript.indices,
-                 transpose(updates, ir::inverse(subscript.order)), accumulate);
+                 transpose(updates, ir::inverse(subscript.order)), accumulate ? "add" : "");
 }
 
 }  // namespace wholeop::ops

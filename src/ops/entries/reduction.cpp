@@ -58,7 +58,7 @@ WHOLEOP_COMPOSITE(cumsum, 1) {
   op.ignore({"dtype"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
-  return dims.empty() || x.elements() == 0 ? x : cumulative_sum(x, dims[0]);
+  return dims.empty() || x.elements() == 0 ? x : cumulative("add", x, dims[0]);
 }
 
 WHOLEOP_COMPOSITE(vector_norm, 1, .aten = {"linalg_vector_norm"}, .accepts = has_elements) {

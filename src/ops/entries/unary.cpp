@@ -29,10 +29,7 @@ WHOLEOP_PRIMITIVE(round) { return rounded("round_nearest_even", op.tensor("self"
 WHOLEOP_PRIMITIVE(bitwise_not) { return ~op.tensor("self"); }
 WHOLEOP_PRIMITIVE(logical_not) { return ~op.tensor("self"); }
 
-WHOLEOP_PRIMITIVE(abs) {
-  const Value x = op.tensor("self");
-  return is_unsigned(x.dtype()) ? x : abs(x);
-}
+WHOLEOP_PRIMITIVE(abs) { return abs(op.raw("self")); }
 
 WHOLEOP_PRIMITIVE(isnan) {
   const Value x = op.raw("self");

@@ -17,8 +17,6 @@ Value in_rows(Value flat, std::int64_t width) {
   return reshape(pad(flat, 0, {0}, {rows * width - flat.elements()}, {0}), {rows, width});
 }
 
-DType component(DType complex) { return complex == DType::C64 ? DType::F32 : DType::F64; }
-
 /// The bytes of a flat value, read as another type.
 Value reinterpret(Value flat, DType dtype) {
   const DType from = flat.dtype();
@@ -28,16 +26,14 @@ Value reinterpret(Value flat, DType dtype) {
   if (dtype == DType::Bool) return convert(reinterpret(flat, DType::U8), dtype);
   if (is_complex(from)) {
     const Value column = in_rows(flat, 1);
-    const ir::Type part{component(from), column.shape()};
-    const Values parts{builder.emit("real", {column}, part), builder.emit("imag", {column}, part)};
-    return reinterpret(flatten(concatenate(parts, 1)), dtype);
+    return reinterpret(flatten(ir::concatenate({real(column), imag(column)}, 1)), dtype);
   }
   if (is_complex(dtype)) {
-    const Value pairs = in_rows(reinterpret(flat, component(dtype)), 2);
+    const Value pairs = in_rows(reinterpret(flat, real_type(dtype)), 2);
     const auto part = [&](std::int64_t i) {
       return flatten(slice(pairs, {0, i}, {pairs.size(0), i + 1}, {1, 1}));
     };
-    return builder.emit("complex", {part(0), part(1)}, {dtype, {pairs.size(0)}});
+    return complex(part(0), part(1));
   }
   Shape shape = flat.shape();
   if (byte_width(dtype) > byte_width(from)) {
@@ -91,7 +87,7 @@ class View {
     const Dims origin(update.rank(), 0);
     update = slice(update, origin, distinct_, Dims(update.rank(), 1));
     const std::optional<Box> box = as_box();
-    if (!box) return scatter(flat_, {0}, {places()}, update, false);
+    if (!box) return scatter(flat_, {0}, {places()}, update);
 
     const Value storage = reshape(flat_, box->storage);
     update = reshape(transpose(update, order_), box->counts);
