@@ -2,33 +2,47 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import wholeop
+from host_only import QuarticIntegral, cube, cube_, positives, ranked
 from support import DEVICE, outputs_and_gradients, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:wholeop")
 
 
+class Cube(torch.autograd.Function):
+    """A bare call of torch.ops prints warnings; one inside `apply` hands them to Python."""
+
+    @staticmethod
+    def forward(_, x):
+        return cube(x)
+
+
 def test_it_warns_once_with_the_op_and_the_line():
     x = sample(4).to(DEVICE)
-    with pytest.warns(UserWarning, match=r"digamma at .*test_fallback.py:\d+") as caught:
-        results = [x.digamma(), x.digamma()]
+    with pytest.warns(UserWarning, match=r"cube at .*test_fallback.py:\d+") as caught:
+        results = [Cube.apply(x), Cube.apply(x)]
     assert len(caught) == 1
-    assert wholeop.metrics().fallbacks == {"digamma": 2}
-    torch.testing.assert_close(results[1].cpu(), x.cpu().digamma())
+    assert wholeop.metrics().fallbacks == {"host_only::cube": 2}
+    torch.testing.assert_close(results[1].cpu(), x.cpu() ** 3)
+
+
+def cubed_through_a_view(x):
+    y = x.detach().clone()
+    cube_(y[1, :, 2])
+    return x * y
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: F.max_pool2d(F.conv2d(x, x[:, :, :2, :2]), 2),
-        lambda x: x.sort(-1),
-        lambda x: x[x > 0],
-        lambda x: x.clone()[1, :, 2].atan_(),
-        lambda x: (x * 1j).conj().exp().real,
+        QuarticIntegral.apply,
+        lambda x: ranked(x.detach()),
+        lambda x: positives(x.detach()),
+        cubed_through_a_view,
+        lambda x: torch.view_as_real(cube(torch.complex(x, x + 1).detach().conj())),
     ],
-    ids=["convolution", "several_results", "data_dependent", "write_through_a_view", "complex"],
+    ids=["backward", "several_results", "data_dependent", "write_through_a_view", "complex"],
 )
 def test_it_gives_eagers_values_and_gradients(function):
     inputs = [sample(2, 3, 5, 5)]
@@ -38,14 +52,14 @@ def test_it_gives_eagers_values_and_gradients(function):
 
 
 def test_strict_mode_raises_and_changes_nothing():
-    x = torch.ones(2, device=DEVICE)
-    with wholeop.options(strict=True), pytest.raises(RuntimeError, match=r"atan at .*Strict"):
-        x.atan_()
-    assert x.tolist() == [1, 1]
+    x = torch.full((2,), 2.0, device=DEVICE)
+    with wholeop.options(strict=True), pytest.raises(RuntimeError, match=r"cube_ at .*Strict"):
+        cube_(x)
+    assert x.tolist() == [2, 2]
     assert not wholeop.metrics().fallbacks
 
 
 def test_strict_mode_reaches_the_backward_thread():
-    y = sample(3).to(DEVICE).requires_grad_().lgamma().sum()
+    y = QuarticIntegral.apply(sample(3).to(DEVICE).requires_grad_()).sum()
     with wholeop.options(strict=True), pytest.raises(RuntimeError, match="Strict"):
         y.backward()

@@ -11,8 +11,10 @@ import json, torch, wholeop
 x = torch.ones(2, 3, device="wholeop")
 torch.layer_norm(torch.nn.functional.gelu(x).softmax(1), (3,)).cpu()
 metrics = wholeop.metrics()
+torch.library.define("host_only::copy", "(Tensor x) -> Tensor")
+torch.library.impl("host_only::copy", "cpu", torch.clone)
 try:
-    x.digamma()
+    torch.ops.host_only.copy(x)
     strict = False
 except RuntimeError:
     strict = True
