@@ -27,12 +27,6 @@ constexpr std::array kFar64{
     -0.078978581015712694,   0.24165819424248763,    -0.42718584741395849,
     0.25539567631050572};
 
-Value polynomial(Value x, std::span<const double> coefficients) {
-  Value total = scalar_like(x, coefficients.front());
-  for (const double coefficient : coefficients.subspan(1)) total = total * x + coefficient;
-  return total;
-}
-
 Value erf_from_small_ops(Value x) {
   using Fit = std::span<const double>;
   const bool single = x.dtype() == DType::F32;
@@ -44,6 +38,12 @@ Value erf_from_small_ops(Value x) {
 }
 
 }  // namespace
+
+Value polynomial(Value x, std::span<const double> coefficients) {
+  Value total = scalar_like(x, coefficients.front());
+  for (const double coefficient : coefficients.subspan(1)) total = total * x + coefficient;
+  return total;
+}
 
 Value erf(Value x) {
   const auto body = [](ir::Builder&, const Values& in) {

@@ -1,9 +1,14 @@
 // Formulas that several families of ops share.
 #pragma once
 
+#include <span>
+
 #include "ops/context.h"
 
 namespace wholeop::ops {
+
+/// Coefficients come highest power first.
+Value polynomial(Value x, std::span<const double> coefficients);
 
 /// A `chlo.erf` composite, for float32 or float64.
 Value erf(Value x);

@@ -1,47 +1,87 @@
-// Elementwise functions of one tensor.
+// Signs, rounding, tests and the parts of numbers, element by element.
+#include <cmath>
+#include <numbers>
 
 #include "ops/catalogue.h"
-#include "ops/formulas.h"
+#include "ops/elementary.h"
+#include "ops/floats.h"
 
 namespace wholeop::ops {
 namespace {
 
 /// Rounding leaves integers as they are.
-Value rounded(const std::string& name, Value x) { return is_float(x.dtype()) ? unary(name, x) : x; }
+Value rounded(Value (*rounding)(Value), Value x) { return is_float(x.dtype()) ? rounding(x) : x; }
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(neg) { return -op.tensor("self"); }
-WHOLEOP_PRIMITIVE(reciprocal) { return 1 / op.tensor("self"); }
-WHOLEOP_PRIMITIVE(exp) { return exp(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(expm1) { return unary("exponential_minus_one", op.tensor("self")); }
-WHOLEOP_PRIMITIVE(log) { return log(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(log1p) { return unary("log_plus_one", op.tensor("self")); }
-WHOLEOP_PRIMITIVE(sqrt) { return sqrt(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(rsqrt) { return rsqrt(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(sin) { return unary("sine", op.tensor("self")); }
-WHOLEOP_PRIMITIVE(cos) { return unary("cosine", op.tensor("self")); }
-WHOLEOP_PRIMITIVE(tanh) { return tanh(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(sigmoid) { return logistic(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(floor) { return rounded("floor", op.tensor("self")); }
-WHOLEOP_PRIMITIVE(ceil) { return rounded("ceil", op.tensor("self")); }
-WHOLEOP_PRIMITIVE(round) { return rounded("round_nearest_even", op.tensor("self")); }
+WHOLEOP_PRIMITIVE(neg, .complex = true) { return -op.tensor("self"); }
+WHOLEOP_PRIMITIVE(abs, .complex = true) { return abs(op.raw("self")); }
 WHOLEOP_PRIMITIVE(bitwise_not) { return ~op.tensor("self"); }
-WHOLEOP_PRIMITIVE(logical_not) { return ~op.tensor("self"); }
-
-WHOLEOP_PRIMITIVE(abs) { return abs(op.raw("self")); }
-
-WHOLEOP_PRIMITIVE(isnan) {
-  const Value x = op.raw("self");
-  return not_equal(x, x);
-}
-
-WHOLEOP_COMPOSITE(erf, 1) { return erf(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(logical_not, .complex = true) { return ~op.tensor("self"); }
 
 // stablehlo.sign keeps NaN and -0, where PyTorch gives 0.
-WHOLEOP_COMPOSITE(sign, 1, .aten = {"sign", "sgn"}) {
+WHOLEOP_COMPOSITE(sign, 1, .aten = {"sign", "sgn"}, .complex = true) {
   const Value x = op.tensor("self");
+  if (is_complex(x.dtype())) return elementary::direction(x);
   return select(x > 0, 1, select(x < 0, op.constant(-1.0), 0));
+}
+
+WHOLEOP_PRIMITIVE(floor) { return rounded(ir::floor, op.tensor("self")); }
+WHOLEOP_PRIMITIVE(ceil) { return rounded(ir::ceil, op.tensor("self")); }
+WHOLEOP_PRIMITIVE(round) { return rounded(floats::round_to_even, op.tensor("self")); }
+WHOLEOP_COMPOSITE(trunc, 1) { return rounded(floats::trunc, op.tensor("self")); }
+
+WHOLEOP_COMPOSITE(frac, 1) {
+  const Value x = op.tensor("self");
+  return x - floats::trunc(x);
+}
+
+WHOLEOP_COMPOSITE(round_decimals, 1, .aten = {"round.decimals"}) {
+  const Value x = op.tensor("self");
+  const double decimals = op.number("decimals");
+  if (decimals == 0) return rounded(floats::round_to_even, x);
+  const double scale = std::pow(10, std::abs(decimals));
+  return decimals < 0 ? floats::round_to_even(x / scale) * scale
+                      : floats::round_to_even(x * scale) / scale;
+}
+
+WHOLEOP_PRIMITIVE(isnan, .complex = true) { return is_nan(op.raw("self")); }
+
+WHOLEOP_COMPOSITE(isinf, 1, .complex = true) {
+  const Value x = op.raw("self");
+  if (!is_float(real_type(x.dtype()))) return op.constant(false);
+  if (is_float(x.dtype())) return floats::is_infinite(x);
+  return floats::is_infinite(real(x)) | floats::is_infinite(imag(x));
+}
+
+WHOLEOP_COMPOSITE(signbit, 1) {
+  const Value x = op.raw("self");
+  return is_float(x.dtype()) ? floats::sign_bit(x) : x < 0;
+}
+
+WHOLEOP_COMPOSITE(frexp, 1, .aten = {"frexp.Tensor"}) {
+  const auto [mantissa, exponent] = floats::frexp(op.tensor("self"));
+  return {mantissa, exponent};
+}
+
+WHOLEOP_COMPOSITE(angle, 1, .complex = true) {
+  if (const Value z = op.raw("self"); is_complex(z.dtype())) {
+    return elementary::atan2(imag(z), real(z));
+  }
+  const Value x = op.tensor("self");
+  return select(is_nan(x), x, select(x < 0, op.constant(std::numbers::pi), 0));
+}
+
+WHOLEOP_COMPOSITE(conj_physical, 1, .aten = {"_conj_physical"}, .complex = true) {
+  return conj(op.raw("self"));
+}
+
+WHOLEOP_PRIMITIVE(complex, .complex = true) { return ir::complex(op.raw("real"), op.raw("imag")); }
+
+WHOLEOP_COMPOSITE(polar, 1, .complex = true) {
+  const Value radius = op.raw("abs");
+  const Value angle = op.raw("angle");
+  return ir::complex(radius * cos(angle), radius * sin(angle));
 }
 
 }  // namespace wholeop::ops

@@ -1,0 +1,77 @@
+// Roots, exponentials, logarithms, and the circular and hyperbolic functions.
+#include <numbers>
+
+#include "ops/catalogue.h"
+#include "ops/elementary.h"
+#include "ops/floats.h"
+
+namespace wholeop::ops {
+namespace {
+
+/// The larger operand plus `softplus` of minus the gap. Equal infinities have no gap.
+Value log_of_sum(Context& op, Value (*softplus)(Value)) {
+  const Value a = op.tensor("self");
+  const Value b = op.tensor("other");
+  return maximum(a, b) + softplus(select(equal(a, b), 0, -abs(a - b)));
+}
+
+/// `self * logarithm(other)`, with 0 where `self` is 0 and `other` is a number.
+Value weighted(Context& op, Value (*logarithm)(Value)) {
+  const Value x = op.tensor("self");
+  const Value y = op.tensor("other");
+  return select(equal(x, 0) & ~is_nan(y), 0, x * logarithm(y));
+}
+
+}  // namespace
+
+WHOLEOP_PRIMITIVE(reciprocal, .complex = true) { return 1 / op.tensor("self"); }
+WHOLEOP_PRIMITIVE(sqrt, .complex = true) { return elementary::square_root(op.tensor("self")); }
+
+WHOLEOP_PRIMITIVE(rsqrt, .complex = true) {
+  const Value x = op.tensor("self");
+  return is_complex(x.dtype()) ? 1 / elementary::square_root(x) : rsqrt(x);
+}
+
+WHOLEOP_PRIMITIVE(exp, .complex = true) { return exp(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(expm1, .complex = true) { return expm1(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(exp2, .complex = true) { return elementary::exp2(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(sigmoid, .complex = true) { return logistic(op.tensor("self")); }
+
+WHOLEOP_PRIMITIVE(log, .complex = true) { return log(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(log1p, .complex = true) { return log1p(op.tensor("self")); }
+WHOLEOP_COMPOSITE(log2, 1, .complex = true) { return elementary::log2(op.tensor("self")); }
+WHOLEOP_COMPOSITE(log10, 1, .complex = true) { return elementary::log10(op.tensor("self")); }
+
+WHOLEOP_COMPOSITE(logaddexp, 1) {
+  return log_of_sum(op, [](Value x) { return log1p(exp(x)); });
+}
+
+WHOLEOP_COMPOSITE(logaddexp2, 1) {
+  return log_of_sum(op, [](Value x) { return log1p(elementary::exp2(x)) * std::numbers::log2e; });
+}
+
+WHOLEOP_COMPOSITE(xlogy, 1, .aten = {"xlogy.Tensor"}) { return weighted(op, ir::log); }
+WHOLEOP_COMPOSITE(xlog1py, 1, .aten = {"special_xlog1py"}) { return weighted(op, ir::log1p); }
+
+WHOLEOP_PRIMITIVE(sin, .complex = true) { return sin(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(cos, .complex = true) { return cos(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(tan, .complex = true) { return unary("tan", op.tensor("self")); }
+WHOLEOP_COMPOSITE(asin, 1, .complex = true) { return elementary::asin(op.tensor("self")); }
+WHOLEOP_COMPOSITE(acos, 1, .complex = true) { return elementary::acos(op.tensor("self")); }
+WHOLEOP_COMPOSITE(atan, 1, .complex = true) { return elementary::atan(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(atan2) { return elementary::atan2(op.tensor("self"), op.tensor("other")); }
+WHOLEOP_COMPOSITE(hypot, 1) { return floats::hypot(op.tensor("self"), op.tensor("other")); }
+
+WHOLEOP_COMPOSITE(sinc, 1, .complex = true) {
+  const Value x = elementary::scaled(op.tensor("self"), std::numbers::pi);
+  return select(equal(x, 0), 1, sin(x) / x);
+}
+
+WHOLEOP_COMPOSITE(sinh, 1, .complex = true) { return elementary::sinh(op.tensor("self")); }
+WHOLEOP_COMPOSITE(cosh, 1, .complex = true) { return elementary::cosh(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(tanh, .complex = true) { return tanh(op.tensor("self")); }
+WHOLEOP_COMPOSITE(asinh, 1, .complex = true) { return elementary::asinh(op.tensor("self")); }
+WHOLEOP_COMPOSITE(acosh, 1, .complex = true) { return elementary::acosh(op.tensor("self")); }
+WHOLEOP_COMPOSITE(atanh, 1, .complex = true) { return elementary::atanh(op.tensor("self")); }
+
+}  // namespace wholeop::ops
