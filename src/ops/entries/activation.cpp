@@ -1,5 +1,6 @@
 // Activation functions and their gradients.
 #include <numbers>
+#include <utility>
 
 #include "ops/catalogue.h"
 #include "ops/formulas.h"
@@ -14,6 +15,20 @@ constexpr double kCubic = 0.044715;
 bool uses_tanh(Context& op) { return op.attribute("approximate").as<std::string>() == "tanh"; }
 
 Value gelu_tanh(Value x) { return tanh(kRootTwoOverPi * (x + kCubic * (x * x * x))); }
+
+Value leaky(Value x, Value kept, const ir::Term& slope) {
+  return select(x > 0, kept, kept * slope);
+}
+
+Value relu6_of_shifted(Value x) { return minimum(maximum(x + 3, 0), 6); }
+
+/// The halves of `self` along `dim`.
+std::pair<Value, Value> halves(Context& op) {
+  const Value x = op.tensor("self");
+  const std::int64_t dim = op.dims("dim", x).at(0);
+  const std::int64_t half = x.size(dim) / 2;
+  return {narrow(x, dim, 0, half), narrow(x, dim, half, half)};
+}
 
 }  // namespace
 
@@ -47,19 +62,137 @@ WHOLEOP_COMPOSITE(silu_backward, 1) {
 
 WHOLEOP_COMPOSITE(relu, 1) { return maximum(op.tensor("self"), 0); }
 
+WHOLEOP_COMPOSITE(threshold, 1) {
+  const Value x = op.tensor("self");
+  return select(x <= op.tensor("threshold"), op.tensor("value"), x);
+}
+
 // Autograd gives this for relu too.
 WHOLEOP_COMPOSITE(threshold_backward, 1) {
   return select(op.tensor("self") <= op.tensor("threshold"), 0, op.tensor("grad_output"));
 }
 
-WHOLEOP_COMPOSITE(tanh_backward, 1) {
+WHOLEOP_COMPOSITE(tanh_backward, 1, .complex = true) {
   const Value y = op.tensor("output");
-  return op.tensor("grad_output") * (1 - y * y);
+  return op.tensor("grad_output") * conj(1 - y * y);
 }
 
-WHOLEOP_COMPOSITE(sigmoid_backward, 1) {
-  const Value y = op.tensor("output");
+WHOLEOP_COMPOSITE(sigmoid_backward, 1, .complex = true) {
+  const Value y = conj(op.tensor("output"));
   return op.tensor("grad_output") * (1 - y) * y;
+}
+
+WHOLEOP_COMPOSITE(elu, 1) {
+  const Value x = op.tensor("self");
+  const double scale = op.number("scale");
+  return select(x < 0, expm1(x * op.number("input_scale")) * (op.number("alpha") * scale),
+                x * scale);
+}
+
+WHOLEOP_COMPOSITE(elu_backward, 1) {
+  const Value x = op.tensor("self_or_result");
+  const double scale = op.number("scale");
+  const double input_scale = op.number("input_scale");
+  const double depth = op.number("alpha") * scale;
+  const Value above_floor = op.flag("is_result") ? x + depth : depth * exp(x * input_scale);
+  return op.tensor("grad_output") * select(x <= 0, input_scale * above_floor, scale);
+}
+
+WHOLEOP_COMPOSITE(hardtanh, 1) {
+  return minimum(maximum(op.tensor("self"), op.tensor("min_val")), op.tensor("max_val"));
+}
+
+WHOLEOP_COMPOSITE(hardtanh_backward, 1) {
+  const Value x = op.tensor("self");
+  const Value is_clamped = (x <= op.tensor("min_val")) | (x >= op.tensor("max_val"));
+  return select(is_clamped, 0, op.tensor("grad_output"));
+}
+
+WHOLEOP_COMPOSITE(leaky_relu, 1) {
+  const Value x = op.tensor("self");
+  return leaky(x, x, op.number("negative_slope"));
+}
+
+WHOLEOP_COMPOSITE(leaky_relu_backward, 1) {
+  op.ignore({"self_is_result"});
+  return leaky(op.tensor("self"), op.tensor("grad_output"), op.number("negative_slope"));
+}
+
+WHOLEOP_COMPOSITE(prelu, 1, .aten = {"_prelu_kernel"}) {
+  const Value x = op.tensor("self");
+  return leaky(x, x, op.tensor("weight"));
+}
+
+// Autograd sums the second result to the weight's shape.
+WHOLEOP_COMPOSITE(prelu_backward, 1, .aten = {"_prelu_kernel_backward"}) {
+  const Value grad = op.tensor("grad_output");
+  const Value x = op.tensor("self");
+  return {leaky(x, grad, op.tensor("weight")), select(x > 0, 0, x * grad)};
+}
+
+WHOLEOP_COMPOSITE(softplus, 1) {
+  const Value x = op.tensor("self");
+  const double beta = op.number("beta");
+  return select(x * beta > op.number("threshold"), x, log1p(exp(x * beta)) / beta);
+}
+
+WHOLEOP_COMPOSITE(softplus_backward, 1) {
+  const Value grad = op.tensor("grad_output");
+  const Value scaled = op.tensor("self") * op.number("beta");
+  const Value e = exp(scaled);
+  return select(scaled > op.number("threshold"), grad, grad * e / (e + 1));
+}
+
+WHOLEOP_COMPOSITE(hardsigmoid, 1) { return relu6_of_shifted(op.tensor("self")) / 6; }
+
+WHOLEOP_COMPOSITE(hardsigmoid_backward, 1) {
+  constexpr double kSixth = 1.0F / 6;  // Eager rounds it to float32 for every dtype.
+  return select(abs(op.tensor("self")) < 3, op.tensor("grad_output") * kSixth, 0);
+}
+
+WHOLEOP_COMPOSITE(hardswish, 1) {
+  const Value x = op.tensor("self");
+  return x * relu6_of_shifted(x) / 6;
+}
+
+WHOLEOP_COMPOSITE(hardswish_backward, 1) {
+  const Value grad = op.tensor("grad_output");
+  const Value x = op.tensor("self");
+  return select(x <= -3, 0, select(x < 3, grad * (x / 3 + 0.5), grad));
+}
+
+WHOLEOP_COMPOSITE(mish, 1) {
+  const Value x = op.tensor("self");
+  return x * tanh(log1p(exp(x)));
+}
+
+WHOLEOP_COMPOSITE(mish_backward, 1) {
+  const Value x = op.tensor("self");
+  const Value t = tanh(log1p(exp(x)));
+  return op.tensor("grad_output") * (t + x * logistic(x) * (1 - t * t));
+}
+
+WHOLEOP_COMPOSITE(glu, 1) {
+  const auto [x, gate] = halves(op);
+  return x * logistic(gate);
+}
+
+WHOLEOP_COMPOSITE(glu_backward, 1) {
+  const auto [x, gate] = halves(op);
+  const Value s = logistic(gate);
+  const Value grad = op.tensor("grad_output") * s;
+  return ir::concatenate({grad, grad * (1 - s) * x}, op.dims("dim", x).at(0));
+}
+
+WHOLEOP_COMPOSITE(log_sigmoid, 1, .aten = {"log_sigmoid_forward"}) {
+  const Value x = op.tensor("self");
+  const Value buffer = exp(-abs(x));
+  return {minimum(x, 0) - log1p(buffer), buffer};
+}
+
+WHOLEOP_COMPOSITE(log_sigmoid_backward, 1) {
+  op.ignore({"buffer"});  // Computing it again is cheaper than keeping it.
+  return op.tensor("grad_output") * logistic(-op.tensor("self"));
 }
 
 }  // namespace wholeop::ops

@@ -1,8 +1,9 @@
 // Reductions. The result type carries `keepdim` and `dtype`.
+#include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "ops/catalogue.h"
-#include "ops/formulas.h"
 
 namespace wholeop::ops {
 namespace {
@@ -13,61 +14,116 @@ Value reduced(Context& op, const std::string& combiner) {
   return reduce(combiner, x, op.dims("dim", x));
 }
 
-/// As `reduced`, on truth values; for uint8 the result type is not bool.
+/// As `reduced`, on truth values; for uint8 the result type is not bool. Here alone an empty list
+/// of dimensions means none.
 Value reduced_truth(Context& op, const std::string& combiner) {
   op.ignore({"keepdim"});
   const Value x = convert(op.raw("self"), DType::Bool);
-  return reduce(combiner, x, op.dims("dim", x));
+  const auto* listed = op.has("dim") ? op.attribute("dim").as_if<ir::List>() : nullptr;
+  return listed != nullptr && listed->empty() ? x : reduce(combiner, x, op.dims("dim", x));
 }
 
-/// The first place of the extreme, where NaN is more extreme than any number.
-Value place_of_extreme(Context& op, const std::string& combiner) {
+/// As `op.tensor("self")`, but a complex number stays one where the result is real.
+Value real_or_complex(Context& op) {
+  const Value x = op.raw("self");
+  if (!is_complex(x.dtype())) return op.tensor("self");
+  return real_type(op.result().dtype) == DType::F64 ? convert(x, DType::C128) : x;
+}
+
+Value squared_magnitude(Value x) {
+  return is_complex(x.dtype()) ? real(x) * real(x) + imag(x) * imag(x) : x * x;
+}
+
+/// The variance, or its root, and the mean.
+Results moments(Context& op, bool takes_root) {
   op.ignore({"keepdim"});
-  Value x = op.raw("self");
-  if (!op.has("dim") || x.rank() == 0) x = reshape(x, {x.elements()});
+  const Value x = real_or_complex(op);
   const Dims dims = op.dims("dim", x);
-  const Value hit = equal(x, reduce(combiner, x, dims, true)) | not_equal(x, x);
-  const Value places = iota(op.builder(), {DType::I64, x.shape()}, dims[0]);
-  return reduce("minimum", select(hit, places, scalar_like(places, x.size(dims[0]))), dims);
+  const Value centre = mean(x, dims, true);
+  // Centring twice removes the mean's rounding error, which can exceed the spread.
+  const Value nearly_centred = x - centre;
+  const Value centred = nearly_centred - mean(nearly_centred, dims, true);
+  const auto count = static_cast<double>(ir::element_count(ir::pick(x.shape(), dims)));
+  const double correction = op.has("correction") ? op.number("correction") : 1;
+  const Value variance = sum(squared_magnitude(centred), dims) / std::max(count - correction, 0.0);
+  return {takes_root ? sqrt(variance) : variance, centre};
 }
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(sum, .aten = {"sum.dim_IntList"}) { return reduced(op, "add"); }
+WHOLEOP_PRIMITIVE(sum, .aten = {"sum.dim_IntList"}, .complex = true) { return reduced(op, "add"); }
 
-WHOLEOP_PRIMITIVE(amax, .aten = {"amax", "max"}, .accepts = has_elements) {
+WHOLEOP_PRIMITIVE(prod, .aten = {"prod.dim_int", "prod"}, .complex = true) {
+  return reduced(op, "multiply");
+}
+
+WHOLEOP_PRIMITIVE(amax, .aten = {"amax", "max"}, .range = moved_range) {
   return reduced(op, "maximum");
 }
 
-WHOLEOP_PRIMITIVE(amin, .aten = {"amin", "min"}, .accepts = has_elements) {
+WHOLEOP_PRIMITIVE(amin, .aten = {"amin", "min"}, .range = moved_range) {
   return reduced(op, "minimum");
 }
 
-WHOLEOP_PRIMITIVE(any, .aten = {"any", "any.dim"}) { return reduced_truth(op, "or"); }
-WHOLEOP_PRIMITIVE(all, .aten = {"all", "all.dim"}) { return reduced_truth(op, "and"); }
-WHOLEOP_COMPOSITE(argmax, 1, .accepts = has_elements) { return place_of_extreme(op, "maximum"); }
-WHOLEOP_COMPOSITE(argmin, 1, .accepts = has_elements) { return place_of_extreme(op, "minimum"); }
+WHOLEOP_PRIMITIVE(any, .aten = {"any", "any.dim", "any.dims"}, .complex = true) {
+  return reduced_truth(op, "or");
+}
 
-WHOLEOP_COMPOSITE(mean, 1, .aten = {"mean.dim"}) {
+WHOLEOP_PRIMITIVE(all, .aten = {"all", "all.dim", "all.dims"}, .complex = true) {
+  return reduced_truth(op, "and");
+}
+
+WHOLEOP_COMPOSITE(aminmax, 1) { return {reduced(op, "minimum"), reduced(op, "maximum")}; }
+
+WHOLEOP_COMPOSITE(mean, 1, .aten = {"mean.dim"}, .complex = true) {
   op.ignore({"keepdim", "dtype"});
   const Value x = op.tensor("self");
   return mean(x, op.dims("dim", x));
 }
 
-WHOLEOP_COMPOSITE(cumsum, 1) {
-  op.ignore({"dtype"});
-  const Value x = op.tensor("self");
-  const Dims dims = op.dims("dim", x);
-  return dims.empty() || x.elements() == 0 ? x : cumulative("add", x, dims[0]);
+WHOLEOP_COMPOSITE(nansum, 1, .complex = true) {
+  op.ignore({"keepdim", "dtype"});
+  const Value x = op.raw("self");
+  return sum(convert(select(is_nan(x), 0, x), widened(op.result().dtype)), op.dims("dim", x));
 }
 
-WHOLEOP_COMPOSITE(vector_norm, 1, .aten = {"linalg_vector_norm"}, .accepts = has_elements) {
+WHOLEOP_COMPOSITE(count_nonzero, 1, .aten = {"count_nonzero.dim_IntList"}, .complex = true) {
+  const Value x = convert(op.raw("self"), DType::Bool);
+  return sum(convert(x, DType::I64), op.dims("dim", x));
+}
+
+WHOLEOP_COMPOSITE(logsumexp, 1, .complex = true) {
+  op.ignore({"keepdim"});
+  const Value x = op.tensor("self");
+  const Dims dims = op.dims("dim", x);
+  const Value largest = reduce("maximum", real(x), dims, true);
+  const Value is_infinite = equal(abs(largest), std::numeric_limits<double>::infinity());
+  const Value shift = convert(select(is_infinite, 0, largest), x.dtype());
+  return log(sum(exp(x - shift), dims, true)) + shift;
+}
+
+WHOLEOP_COMPOSITE(var, 1, .aten = {"var.correction"}, .complex = true) {
+  return moments(op, false);
+}
+
+WHOLEOP_COMPOSITE(std, 1, .aten = {"std.correction"}, .complex = true) { return moments(op, true); }
+
+WHOLEOP_COMPOSITE(var_mean, 1, .aten = {"var_mean.correction"}, .complex = true) {
+  return moments(op, false);
+}
+
+WHOLEOP_COMPOSITE(std_mean, 1, .aten = {"std_mean.correction"}, .complex = true) {
+  return moments(op, true);
+}
+
+WHOLEOP_COMPOSITE(vector_norm, 1, .aten = {"linalg_vector_norm"}, .complex = true) {
   op.ignore({"keepdim", "dtype"});
-  const Value x = abs(op.tensor("self"));
+  const Value x = abs(real_or_complex(op));
   const Dims dims = op.dims("dim", x);
   const double order = op.number("ord");
   if (order == 0) return sum(convert(not_equal(x, 0), x.dtype()), dims);
-  if (order == 1) return sum(x, dims);
+  // A lone element is its own norm, even where its power would overflow.
+  if (order == 1 || ir::element_count(ir::pick(x.shape(), dims)) == 1) return sum(x, dims);
   if (order == 2) return sqrt(sum(x * x, dims));
   if (std::isinf(order)) return reduce(order > 0 ? "maximum" : "minimum", x, dims);
   return power(sum(power(x, order), dims), 1 / order);
