@@ -8,9 +8,10 @@ from wholeop import _torch_check  # noqa: F401  (must run before the extension l
 # isort: split
 from wholeop import _backend
 from wholeop._metrics import Metrics, metrics, reset_metrics
+from wholeop._native import OutOfRangeError
 from wholeop._options import options
 from wholeop._program import stablehlo, sync
 
-__all__ = ["Metrics", "metrics", "options", "reset_metrics", "stablehlo", "sync"]
+__all__ = ["Metrics", "OutOfRangeError", "metrics", "options", "reset_metrics", "stablehlo", "sync"]
 
 _backend.register()

@@ -14,7 +14,15 @@ from torch.optim.optimizer import (
 )
 from torch.utils import backend_registration
 
-from wholeop import _device_module, _environment, _native, _options, engine, integrations
+from wholeop import (
+    _decompositions,
+    _device_module,
+    _environment,
+    _native,
+    _options,
+    engine,
+    integrations,
+)
 
 _NAME = "wholeop"
 _OURS = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
@@ -34,7 +42,7 @@ def register() -> None:
     backend_registration.rename_privateuse1_backend(_NAME)
     torch._register_device_module(_NAME, _device_module)
     backend_registration.generate_methods_for_privateuse1_backend()
-    _native.install(start_engine, _user_line)
+    _native.install(start_engine, _user_line, _decompositions.define_body)
     _device_module.manual_seed(torch.initial_seed())
     register_optimizer_step_pre_hook(lambda *_: _native.set_in_optimizer(True))
     register_optimizer_step_post_hook(_end_step)

@@ -1,7 +1,7 @@
 """Counts of what has been compiled and run."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from wholeop import _native
 
@@ -20,12 +20,14 @@ class Metrics:
     """Why a composite was last left to its decomposition."""
     fallbacks: Counter[str]
     """Times that an ATen op ran on the CPU."""
+    sync_points: Counter[str] = field(default_factory=Counter)
+    """Times that an op read the device because the shape of its result depends on the data."""
 
 
 def metrics() -> Metrics:
     """Returns the counts since the last ``reset_metrics()``. Pending work is not in them."""
     fields = _native.metrics()
-    for name in ("composites", "kernels", "fallbacks"):
+    for name in ("composites", "kernels", "fallbacks", "sync_points"):
         fields[name] = Counter(fields[name])
     return Metrics(**fields)
 

@@ -4,11 +4,11 @@ import difflib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from wholeop import _environment, _native
+from wholeop import _decompositions, _environment
 
 Selection = bool | int | str | Iterable[str]
 
-_CATALOGUE = _native.catalogue()
+_CATALOGUE = _decompositions.complete_catalogue()
 COMPOSITES = frozenset(name for name, entry in _CATALOGUE.items() if entry["version"] > 0)
 _LONGEST_TERM = 200
 

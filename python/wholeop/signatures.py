@@ -51,7 +51,7 @@ def signature(name: str) -> str:
         kind = _describe(argument.real_type)
         if kind.startswith("Tensor") or argument.name in entry["scalar_operands"]:
             operands.append(argument.name + kind.removeprefix("Tensor").removeprefix("scalar"))
-        elif not kind.startswith("Generator"):
+        elif argument.name not in ("generator", "layout", "device", "pin_memory"):
             attributes.append(f"{argument.name}: {kind}")
     if entry["random"]:
         operands += ["seed", "offset"]

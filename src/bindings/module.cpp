@@ -7,6 +7,7 @@
 #include "bindings/python_engine.h"
 #include "device/device.h"
 #include "kernels/registry.h"
+#include "ops/body.h"
 #include "ops/catalogue.h"
 #include "trace/execute.h"
 #include "trace/metrics.h"
@@ -20,8 +21,12 @@ using py::literals::operator""_a;
 using Locked = py::call_guard<trace::Lock>;
 using Selection = std::pair<std::vector<std::string>, std::uint64_t>;
 
-void install(py::object start, py::object user_line) {
+void install(py::object start, py::object user_line, py::object define_body) {
   trace::install_engine(make_python_engine(std::move(start), std::move(user_line)));
+  device::set_body_definer([define = define_body.release()](const std::string& aten) {
+    const py::gil_scoped_acquire gil;
+    return define(aten).cast<std::string>();
+  });
   device::install();
 }
 
@@ -44,17 +49,17 @@ py::dict metrics() {
   return py::dict("compiles"_a = counts.compiles, "executions"_a = counts.executions,
                   "composites"_a = counts.outcomes.composites,
                   "kernels"_a = counts.outcomes.kernels, "declined"_a = counts.outcomes.declined,
-                  "fallbacks"_a = counts.fallbacks);
+                  "fallbacks"_a = counts.fallbacks, "sync_points"_a = counts.sync_points);
 }
 
 py::dict catalogue() {
   py::dict entries;
   for (const auto& [name, entry] : ops::catalogue()) {
     const ops::Traits& traits = entry.traits;
-    entries[name.c_str()] =
-        py::dict("version"_a = entry.version, "aten"_a = traits.aten,
-                 "signature"_a = traits.signature, "scalar_operands"_a = traits.scalar_operands,
-                 "result_names"_a = traits.result_names, "random"_a = traits.random);
+    entries[name.c_str()] = py::dict(
+        "version"_a = entry.version, "aten"_a = traits.aten, "signature"_a = traits.signature,
+        "scalar_operands"_a = traits.scalar_operands, "result_names"_a = traits.result_names,
+        "random"_a = traits.random, "recorded"_a = is_recorded(entry));
   }
   return entries;
 }
@@ -71,8 +76,7 @@ void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const trace::Error& error) {
-    const bool is_index = error.kind() == trace::Error::Kind::Index;
-    py::set_error(is_index ? PyExc_IndexError : PyExc_RuntimeError, error.what());
+    set_python_error(error);
   }
 }
 
@@ -81,7 +85,12 @@ void translate(std::exception_ptr thrown) {
 PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(&translate);
   module.def("install", &install);
+  module.attr("OutOfRangeError") = out_of_range_error();
   module.def("catalogue", &catalogue);
+  module.def("add_recorded_entry", [](std::string name, std::vector<std::string> aten) {
+    ops::add_entry(ops::recorded_entry(std::move(name), std::move(aten)));
+  });
+  module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());
   module.def(

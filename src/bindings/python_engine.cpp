@@ -123,6 +123,12 @@ class PythonEngine final : public trace::Engine {
     return user_line_().cast<std::string>();
   }
 
+  std::exception_ptr exception_for(const trace::Error& error) override {
+    const py::gil_scoped_acquire gil;
+    set_python_error(error);
+    return std::make_exception_ptr(py::error_already_set());
+  }
+
   void yield_during(const std::function<void()>& block) override {
     std::optional<py::gil_scoped_release> released;
     if (PyGILState_Check() != 0) released.emplace();
@@ -143,6 +149,19 @@ class PythonEngine final : public trace::Engine {
 };
 
 }  // namespace
+
+py::handle out_of_range_error() {
+  static PyObject* const type = PyErr_NewExceptionWithDoc(
+      "wholeop.OutOfRangeError", "An index out of range, where eager PyTorch raises RuntimeError.",
+      py::make_tuple(py::handle(PyExc_IndexError), py::handle(PyExc_RuntimeError)).ptr(), nullptr);
+  return type;
+}
+
+void set_python_error(const trace::Error& error) {
+  using enum trace::Error::Kind;
+  const py::handle plain = error.kind() == Index ? PyExc_IndexError : PyExc_RuntimeError;
+  py::set_error(error.kind() == IndexAndRuntime ? out_of_range_error() : plain, error.what());
+}
 
 std::unique_ptr<trace::Engine> make_python_engine(py::object start, py::object user_line) {
   return std::make_unique<PythonEngine>(std::move(start), std::move(user_line));

@@ -13,4 +13,8 @@ namespace wholeop::bindings {
 std::unique_ptr<trace::Engine> make_python_engine(pybind11::object start,
                                                   pybind11::object user_line);
 
+/// The class that is both IndexError and RuntimeError.
+pybind11::handle out_of_range_error();
+void set_python_error(const trace::Error& error);
+
 }  // namespace wholeop::bindings

@@ -21,6 +21,21 @@ inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
+inline c10::TypePtr without_optional(const c10::TypePtr& type) {
+  const auto optional = type->cast<c10::OptionalType>();
+  return optional ? optional->getElementType() : type;
+}
+
+inline bool has_kind(const c10::Argument& argument, c10::TypeKind kind) {
+  return without_optional(argument.real_type())->kind() == kind;
+}
+
+/// Whether it is one of a factory's arguments that say where the result lies.
+inline bool is_placement(const c10::Argument& argument) {
+  const std::string& name = argument.name();
+  return name == "layout" || name == "device" || name == "pin_memory";
+}
+
 /// `value` with `change` applied to each tensor in it.
 template <typename Change>
 c10::IValue map_tensors(const c10::IValue& value, const Change& change) {

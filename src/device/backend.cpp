@@ -4,8 +4,9 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "device/device.h"
+#include "device/generator.h"
 #include "device/memory.h"
-#include "device/recorder.h"
+#include "device/registrar.h"
 #include "device/tensor.h"
 #include "trace/execute.h"
 #include "trace/record.h"
@@ -67,8 +68,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   [[nodiscard]] bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
 
   [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override {
-    C10_THROW_ERROR(NotImplementedError,
-                    "wholeop has one generator; seed it with torch.manual_seed");
+    return make_generator();
   }
 
   // Uploads copy, so ordinary memory serves. Without this, even CPU data loaders that pin fail.

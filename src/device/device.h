@@ -2,11 +2,21 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <string>
 
 namespace wholeop::device {
 
 /// Registers the device with PyTorch, and each catalogue entry with its dispatcher.
 void install();
+
+/// `define` takes an ATen overload and gives the name of an op with the same schema that computes
+/// it from smaller ops, or an empty name if PyTorch's own generic kernel does.
+void set_body_definer(std::function<std::string(const std::string& aten)> define);
+
+/// Calls on up to this many elements are planned by running eager's kernel; see eager_metadata.h.
+/// Tests lower it to reach the other path with small tensors. Gives the old limit.
+std::int64_t set_trial_limit(std::int64_t elements);
 
 /// The state of the counter-based generator. Each random op takes the next offset. The caller
 /// holds the trace Lock.

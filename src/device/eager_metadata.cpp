@@ -6,15 +6,36 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "device/arguments.h"
+#include "device/device.h"
 
 namespace wholeop::device {
 namespace {
 
-at::Tensor meta_twin(const at::Tensor& tensor) {
-  if (is_host_scalar(tensor)) return tensor;
-  return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+using Results = std::vector<std::optional<Plan::Result>>;
+using torch::jit::Stack;
+
+std::atomic<std::int64_t> limit{1 << 16};
+
+std::int64_t span_of(const at::Tensor& tensor) {
+  return static_cast<std::int64_t>(
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1));
+}
+
+/// A factory's size cannot be told from its arguments.
+bool is_small(Arguments arguments) {
+  std::int64_t total = 0;
+  bool has_tensors = false;
+  for (const c10::IValue& argument : arguments) {
+    map_tensors(argument, [&](const at::Tensor& tensor) {
+      has_tensors = true;
+      total += std::max(tensor.numel(), span_of(tensor));
+      return tensor;
+    });
+  }
+  return has_tensors && total <= limit;
 }
 
 std::vector<std::int64_t> at_most_one(std::vector<std::int64_t> sizes) {
@@ -22,58 +43,132 @@ std::vector<std::int64_t> at_most_one(std::vector<std::int64_t> sizes) {
   return sizes;
 }
 
-/// Floats hold 1, which any op takes, and integers 0, which is a valid index.
-at::Tensor unit_twin(const at::Tensor& tensor) {
-  if (is_host_scalar(tensor) && tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
-  return at::full(at_most_one(tensor.sizes().vec()), tensor.is_floating_point() ? 1 : 0,
-                  at::dtype(tensor.scalar_type()));
-}
-
 bool holds_sizes(const c10::Argument& argument) {
   const auto list = argument.real_type()->cast<c10::ListType>();
   return list && list->getElementType()->kind() == c10::TypeKind::SymIntType;
 }
 
-torch::jit::Stack run_on_units(const Binding& binding, Arguments arguments) {
-  torch::jit::Stack stack;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    stack.push_back(holds_sizes(binding.op.schema().arguments()[i])
-                        ? at_most_one(arguments[i].toIntVector())
-                        : map_tensors(arguments[i], unit_twin));
+class Silence final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+class Trial {
+ public:
+  Trial(const Binding& binding, Arguments arguments) : binding_(binding), arguments_(arguments) {}
+
+  [[nodiscard]] Stack on_meta() const {
+    return run(twins(c10::kMeta, [](const at::Tensor& tensor) -> at::Tensor {
+      return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+    }));
   }
-  // The user's CPU random numbers must not depend on what has been planned before.
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const at::Tensor state = binding.entry.traits.random ? generator.get_state() : at::Tensor();
-  const auto restore = c10::make_scope_exit([&] {
-    if (state.defined()) generator.set_state(state);
-  });
-  binding.op.callBoxed(&stack);
-  return stack;
+
+  /// Floats hold 1, which any op takes.
+  [[nodiscard]] Stack on_cpu(bool on_units) const {
+    // The user's CPU random numbers must not depend on what has been planned before.
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const at::Tensor state = binding_.entry.traits.random ? generator.get_state() : at::Tensor();
+    const auto restore = c10::make_scope_exit([&] {
+      if (state.defined()) generator.set_state(state);
+    });
+    try {
+      return run(filled(0, on_units));  // An index.
+    } catch (const c10::Error&) {
+      return run(filled(1, on_units));  // A divisor, a length or a pivot.
+    }
+  }
+
+ private:
+  [[nodiscard]] Stack filled(int integer, bool on_units) const {
+    Stack stack = twins(c10::kCPU, [&](const at::Tensor& tensor) {
+      const int value = isIntegralType(tensor.scalar_type(), /*includeBool=*/true) ? integer : 1;
+      const at::TensorOptions dtype = at::dtype(tensor.scalar_type());
+      if (on_units) return at::full(at_most_one(tensor.sizes().vec()), value, dtype);
+      return at::full({span_of(tensor)}, value, dtype).as_strided(tensor.sizes(), tensor.strides());
+    });
+    for (size_t i = 0; on_units && i < stack.size(); ++i) {
+      if (holds_sizes(binding_.op.schema().arguments()[i])) {
+        stack[i] = at_most_one(stack[i].toIntVector());
+      }
+    }
+    return stack;
+  }
+
+  [[nodiscard]] Stack twins(c10::Device device,
+                            const std::function<at::Tensor(const at::Tensor&)>& twin) const {
+    Stack stack;
+    for (const c10::IValue& argument : arguments_) {
+      if (argument.isDevice()) {
+        stack.emplace_back(device);
+      } else if (argument.isGenerator()) {
+        stack.emplace_back();
+      } else {
+        stack.push_back(map_tensors(argument, [&](const at::Tensor& tensor) {
+          if (!is_host_scalar(tensor)) return twin(tensor);
+          // The op may write to it.
+          return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+        }));
+      }
+    }
+    return stack;
+  }
+
+  [[nodiscard]] Stack run(Stack stack) const {
+    binding_.op.callBoxed(&stack);
+    return stack;
+  }
+
+  const Binding& binding_;
+  Arguments arguments_;
+};
+
+Results combined(const Stack& shapes, const Stack& dtypes) {
+  Results results(shapes.size());
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    if (!holds_tensor(shapes[i]) || !holds_tensor(dtypes[i])) continue;
+    // Some results, such as batch norm's statistics in evaluation, are empty on the CPU alone.
+    const at::Tensor& typed = dtypes[i].toTensor();
+    at::Tensor shaped =
+        typed.numel() == 0 && shapes[i].toTensor().numel() > 0 ? typed : shapes[i].toTensor();
+    if (!shaped.is_non_overlapping_and_dense())
+      shaped = at::detail::empty_meta(shaped.sizes(), at::kFloat);
+    results[i] = {shaped.sizes().vec(), shaped.strides().vec(), typed.scalar_type()};
+  }
+  return results;
+}
+
+std::optional<Results> from_meta(const Trial& trial, const ops::Traits& traits) {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  try {
+    const Stack meta = trial.on_meta();
+    return combined(meta, traits.any_dtype ? meta : trial.on_cpu(/*on_units=*/true));
+  } catch (const std::exception& error) {
+    if (is_interruption(error)) throw;
+    return std::nullopt;
+  }
 }
 
 }  // namespace
 
-std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding,
-                                                       Arguments arguments) {
+std::int64_t trial_limit() { return limit; }
+std::int64_t set_trial_limit(std::int64_t elements) { return limit.exchange(elements); }
+
+Results eager_results(const Binding& binding, Arguments arguments) {
   const c10::impl::ExcludeDispatchKeyGuard below(
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  torch::jit::Stack meta;
-  for (const c10::IValue& argument : arguments) meta.push_back(map_tensors(argument, meta_twin));
-  binding.op.callBoxed(&meta);
-  const torch::jit::Stack cpu =
-      binding.entry.traits.any_dtype ? meta : run_on_units(binding, arguments);
-
-  std::vector<std::optional<Plan::Result>> results(meta.size());
-  for (size_t i = 0; i < meta.size(); ++i) {
-    if (!holds_tensor(meta[i]) || !holds_tensor(cpu[i])) continue;
-    // Some results, such as batch norm's statistics in evaluation, are empty on the CPU alone.
-    const bool is_left_empty = cpu[i].toTensor().numel() == 0 && meta[i].toTensor().numel() > 0;
-    at::Tensor shaped = (is_left_empty ? cpu[i] : meta[i]).toTensor();
-    if (!shaped.is_non_overlapping_and_dense())
-      shaped = at::detail::empty_meta(shaped.sizes(), at::kFloat);
-    results[i] = {shaped.sizes().vec(), shaped.strides().vec(), cpu[i].toTensor().scalar_type()};
+  const Trial trial(binding, arguments);
+  const ops::Traits& traits = binding.entry.traits;
+  const bool cpu_has_it = binding.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+  if (!cpu_has_it) {
+    const Stack meta = trial.on_meta();
+    return combined(meta, meta);
   }
-  return results;
+  if (!traits.unfit_meta && !is_small(arguments)) {
+    if (std::optional<Results> results = from_meta(trial, traits)) return *results;
+  }
+  const Stack cpu = trial.on_cpu(/*on_units=*/false);
+  return combined(cpu, cpu);
 }
 
 }  // namespace wholeop::device

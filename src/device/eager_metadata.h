@@ -1,6 +1,10 @@
-// Asks PyTorch what an op would give, without computing it.
+// Asks eager PyTorch whether it takes a call, and for the types and strides of the results.
+//
+// A small call runs on the CPU with made-up values. A large one takes its shapes from the meta
+// kernel and its dtypes from a run on one element, unless either fails or the entry distrusts them.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -8,9 +12,10 @@
 
 namespace wholeop::device {
 
-/// Shapes and strides come from the meta kernel. Meta kernels accept dtypes that the CPU rejects,
-/// and differ from it in some result dtypes, so the CPU kernel also runs, on one element of each
-/// tensor. Throws whatever either throws.
+/// The most elements that the arguments of a small call span.
+std::int64_t trial_limit();
+
+/// One for each of the schema's returns; masked ones are absent. Throws what eager throws.
 std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding, Arguments arguments);
 
 }  // namespace wholeop::device

@@ -7,18 +7,15 @@
 #include <vector>
 
 #include "device/arguments.h"
+#include "device/generator.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
+#include "trace/capture.h"
 #include "trace/metrics.h"
 #include "trace/record.h"
 
 namespace wholeop::device {
 namespace {
-
-std::string bare_name(const c10::OperatorHandle& op) {
-  const std::string& name = op.schema().name();
-  return name.starts_with("aten::") ? name.substr(name.find("::") + 2) : name;
-}
 
 /// The batch norms update running statistics though their schemas declare no mutation.
 bool may_change(const c10::Argument& argument) {
@@ -50,7 +47,19 @@ void fall_back_unlowered(const c10::OperatorHandle& op, torch::jit::Stack* stack
 
 }  // namespace
 
+std::string bare_name(const c10::OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  return name.starts_with("aten::") ? name.substr(name.find("::") + 2) : name;
+}
+
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::string_view reason) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!locked([] { return trace::Capture::current() != nullptr; }),
+                              bare_name(op), " would fall back, since ", reason);
+  run_on_host(op, stack, [&] { report_fallback(bare_name(op), reason); });
+}
+
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                 const std::function<void()>& report) {
   const c10::FunctionSchema& schema = op.schema();
   const std::vector<c10::IValue> given = torch::jit::pop(*stack, schema.arguments().size());
   std::vector<std::pair<at::Tensor, at::Tensor>> changed;
@@ -59,6 +68,10 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::str
     const c10::Argument& argument = schema.arguments()[i];
     if (given[i].isDevice()) {
       host.emplace_back(c10::Device(c10::kCPU));
+      continue;
+    }
+    if (has_kind(argument, c10::TypeKind::GeneratorType)) {
+      host.emplace_back(host_generator(given[i].toOptional<at::Generator>()));
       continue;
     }
     const bool holds_indices = given[i].isOptionalTensorList();
@@ -77,7 +90,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::str
     const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset);
     op.callBoxed(&host);
   }
-  report_fallback(bare_name(op), reason);
+  report();
 
   for (const auto& [tensor, twin] : changed) {
     if (tensor.sizes() != twin.sizes()) tensor.resize_(twin.sizes());

@@ -14,4 +14,12 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::str
 /// Counts a fallback, and warns the first time for each op. In strict mode it throws instead.
 void report_fallback(const std::string& name, std::string_view reason);
 
+/// Runs the op on CPU copies of its arguments. `report` is called once eager has taken the call,
+/// and before any tensor is changed.
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                 const std::function<void()>& report);
+
+/// "gelu", for aten::gelu and its overloads.
+std::string bare_name(const c10::OperatorHandle& op);
+
 }  // namespace wholeop::device

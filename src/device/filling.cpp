@@ -5,9 +5,9 @@
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/rsub_native.h>
 #include <torch/library.h>
 
-#include "device/fallback.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
 #include "ops/catalogue.h"
@@ -27,12 +27,7 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking
   at::assert_no_partial_overlap(self, source);
   TORCH_CHECK(at::is_expandable_to(source.sizes(), self.sizes()), "copy_: a tensor of shape ",
               source.sizes(), " cannot be broadcast to the shape ", self.sizes());
-  const bool changes_complex =
-      self.dtype() != source.dtype() && (self.is_complex() || source.is_complex());
-  if (changes_complex || self.is_conj() != source.is_conj() || self.is_neg() != source.is_neg()) {
-    report_fallback("copy_", "complex numbers are not lowered");
-    copy_from_host(self, to_host(source));
-  } else if (self.numel() > 0) {
+  if (self.numel() > 0) {
     locked([&] {
       trace::sync_if_large();
       write(self, read(source));
@@ -49,7 +44,7 @@ at::Tensor& fill_with_scalar(at::Tensor& self, const at::Scalar& value) {
     const ir::DType dtype = dtype_of(self.scalar_type());
     write(self, self.is_complex() || self.scalar_type() == at::kUInt64
                     ? trace::upload(type_of(element), element.const_data_ptr())
-                    : trace::scalar(number_of(element.item()), scalar_dtype(dtype, dtype)));
+                    : scalar_value(element.item(), scalar_dtype(dtype, dtype)));
   });
   return self;
 }
@@ -99,6 +94,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("zero_", &zero);
   library.impl("arange.start_out", &arange);
   library.impl("_local_scalar_dense", &item);
+  library.impl("rsub.Tensor",
+               static_cast<at::Tensor (*)(const at::Tensor&, const at::Tensor&, const at::Scalar&)>(
+                   &at::native::rsub));
 }
 
 }  // namespace wholeop::device

@@ -3,86 +3,27 @@
 #include <ATen/native/TypeProperties.h>
 
 #include <algorithm>
-#include <array>
-#include <cmath>
-#include <limits>
 #include <utility>
 
 #include "device/arguments.h"
+#include "device/bodies.h"
 #include "device/eager_metadata.h"
 #include "device/tensor.h"
-#include "ir/byte_key.h"
+#include "ops/body.h"
+#include "ops/checks.h"
 #include "ops/emit.h"
 
 namespace wholeop::device {
 namespace {
 
-/// Why a call is left to the CPU.
-struct Unlowerable : std::runtime_error {
-  using runtime_error::runtime_error;
-};
-
-/// Eager rejects a scalar that overflows a dtype, so a plan holds between two of these limits.
-std::int64_t magnitude_class(double value) {
-  constexpr double kFloat = std::numeric_limits<float>::max();
-  constexpr double kLargest = std::numeric_limits<double>::max();
-  constexpr std::array kPositive{127.0,  255.0,      32767.0, 65504.0, 0x1p31 - 1,
-                                 0x1p63, 0x1.fep127, kFloat,  kLargest};
-  constexpr std::array kNegative{128.0,  255.0,      32768.0, 65504.0, 0x1p31,
-                                 0x1p63, 0x1.fep127, kFloat,  kLargest};
-  if (std::isnan(value)) return std::numeric_limits<std::int64_t>::max();
-  return value >= 0 ? std::ranges::lower_bound(kPositive, value) - kPositive.begin()
-                    : kNegative.begin() - std::ranges::lower_bound(kNegative, -value) - 1;
-}
-
-void add_scalar_operand(ir::ByteKey& key, const at::Scalar& scalar) {
-  key.add('s', scalar.type(), scalar.isComplex() ? 0 : magnitude_class(scalar.toDouble()));
-}
-
-void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host) {
-  if (holds_tensor(value)) {
-    const at::Tensor& tensor = value.toTensor();
-    key.add('t', tensor.scalar_type(), tensor.is_cpu());
-    if (is_host_scalar(tensor)) {
-      key.add(tensor.unsafeGetTensorImpl()->is_wrapped_number());
-      add_scalar_operand(key, tensor.item());
-      return;
-    }
-    if (!may_be_on_host || !tensor.is_cpu()) require_ours(tensor);
-    key.add_range(tensor.sizes());
-    key.add_range(tensor.strides());
-  } else if (value.isList()) {
-    key.add('l', value.toListRef().size());
-    const bool holds_indices = value.isOptionalTensorList();
-    for (const c10::IValue& element : value.toListRef()) add_value(key, element, holds_indices);
-  } else if (value.isInt()) {
-    key.add('i', value.toInt());
-  } else if (value.isDouble()) {
-    key.add('d', value.toDouble());
-  } else if (value.isBool()) {
-    key.add('b', value.toBool());
-  } else if (value.isString()) {
-    key.add('x');
-    key.add_range(value.toStringRef());
-  } else {
-    // Anything else that is present is refused whatever its value.
-    key.add(value.isNone() || value.isTensor() ? 'n' : '?');
-  }
-}
-
-c10::TypePtr without_optional(const c10::TypePtr& type) {
-  const auto optional = type->cast<c10::OptionalType>();
-  return optional ? optional->getElementType() : type;
-}
-
 ir::DType lowerable(at::ScalarType type) {
   const std::optional<ir::DType> dtype = supported_dtype(type);
-  if (!dtype || is_complex(*dtype)) throw Unlowerable(c10::str("dtype ", type, " is not lowered"));
+  if (!dtype) throw Unlowerable(c10::str("dtype ", type, " is not lowered"));
   return *dtype;
 }
 
 ir::Attribute attribute_of(const c10::Argument& argument, const c10::IValue& value) {
-  if (without_optional(argument.real_type())->kind() == c10::TypeKind::ScalarTypeType) {
+  if (has_kind(argument, c10::TypeKind::ScalarTypeType)) {
     return lowerable(value.toScalarType());
   }
   if (value.isBool()) return value.toBool();
@@ -96,6 +37,11 @@ ir::Attribute attribute_of(const c10::Argument& argument, const c10::IValue& val
   return list;
 }
 
+bool holds_complex(const ops::Call& call) {
+  const auto test = [](const auto& typed) { return is_complex(typed.type.dtype); };
+  return std::ranges::any_of(call.operands, test) || std::ranges::any_of(call.results, test);
+}
+
 class Planner {
  public:
   Planner(const Binding& binding, Arguments arguments)
@@ -107,6 +53,9 @@ class Planner {
     plan_.results = eager_results(binding_, arguments_);
     add_results();
     type_scalars();
+    if (!traits_.complex && holds_complex(call_)) {
+      throw Unlowerable("it is not lowered for complex numbers");
+    }
     if (traits_.random) {
       for (const char* name : {"seed", "offset"})
         call_.operands.push_back({name, {ir::DType::I64, {}}});
@@ -116,8 +65,12 @@ class Planner {
     }
     plan_.is_empty = std::ranges::all_of(
         call_.results, [](const ops::Result& result) { return result.type.elements() == 0; });
-    // Finds now what meta kernels let through, so that no pending program is beyond compiling.
-    ops::emit_alone(call_);
+    if (!plan_.is_empty) {
+      if (is_recorded(binding_.entry)) call_.body = record_body(binding_, arguments_, plan_, call_);
+      // Finds now what meta kernels let through, so that no pending program is beyond compiling.
+      ops::emit_alone(call_);
+      call_.has_value_checks = has_value_checks(call_);
+    }
     plan_.call = intern(std::move(call_));
     return std::move(plan_);
   }
@@ -125,6 +78,11 @@ class Planner {
  private:
   void add_argument(const c10::Argument& argument, size_t index) {
     const c10::IValue& value = arguments_[index];
+    if (is_placement(argument)) return;
+    if (index == binding_.generator) {
+      if (value.isNone() || value.toGenerator().device().type() == kDeviceType) return;
+      throw Unlowerable("its generator is not on the device");
+    }
     const bool is_tensor = without_optional(argument.type())->kind() == c10::TypeKind::TensorType;
     const bool is_operand = is_tensor || binding_.takes_scalar_operand[index];
     if ((is_operand && argument.type()->kind() == c10::TypeKind::OptionalType) ||
@@ -166,8 +124,8 @@ class Planner {
       ++index;
     }
     if (call_.results.empty()) throw Unlowerable("it has no results");
-    if (traits_.updates.empty() || !ir::get(call_.attributes, traits_.updates_if).as<bool>())
-      return;
+    const std::string& condition = traits_.updates_if;
+    if (!condition.empty() && !ir::get(call_.attributes, condition).as<bool>()) return;
     for (const std::string& name : traits_.updates) {
       if (const auto operand = call_.find(name)) {
         call_.results.push_back({index, call_.operands[*operand].type});
@@ -178,6 +136,7 @@ class Planner {
   }
 
   void type_scalars() {
+    if (call_.operands.empty()) return;
     const auto promoted = supported_dtype(at::native::result_type(promotion_));
     call_.promoted = promoted.value_or(call_.result().dtype);
     const ir::DType result = call_.result().dtype;
@@ -199,6 +158,7 @@ class Planner {
 
 Binding::Binding(const ops::Entry& entry, const c10::OperatorHandle& op) : entry(entry), op(op) {
   for (const c10::Argument& argument : op.schema().arguments()) {
+    if (has_kind(argument, c10::TypeKind::GeneratorType)) generator = takes_scalar_operand.size();
     const auto& named = entry.traits.scalar_operands;
     takes_scalar_operand.push_back(
         without_optional(argument.type())->kind() == c10::TypeKind::NumberType &&
@@ -206,18 +166,9 @@ Binding::Binding(const ops::Entry& entry, const c10::OperatorHandle& op) : entry
   }
 }
 
-std::string signature_of(const Binding& binding, Arguments arguments) {
-  ir::ByteKey key;
-  key.bytes.reserve(256);
-  key.add(c10::get_default_dtype_as_scalartype());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (binding.takes_scalar_operand[i] && !arguments[i].isNone()) {
-      add_scalar_operand(key, arguments[i].toScalar());
-    } else {
-      add_value(key, arguments[i], false);
-    }
-  }
-  return std::move(key.bytes);
+bool is_interruption(const std::exception& error) {
+  const std::string_view what = error.what();
+  return what.starts_with("KeyboardInterrupt") || what.starts_with("SystemExit");
 }
 
 Plan make_plan(const Binding& binding, Arguments arguments) {
@@ -226,9 +177,8 @@ Plan make_plan(const Binding& binding, Arguments arguments) {
   } catch (const Unlowerable& refusal) {
     return {.fallback_reason = refusal.what()};
   } catch (const std::exception& error) {
-    // Meta kernels written in Python can be interrupted.
+    if (is_interruption(error)) throw;
     const std::string_view what = error.what();
-    if (what.starts_with("KeyboardInterrupt") || what.starts_with("SystemExit")) throw;
     return {.fallback_reason =
                 c10::str("it could not be planned (", what.substr(0, what.find('\n')), ')'),
             .is_cacheable = false};

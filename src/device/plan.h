@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,13 @@ struct Binding {
   c10::OperatorHandle op;
   /// For each argument, whether a number there is an operand rather than an attribute.
   std::vector<bool> takes_scalar_operand;
+  /// The index of its Generator argument.
+  std::optional<std::size_t> generator;
+};
+
+/// Why a call is left to the CPU.
+struct Unlowerable : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 struct Plan {
@@ -51,8 +59,8 @@ struct Plan {
   std::vector<std::size_t> updated;
 };
 
-/// Everything that a plan depends on. Throws if the tensors are on different devices.
-std::string signature_of(const Binding& binding, Arguments arguments);
+/// Whether it is Ctrl-C or the like, from a kernel that is written in Python.
+bool is_interruption(const std::exception& error);
 
 Plan make_plan(const Binding& binding, Arguments arguments);
 

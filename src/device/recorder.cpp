@@ -2,60 +2,30 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
-#include <torch/library.h>
 
-#include <map>
-#include <memory>
-#include <mutex>
-#include <ranges>
-#include <unordered_map>
+#include <algorithm>
 #include <utility>
 
 #include "device/arguments.h"
 #include "device/fallback.h"
-#include "device/plan.h"
+#include "device/signature.h"
+#include "device/sync_points.h"
 #include "device/tensor.h"
-#include "trace/bounds.h"
+#include "trace/checks.h"
 #include "trace/execute.h"
 #include "trace/record.h"
 
 namespace wholeop::device {
 namespace {
 
-enum class Variant : std::uint8_t { Functional, InPlace, Out };
+using Tensors = c10::SmallVector<at::Tensor, 3>;
 
-class PlanCache {
- public:
-  PlanCache(const ops::Entry& entry, const c10::OperatorHandle& op) : binding_(entry, op) {}
-
-  std::shared_ptr<const Plan> plan_for(Arguments arguments) {
-    std::string signature = signature_of(binding_, arguments);
-    {
-      const std::scoped_lock lock(mutex_);
-      if (const auto found = plans_.find(signature); found != plans_.end()) return found->second;
-    }
-    // Planning may call Python, so no lock is held.
-    auto plan = std::make_shared<const Plan>(make_plan(binding_, arguments));
-    const std::scoped_lock lock(mutex_);
-    if (plans_.size() >= kCapacity) plans_.clear();
-    if (plan->is_cacheable) plans_.emplace(std::move(signature), plan);
-    return plan;
-  }
-
-  [[nodiscard]] size_t argument_count() const { return binding_.takes_scalar_operand.size(); }
-
- private:
-  static constexpr size_t kCapacity = 4096;
-
-  Binding binding_;
-  std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans_;
-};
+constexpr size_t kMostPlans = 4096;
 
 trace::ValueRef operand_value(const ops::Operand& operand, const c10::IValue& value) {
   if (operand.is_scalar) {
-    const at::Scalar scalar = value.isTensor() ? value.toTensor().item() : value.toScalar();
-    return trace::scalar(number_of(scalar), operand.type.dtype);
+    return scalar_value(value.isTensor() ? value.toTensor().item() : value.toScalar(),
+                        operand.type.dtype);
   }
   const at::Tensor& tensor = value.toTensor();
   if (is_ours(tensor)) return read(tensor);
@@ -64,7 +34,8 @@ trace::ValueRef operand_value(const ops::Operand& operand, const c10::IValue& va
 }
 
 /// `targets` has a tensor for each result of the call that is returned.
-void record_into(const Plan& plan, Arguments arguments, c10::ArrayRef<at::Tensor> targets) {
+void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
+                 const Tensors& targets) {
   if (plan.is_empty) return;
   const ops::Call& call = *plan.call;
   locked([&] {
@@ -76,8 +47,11 @@ void record_into(const Plan& plan, Arguments arguments, c10::ArrayRef<at::Tensor
           element ? arguments[argument].toListRef()[*element] : arguments[argument];
       operands.push_back(operand_value(call.operands[operands.size()], value));
     }
-    if (call.entry->traits.random)
-      std::ranges::move(next_random_operands(), std::back_inserter(operands));
+    if (call.entry->traits.random) {
+      const std::optional<size_t> place = binding.generator;
+      const auto generator = place ? arguments[*place].toOptional<at::Generator>() : std::nullopt;
+      std::ranges::move(next_random_operands(generator), std::back_inserter(operands));
+    }
 
     std::vector<trace::ValueRef> results = trace::record_checked(plan.call, std::move(operands));
     auto result = results.begin();
@@ -87,134 +61,111 @@ void record_into(const Plan& plan, Arguments arguments, c10::ArrayRef<at::Tensor
   });
 }
 
-class Recorder final : public c10::OperatorKernel {
- public:
-  Recorder(std::shared_ptr<PlanCache> plans, Variant variant)
-      : plans_(std::move(plans)), variant_(variant) {}
-
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
-                  torch::jit::Stack* stack) {
-    const size_t count = plans_->argument_count();
-    const Arguments all = torch::jit::last(*stack, count + (variant_ == Variant::Out ? 1 : 0));
-    const Arguments arguments = all.slice(0, count);
-    const std::shared_ptr<const Plan> plan = plans_->plan_for(arguments);
-    if (!plan->call) {
-      fall_back(op, stack, plan->fallback_reason);
-      return;
-    }
-
-    c10::SmallVector<at::Tensor, 3> targets;
-    if (variant_ == Variant::Functional) {
-      for (const auto& result : plan->results) {
-        if (result) targets.push_back(empty_strided(result->sizes, result->strides, result->dtype));
-      }
-    } else {
-      targets.push_back((variant_ == Variant::Out ? all.back() : all.front()).toTensor());
-      if (!prepare_target(targets[0], plan->call->result(), arguments)) {
-        fall_back(op, stack, "its result differs in type from the tensor that takes it");
-        return;
-      }
-    }
-    record_into(*plan, arguments, targets);
-
-    torch::jit::drop(*stack, all.size());
-    auto* target = targets.begin();
-    for (const auto& result : plan->results)
-      stack->emplace_back(result ? std::move(*target++) : at::Tensor());
+void require_no_overlap(const at::Tensor& target, Arguments arguments) {
+  at::assert_no_internal_overlap(target);
+  for (const c10::IValue& argument : arguments) {
+    if (holds_tensor(argument)) at::assert_no_partial_overlap(target, argument.toTensor());
   }
-
- private:
-  /// False where eager either refuses the target or lets its dtype change the computation.
-  [[nodiscard]] bool prepare_target(const at::Tensor& target, const ir::Type& result,
-                                    Arguments arguments) const {
-    require_ours(target);
-    const at::ScalarType dtype = scalar_type_of(result.dtype);
-    if (variant_ == Variant::Out) {
-      if (target.scalar_type() != dtype) return false;
-      at::native::resize_output(target, result.shape);
-    } else if (!c10::canCast(dtype, target.scalar_type()) ||
-               target.sizes() != at::IntArrayRef(result.shape)) {
-      return false;
-    }
-    at::assert_no_internal_overlap(target);
-    for (const c10::IValue& argument : arguments) {
-      if (holds_tensor(argument)) {
-        at::assert_no_partial_overlap(target, argument.toTensor());
-      }
-    }
-    return true;
-  }
-
-  std::shared_ptr<PlanCache> plans_;
-  Variant variant_;
-};
-
-/// Whether `other` takes the arguments of `functional`, and then `extra` more that it writes to.
-bool has_same_arguments(const c10::FunctionSchema& functional, const c10::FunctionSchema& other,
-                        size_t extra) {
-  const auto& expected = functional.arguments();
-  const auto& found = other.arguments();
-  if (found.size() != expected.size() + extra || (extra > 0 && !found.back().is_out()))
-    return false;
-  return std::equal(expected.begin(), expected.end(), found.begin(),
-                    [](const c10::Argument& a, const c10::Argument& b) {
-                      return a.name() == b.name() && *a.type() == *b.type();
-                    });
 }
 
-class Registrar {
- public:
-  Registrar() {
-    for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
-      if (const auto op = c10::Dispatcher::singleton().findSchema(name))
-        overloads_.emplace(name.name, *op);
+// These two give false where eager either refuses a target or lets its dtype change the
+// computation.
+bool takes_in_place(const Plan& plan, Arguments arguments, Tensors& targets) {
+  const at::Tensor& self = arguments.front().toTensor();
+  require_ours(self);
+  const ir::Type& result = plan.call->result();
+  if (!c10::canCast(scalar_type_of(result.dtype), self.scalar_type()) ||
+      self.sizes() != at::IntArrayRef(result.shape)) {
+    return false;
+  }
+  require_no_overlap(self, arguments);
+  targets.push_back(self);
+  return true;
+}
+
+bool takes_outs(const Plan& plan, Arguments arguments, Arguments outs, Tensors& targets) {
+  for (size_t i = 0; i < outs.size(); ++i) {
+    const std::optional<Plan::Result>& result = plan.results[i];
+    require_ours(outs[i].toTensor());
+    if (!result || result->dtype != outs[i].toTensor().scalar_type()) return false;
+  }
+  for (size_t i = 0; i < outs.size(); ++i) {
+    const at::Tensor& out = outs[i].toTensor();
+    const std::optional<Plan::Result>& result = plan.results[i];
+    if (result && at::native::resize_output(out, result->sizes)) {
+      out.unsafeGetTensorImpl()->set_sizes_and_strides(result->sizes, result->strides);
+    }
+    require_no_overlap(out, arguments);
+    targets.push_back(out);
+  }
+  return true;
+}
+
+/// The arguments of a factory, from those of its `out=` variant.
+torch::jit::Stack with_options(const c10::FunctionSchema& factory, Arguments given) {
+  torch::jit::Stack stack;
+  const auto* next = given.begin();
+  for (const c10::Argument& argument : factory.arguments()) {
+    if (argument.name() == "dtype") {
+      stack.emplace_back(given.back().toTensor().scalar_type());
+    } else if (is_placement(argument)) {
+      stack.push_back(argument.name() == "device" ? c10::IValue(kDevice) : c10::IValue());
+    } else {
+      stack.push_back(*next++);
     }
   }
-
-  void add(const ops::Entry& entry, const std::string& aten) {
-    const size_t dot = aten.find('.');
-    std::string name = "aten::" + aten.substr(0, dot);
-    const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
-        name.c_str(), dot == std::string::npos ? "" : &aten[dot + 1]);
-    const auto plans = std::make_shared<PlanCache>(entry, op);
-    add(op, plans, Variant::Functional);
-    if (op.schema().returns().size() != 1) return;
-
-    const auto derive = [&](const std::string& family, Variant variant) {
-      const auto [first, end] = overloads_.equal_range(family);
-      for (const auto& [key, other] : std::ranges::subrange(first, end)) {
-        if (has_same_arguments(op.schema(), other.schema(), variant == Variant::Out ? 1 : 0) &&
-            !other.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
-          add(other, plans, variant);
-        }
-      }
-    };
-    derive(name, Variant::Out);
-    if (name.ends_with("_functional")) name.resize(name.rfind('_'));
-    derive(name + '_', Variant::InPlace);
-  }
-
- private:
-  void add(const c10::OperatorHandle& op, const std::shared_ptr<PlanCache>& plans,
-           Variant variant) {
-    library_.impl(
-        c10::toString(op.operator_name()).c_str(),
-        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Recorder>(plans, variant)));
-  }
-
-  std::multimap<std::string, c10::OperatorHandle> overloads_;
-  // Never destroyed, since that would take the registrations back.
-  torch::Library& library_ = *new torch::Library(torch::Library::IMPL, "aten",
-                                                 c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
-};
+  return stack;
+}
 
 }  // namespace
 
-void register_catalogue() {
-  Registrar registrar;
-  for (const auto& [name, entry] : ops::catalogue()) {
-    for (const std::string& aten : entry.traits.aten) registrar.add(entry, aten);
+std::shared_ptr<const Plan> PlanCache::plan_for(Arguments arguments) {
+  std::string signature = signature_of(binding_, arguments);
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = plans_.find(signature); found != plans_.end()) return found->second;
   }
+  // Planning may call Python, so no lock is held.
+  auto plan = std::make_shared<const Plan>(make_plan(binding_, arguments));
+  const std::scoped_lock lock(mutex_);
+  if (plans_.size() >= kMostPlans) plans_.clear();
+  if (plan->is_cacheable) plans_.emplace(std::move(signature), plan);
+  return plan;
+}
+
+void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                          torch::jit::Stack* stack) {
+  replace_masks(op, *stack);
+  const Binding& binding = plans_->binding();
+  const c10::FunctionSchema& functional = binding.op.schema();
+  const Arguments all = torch::jit::last(*stack, op.schema().arguments().size());
+  const size_t count = all.size() - (variant_ == Variant::Out ? functional.returns().size() : 0);
+  const torch::jit::Stack completed =
+      count < functional.arguments().size() ? with_options(functional, all) : torch::jit::Stack();
+  const Arguments arguments = completed.empty() ? all.slice(0, count) : Arguments(completed);
+
+  const std::shared_ptr<const Plan> plan = plans_->plan_for(arguments);
+  if (!plan->call) {
+    fall_back(op, stack, plan->fallback_reason);
+    return;
+  }
+
+  Tensors targets;
+  if (variant_ == Variant::Functional) {
+    for (const auto& result : plan->results) {
+      if (result) targets.push_back(empty_strided(result->sizes, result->strides, result->dtype));
+    }
+  } else if (variant_ == Variant::Out ? !takes_outs(*plan, arguments, all.slice(count), targets)
+                                      : !takes_in_place(*plan, arguments, targets)) {
+    fall_back(op, stack, "its result differs in type from the tensor that takes it");
+    return;
+  }
+  record_into(binding, *plan, arguments, targets);
+
+  torch::jit::drop(*stack, all.size());
+  auto* target = targets.begin();
+  for (size_t i = 0; i < op.schema().returns().size(); ++i)
+    stack->emplace_back(plan->results[i] ? std::move(*target++) : at::Tensor());
 }
 
 }  // namespace wholeop::device

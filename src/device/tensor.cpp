@@ -7,7 +7,8 @@
 #include <memory>
 #include <utility>
 
-#include "device/device.h"
+#include "ops/catalogue.h"
+#include "trace/execute.h"
 #include "trace/record.h"
 
 namespace wholeop::device {
@@ -45,6 +46,19 @@ class Allocator final : public c10::Allocator {
   std::atomic<std::uintptr_t> next_{0x10F0'0000'0000'0000};
 };
 
+/// PyTorch conjugates and negates by setting a bit in a view. Each undoes itself.
+trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) {
+  const auto apply = [&](std::string_view name) {
+    const ops::CallRef call = ops::intern({.entry = &ops::entry(name),
+                                           .operands = {{"self", value->type}},
+                                           .results = {{0, value->type}}});
+    value = trace::record(call, {value}).front();
+  };
+  if (tensor.is_conj()) apply("conjugate_view");
+  if (tensor.is_neg()) apply("neg");
+  return value;
+}
+
 }  // namespace
 
 void require_ours(const at::Tensor& tensor) {
@@ -75,16 +89,12 @@ ops::Layout layout_of(const at::Tensor& tensor) {
   return {type_of(tensor), tensor.strides().vec(), tensor.storage_offset()};
 }
 
-ir::Number number_of(const at::Scalar& scalar) {
-  if (scalar.isBoolean()) return scalar.toBool();
-  if (scalar.isFloatingPoint()) return scalar.toDouble();
-  return scalar.toLong();
-}
-
 ir::DType scalar_dtype(ir::DType given, ir::DType target) {
   if (given == ir::DType::Bool) return given;
+  const bool is_single = real_type(widened(target)) == ir::DType::F32;
+  if (is_complex(given)) return is_single ? ir::DType::C64 : ir::DType::C128;
   if (!is_float(given)) return ir::DType::I64;
-  return widened(target) == ir::DType::F32 ? ir::DType::F32 : ir::DType::F64;
+  return is_single ? ir::DType::F32 : ir::DType::F64;
 }
 
 c10::Allocator* allocator() {
@@ -113,25 +123,25 @@ at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type,
 
 trace::ValueRef read(const at::Tensor& tensor) {
   require_ours(tensor);
-  return storage_of(tensor.storage()).read(layout_of(tensor));
+  return with_lazy_bits(tensor, storage_of(tensor.storage()).read(layout_of(tensor)));
+}
+
+trace::ValueRef scalar_value(const at::Scalar& scalar, ir::DType dtype) {
+  if (is_complex(dtype)) {
+    const c10::complex<double> wide = scalar.toComplexDouble();
+    const c10::complex<float> narrow(wide);
+    return dtype == ir::DType::C64 ? trace::upload({dtype, {}}, &narrow)
+                                   : trace::upload({dtype, {}}, &wide);
+  }
+  if (scalar.isBoolean()) return trace::scalar(scalar.toBool(), dtype);
+  if (scalar.isFloatingPoint()) return trace::scalar(scalar.toDouble(), dtype);
+  return trace::scalar(scalar.toLong(), dtype);
 }
 
 void write(const at::Tensor& tensor, trace::ValueRef value) {
   const ops::Layout layout = layout_of(tensor);
-  storage_of(tensor.storage()).write(layout, trace::convert(std::move(value), layout.type));
-}
-
-RandomState& random_state() {
-  static RandomState state;
-  return state;
-}
-
-std::array<trace::ValueRef, 2> next_random_operands() {
-  const auto operand = [](std::uint64_t bits) {
-    return trace::scalar(static_cast<std::int64_t>(bits), ir::DType::I64, /*varies=*/true);
-  };
-  RandomState& state = random_state();
-  return {operand(state.seed), operand(state.offset++)};
+  storage_of(tensor.storage())
+      .write(layout, with_lazy_bits(tensor, trace::convert(std::move(value), layout.type)));
 }
 
 }  // namespace wholeop::device

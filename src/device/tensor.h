@@ -1,6 +1,7 @@
 // Between PyTorch's tensors and the trace layer's storages and values.
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
 #include <array>
@@ -25,8 +26,6 @@ at::ScalarType scalar_type_of(ir::DType dtype);
 ir::Type type_of(const at::Tensor& tensor);
 ops::Layout layout_of(const at::Tensor& tensor);
 
-/// `scalar` is not complex.
-ir::Number number_of(const at::Scalar& scalar);
 /// The type in which a program takes a scalar of type `given` that is bound for a `target`.
 ir::DType scalar_dtype(ir::DType given, ir::DType target);
 
@@ -43,16 +42,19 @@ auto locked(const Body& body) {
   try {
     return body();
   } catch (const trace::Error& error) {
-    TORCH_CHECK_INDEX(error.kind() != trace::Error::Kind::Index, error.what());
-    throw;
+    if (error.kind() == trace::Error::Kind::Runtime) throw;
+    std::rethrow_exception(trace::engine().exception_for(error));
   }
 }
 
 // The caller of these holds the Lock.
 trace::ValueRef read(const at::Tensor& tensor);
+/// `dtype` is what scalar_dtype gives.
+trace::ValueRef scalar_value(const at::Scalar& scalar, ir::DType dtype);
 /// Converts and broadcasts `value` to the tensor's type.
 void write(const at::Tensor& tensor, trace::ValueRef value);
-/// The `seed` and `offset` operands of the next random op.
-std::array<trace::ValueRef, 2> next_random_operands();
+/// The `seed` and `offset` operands of the next random op. Throws for another device's generator.
+std::array<trace::ValueRef, 2> next_random_operands(
+    const std::optional<at::Generator>& generator = std::nullopt);
 
 }  // namespace wholeop::device

@@ -57,13 +57,11 @@ void copy_from_host(const at::Tensor& tensor, const at::Tensor& source) {
   at::assert_no_internal_overlap(tensor);
   const bool is_ready = source.is_cpu() && source.layout() == at::kStrided &&
                         source.sizes() == tensor.sizes() && source.dtype() == tensor.dtype() &&
-                        source.is_contiguous() && source.is_conj() == tensor.is_conj() &&
-                        source.is_neg() == tensor.is_neg() && !source._is_zerotensor();
+                        source.is_contiguous() && !source.is_conj() && !source.is_neg() &&
+                        !source._is_zerotensor();
   at::Tensor staged = source;
   if (!is_ready) {
     staged = at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()));
-    staged._set_conj(tensor.is_conj());
-    staged._set_neg(tensor.is_neg());
     staged.copy_(source);
   }
   if (tensor.numel() == 0) return;

@@ -14,6 +14,7 @@
 
 namespace wholeop::ops {
 
+struct Body;
 struct Entry;
 
 struct Operand {
@@ -40,6 +41,10 @@ struct Call {
   ir::DType promoted = ir::DType::F32;
   /// Whether other calls of this entry may have other operands.
   bool has_optional_operands = false;
+  // These two follow from the rest.
+  /// For an entry whose decomposition is recorded from PyTorch.
+  std::shared_ptr<const Body> body;
+  bool has_value_checks = false;
 
   /// The index of the first operand of that name.
   [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;

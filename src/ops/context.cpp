@@ -50,6 +50,12 @@ std::map<std::int64_t, Value> Context::list(std::string_view name) {
   return values;
 }
 
+const Values& Context::all_operands() {
+  for (const Operand& operand : call_.operands) read_.emplace(operand.name);
+  for (const ir::NamedAttribute& named : call_.attributes) read_.emplace(named.name);
+  return operands_;
+}
+
 std::optional<double> Context::fixed(std::string_view name) {
   const auto found = constants_.find(call_.index_of(name));
   if (found == constants_.end()) return std::nullopt;

@@ -41,6 +41,8 @@ class Context {
   Value raw(std::string_view name);
   /// The tensors of a list in their own types, by position. Absent ones are left out.
   std::map<std::int64_t, Value> list(std::string_view name);
+  /// All operands in their own types. This counts as reading every argument.
+  const Values& all_operands();
   /// The value of a scalar operand, if it is fixed in this program.
   std::optional<double> fixed(std::string_view name);
 

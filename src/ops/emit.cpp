@@ -1,6 +1,5 @@
 #include "ops/emit.h"
 
-#include <limits>
 #include <string>
 #include <utility>
 
@@ -42,18 +41,6 @@ Values emit(ir::Builder& builder, const Call& call, const Values& operands,
       operands, types, [&](ir::Builder& inner, const Values& arguments) {
         return Context(inner, call, arguments).lower();
       });
-}
-
-Value emit_bound_check(const Bound& bound, Value indices) {
-  const Value index = convert(indices, DType::I64);
-  Value outside =
-      (index < scalar_like(index, bound.low)) | (index >= scalar_like(index, bound.end));
-  if (bound.ignored) outside = outside & not_equal(index, scalar_like(index, *bound.ignored));
-  const Dims all = ir::dims_between(0, index.rank());
-  const Value lowest = scalar_like(index, std::numeric_limits<std::int64_t>::min());
-  return ir::concatenate({reshape(convert(reduce("or", outside, all), DType::I64), {1}),
-                          reshape(reduce("maximum", select(outside, index, lowest), all), {1})},
-                         0);
 }
 
 ir::Module emit_alone(const Call& call) {

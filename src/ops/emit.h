@@ -11,9 +11,6 @@ namespace wholeop::ops {
 Values emit(ir::Builder& builder, const Call& call, const Values& operands,
             std::map<std::size_t, ir::Number> constants = {});
 
-/// Two int64 values: whether any of `indices` is outside `bound`, and one that is.
-Value emit_bound_check(const Bound& bound, Value indices);
-
 /// A module whose main function is `call` alone. Throws std::logic_error if the call is ill formed.
 ir::Module emit_alone(const Call& call);
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/catalogue.h"
+
 namespace wholeop::ops {
 namespace {
 
@@ -46,6 +48,18 @@ void IndexRange::add(const IndexRange& other) {
 bool IndexRange::is_within(const Bound& bound) const {
   const bool negatives_ignored = lowest == bound.ignored && highest_negative == lowest;
   return highest < bound.end && (lowest >= bound.low || negatives_ignored);
+}
+
+std::optional<IndexRange> range_of_last_result(const Call& call, IndexRanges operands) {
+  const ir::DType dtype = call.results.back().type.dtype;
+  const auto rule = call.entry->traits.range;
+  if (rule == nullptr || (dtype != ir::DType::I64 && dtype != ir::DType::I32)) return std::nullopt;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    // A change of dtype can wrap values, or reinterpret their bytes.
+    const Operand& operand = call.operands[i];
+    if (operand.type.dtype != dtype && !operand.is_scalar) operands[i].reset();
+  }
+  return rule(call, operands);
 }
 
 std::optional<IndexRange> moved_range(const Call& call, const IndexRanges& operands) {

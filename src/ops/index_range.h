@@ -25,6 +25,9 @@ struct IndexRange {
 /// One for each operand of a call; absent where nothing is known.
 using IndexRanges = std::vector<std::optional<IndexRange>>;
 
+/// By the rule of the call's entry.
+std::optional<IndexRange> range_of_last_result(const Call& call, IndexRanges operands);
+
 // Rules for the range of a result.
 /// Each element comes from an operand that is neither a mask nor an index.
 std::optional<IndexRange> moved_range(const Call& call, const IndexRanges& operands);

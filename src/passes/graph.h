@@ -28,7 +28,7 @@ struct Graph {
     std::vector<std::size_t> results;
     const Options* options = nullptr;
     Treatment treatment = Treatment::Inline;
-    /// Set if the program must check the node's indices: the user's line, for the error.
+    /// Set if the program must check the node's operands: the user's line, for the error.
     const std::string* checked_at = nullptr;
   };
 

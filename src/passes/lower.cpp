@@ -40,9 +40,9 @@ class Lowering {
       operands.push_back(value(id));
     }
     if (node.checked_at != nullptr) {
-      for (ops::Bound& bound : node.call->entry->traits.bounds(*node.call)) {
-        flags_.push_back(emit_bound_check(bound, operands[bound.operand]));
-        lowered_.checks.push_back({index, std::move(bound)});
+      for (auto& [check, flag] : ops::emit_checks(builder_, *node.call, operands)) {
+        flags_.push_back(flag);
+        lowered_.checks.push_back({index, std::move(check)});
       }
     }
     const ir::Values results = emit(builder_, *node.call, operands, std::move(constants));

@@ -5,13 +5,14 @@
 #include <vector>
 
 #include "ir/module.h"
+#include "ops/checks.h"
 #include "passes/graph.h"
 
 namespace wholeop::passes {
 
-struct BoundCheck {
+struct NodeCheck {
   std::size_t node = 0;
-  ops::Bound bound;
+  ops::Check check;
 };
 
 struct Lowered {
@@ -19,9 +20,8 @@ struct Lowered {
   ir::Module module;
   /// The graph value that each argument of the main function stands for.
   std::vector<std::size_t> arguments;
-  /// If there are any, one more result follows the outputs. It has two int64 values for each
-  /// check: whether an index was out of range, and that index.
-  std::vector<BoundCheck> checks;
+  /// If there are any, one more result follows the outputs. It holds the flag of each.
+  std::vector<NodeCheck> checks;
 };
 
 /// Also runs the decompose pass, on the nodes whose treatment is Inline.

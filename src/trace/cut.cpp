@@ -13,19 +13,6 @@ namespace {
 
 using Nodes = std::vector<std::shared_ptr<Node>>;
 
-Nodes ancestors(const std::vector<ValueRef>& roots) {
-  Nodes nodes;
-  std::unordered_set<const Node*> seen;
-  const auto visit = [&](const ValueRef& value) {
-    if (value->node && seen.insert(value->node.get()).second) nodes.push_back(value->node);
-  };
-  std::ranges::for_each(roots, visit);
-  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `nodes`.
-  for (size_t i = 0; i < nodes.size(); ++i) std::ranges::for_each(nodes[i]->operands, visit);
-  std::ranges::sort(nodes, {}, [](const auto& node) { return node->sequence; });
-  return nodes;
-}
-
 /// Gives whether there were any.
 bool spread_errors(const Nodes& nodes) {
   bool any = false;
@@ -118,6 +105,19 @@ class CutBuilder {
 };
 
 }  // namespace
+
+Nodes ancestors(const std::vector<ValueRef>& roots) {
+  Nodes nodes;
+  std::unordered_set<const Node*> seen;
+  const auto visit = [&](const ValueRef& value) {
+    if (value->node && seen.insert(value->node.get()).second) nodes.push_back(value->node);
+  };
+  std::ranges::for_each(roots, visit);
+  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `nodes`.
+  for (size_t i = 0; i < nodes.size(); ++i) std::ranges::for_each(nodes[i]->operands, visit);
+  std::ranges::sort(nodes, {}, [](const auto& node) { return node->sequence; });
+  return nodes;
+}
 
 Cut cut_to_run(const std::vector<ValueRef>& roots) {
   CutBuilder builder(roots);

@@ -18,6 +18,9 @@ struct Cut {
   std::vector<std::shared_ptr<Node>> nodes;
 };
 
+/// The pending nodes that the roots depend on, in the order of recording.
+std::vector<std::shared_ptr<Node>> ancestors(const std::vector<ValueRef>& roots);
+
 /// A cut to run. Its outputs are the values in it that anything else holds, the roots among them.
 /// A value that depends on an error takes that error and is left out.
 Cut cut_to_run(const std::vector<ValueRef>& roots);

@@ -9,6 +9,7 @@
 
 #include "ir/kernel.h"
 #include "ir/types.h"
+#include "trace/error.h"
 
 namespace wholeop::trace {
 
@@ -44,6 +45,8 @@ class Engine {
 
   /// Where the user's code is now, as "train.py:41". Empty on a thread that runs none.
   virtual std::string user_line() = 0;
+  /// The interpreter's own exception for an error.
+  virtual std::exception_ptr exception_for(const Error& error) = 0;
   /// Calls `block`, and lets other threads use the interpreter meanwhile.
   virtual void yield_during(const std::function<void()>& block) = 0;
 };

@@ -9,7 +9,12 @@ namespace wholeop::trace {
 
 class Error : public std::runtime_error {
  public:
-  enum class Kind : std::uint8_t { Runtime, Index };
+  enum class Kind : std::uint8_t {
+    Runtime,
+    Index,
+    /// An index out of range for which eager raises RuntimeError. The exception is both.
+    IndexAndRuntime,
+  };
 
   explicit Error(const std::string& message, Kind kind = Kind::Runtime)
       : std::runtime_error(message), kind_(kind) {}

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ops/catalogue.h"
+#include "trace/capture.h"
 #include "trace/cut.h"
 #include "trace/metrics.h"
 #include "trace/program_cache.h"
@@ -89,8 +90,8 @@ void poison_descendants(const Cut& cut, size_t node, const std::shared_ptr<const
   }
 }
 
-/// Discards what depends on an index that was out of range, and throws.
-void enforce_bounds(const Cut& cut, const Program& program, Engine::Run& run) {
+/// Discards what depends on a check that failed, and throws.
+void enforce_checks(const Cut& cut, const Program& program, Engine::Run& run) {
   std::vector<std::int64_t> flags(2 * program.checks.size());
   const auto fetch = [&] {
     engine().download(run.results.back(), {ir::DType::I64, {std::ssize(flags)}}, flags.data());
@@ -106,13 +107,12 @@ void enforce_bounds(const Cut& cut, const Program& program, Engine::Run& run) {
   std::shared_ptr<const Error> first;
   for (size_t i = 0; i < program.checks.size(); ++i) {
     if (flags[2 * i] == 0) continue;
-    const auto& [index, bound] = program.checks[i];
+    const auto& [index, check] = program.checks[i];
     const passes::Graph::Node& node = cut.graph.nodes[index];
     const std::string place = node.checked_at->empty() ? "in backward" : "at " + *node.checked_at;
     const auto error = std::make_shared<const Error>(
-        out_of_range(*node.call, bound, flags[2 * i + 1]) + "\n  recorded " + place +
-            "; the results that depend on it were discarded",
-        Error::Kind::Index);
+        failure(*node.call, check, flags[2 * i + 1],
+                "\n  recorded " + place + "; the results that depend on it were discarded"));
     poison_descendants(cut, index, error);
     if (!first) first = error;
   }
@@ -129,6 +129,7 @@ ops::IndexRange range_of(const void* data, std::int64_t count) {
 }  // namespace
 
 void run(const std::vector<ValueRef>& roots) {
+  if (Capture::current() != nullptr) throw Error("it reads the values of a tensor");
   if (std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; }))
     return;
   const Exclusive exclusive;
@@ -151,7 +152,7 @@ void run(const std::vector<ValueRef>& roots) {
     output.buffer = std::move(run.results[i]);
     output.node.reset();
   }
-  if (!program->checks.empty()) enforce_bounds(cut, *program, run);
+  if (!program->checks.empty()) enforce_checks(cut, *program, run);
   if (run.interruption) std::rethrow_exception(run.interruption);
 }
 
@@ -161,20 +162,26 @@ void sync() {
 }
 
 void sync_if_large() {
+  if (Capture::current() != nullptr) return;
   if (recording().depth >= kDeepest || pending_node_count() >= kMostNodes) sync();
 }
 
 void prepare_read(const ValueRef& value) {
-  if (!value->node) return;
+  if (pending_node_count() == 0) return;
   std::vector<ValueRef> roots = Storage::pending_values();
-  std::erase_if(roots, [](const ValueRef& root) { return !root->node->is_backward; });
+  std::erase_if(roots, [&](const ValueRef& root) {
+    const Node& node = *root->node;
+    return node.is_backward ? !value->node : !node.needs_check;
+  });
   roots.push_back(value);
   run(roots);
 }
 
 ValueRef upload(const ir::Type& type, const void* data) {
-  auto value = std::make_shared<Value>(type);
-  value->buffer = engine().upload(type, data);
+  Capture* const capture = Capture::current();
+  auto value =
+      capture != nullptr ? capture->add_literal(type, data) : std::make_shared<Value>(type);
+  if (capture == nullptr) value->buffer = engine().upload(type, data);
   if (type.dtype == ir::DType::I64) value->range = range_of<std::int64_t>(data, type.elements());
   if (type.dtype == ir::DType::I32) value->range = range_of<std::int32_t>(data, type.elements());
   return value;
@@ -195,9 +202,14 @@ std::string program_text(const std::vector<ValueRef>& values, bool with_kernels)
   return engine().pretty(print(lowered.module));
 }
 
-std::string out_of_range(const ops::Call& call, const ops::Bound& bound, std::int64_t index) {
-  return call.entry->name + ": index " + std::to_string(index) + " is out of range for " +
-         bound.extent;
+Error failure(const ops::Call& call, const ops::Check& check, std::int64_t index,
+              const std::string& more) {
+  const std::string start = call.entry->name + ": ";
+  const std::optional<ops::Bound>& bound = check.bound;
+  if (!bound) return Error(start + check.message + more);
+  return Error(
+      start + "index " + std::to_string(index) + " is out of range for " + bound->extent + more,
+      bound->is_runtime_error ? Error::Kind::IndexAndRuntime : Error::Kind::Index);
 }
 
 }  // namespace wholeop::trace

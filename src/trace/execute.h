@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/checks.h"
 #include "trace/value.h"
 
 namespace wholeop::trace {
@@ -18,7 +19,8 @@ void sync();
 /// Syncs if the pending graph has grown past what XLA compiles in reasonable time.
 void sync_if_large();
 
-/// Runs what `value` depends on, and any pending backward pass, which shares that work.
+/// Runs what `value` depends on, any pending backward pass, which shares that work, and pending
+/// checks.
 void prepare_read(const ValueRef& value);
 
 /// Both copy; the data is in row-major order. Downloading runs what is needed, and no more.
@@ -28,7 +30,8 @@ void download(const ValueRef& value, void* data);
 /// The program that gives these values, as emitted or with kernels selected. Runs nothing.
 std::string program_text(const std::vector<ValueRef>& values, bool with_kernels);
 
-/// "embedding: index 9 is out of range for a table of 8 rows"
-std::string out_of_range(const ops::Call& call, const ops::Bound& bound, std::int64_t index);
+/// "embedding: index 9 is out of range for a table of 8 rows", and then `more`.
+Error failure(const ops::Call& call, const ops::Check& check, std::int64_t index,
+              const std::string& more = "");
 
 }  // namespace wholeop::trace

@@ -14,6 +14,7 @@ struct Metrics {
   std::int64_t executions = 0;
   passes::Outcomes outcomes;
   std::map<std::string, std::int64_t> fallbacks;
+  std::map<std::string, std::int64_t> sync_points;
 
   void count_execution(const passes::Outcomes& program) {
     ++executions;

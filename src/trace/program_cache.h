@@ -15,7 +15,7 @@ namespace wholeop::trace {
 struct Program {
   Handle executable;
   std::vector<std::size_t> arguments;
-  std::vector<passes::BoundCheck> checks;
+  std::vector<passes::NodeCheck> checks;
   passes::Outcomes outcomes;
 };
 

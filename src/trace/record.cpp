@@ -9,17 +9,14 @@ namespace wholeop::trace {
 namespace {
 
 std::optional<ops::IndexRange> range_of_result(const Node& node) {
-  const ir::DType dtype = node.call->results.back().type.dtype;
-  const auto rule = node.call->entry->traits.range;
-  if (rule == nullptr || (dtype != ir::DType::I64 && dtype != ir::DType::I32)) return std::nullopt;
+  if (!is_integer(node.call->results.back().type.dtype)) return std::nullopt;
   ops::IndexRanges ranges;
   for (const ValueRef& operand : node.operands) {
-    // A change of dtype can wrap values, or reinterpret their bytes.
-    ranges.push_back(operand->type.dtype == dtype ? operand->range : std::nullopt);
-    if (const auto& number = operand->number)
+    ranges.push_back(operand->range);
+    if (const auto& number = operand->number; number && !is_float(operand->type.dtype))
       ranges.back().emplace().add(ir::number_as<std::int64_t>(*number));
   }
-  return rule(*node.call, ranges);
+  return range_of_last_result(*node.call, std::move(ranges));
 }
 
 }  // namespace
@@ -35,13 +32,14 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
   node->call = call;
   node->operands = std::move(operands);
   node->options = state.options;
-  node->needs_floats = is_float(call->result().dtype);
+  node->needs_floats = is_float(real_type(call->result().dtype));
   node->is_backward = state.in_backward != nullptr && state.in_backward();
   for (const ValueRef& operand : node->operands) {
     if (operand->error) throw Error(*operand->error);
     if (!operand->node) continue;
     node->depth = std::max(node->depth, operand->node->depth + 1);
     node->needs_floats = node->needs_floats || operand->node->needs_floats;
+    node->needs_check = node->needs_check || operand->node->needs_check;
   }
   state.depth = std::max(state.depth, node->depth);
 
@@ -66,8 +64,10 @@ ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies) {
 ValueRef convert(ValueRef value, const ir::Type& type) {
   if (value->type == type && !value->number) return value;
   static const ops::Entry& entry = ops::entry("convert");
-  const ops::CallRef call =
-      ops::intern({.entry = &entry, .operands = {{"self", value->type}}, .results = {{0, type}}});
+  const ops::CallRef call = ops::intern(
+      {.entry = &entry,
+       .operands = {{.name = "self", .type = value->type, .is_scalar = value->number.has_value()}},
+       .results = {{0, type}}});
   return record(call, {std::move(value)}).front();
 }
 

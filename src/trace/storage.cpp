@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/catalogue.h"
+#include "trace/capture.h"
 #include "trace/record.h"
 
 namespace wholeop::trace {
@@ -90,7 +91,7 @@ void Storage::replace(ops::Layout layout, ValueRef value) {
   layout_ = std::move(layout);
   value_ = std::move(value);
   last_view_.reset();
-  if (!value_->node) return;
+  if (!value_->node || Capture::current() != nullptr) return;
   if (last_buffer_ != 0) value_->replaces = last_buffer_;
   if (is_listed_) return;
 

@@ -18,7 +18,8 @@ namespace wholeop::trace {
 
 struct Node;
 
-/// Exactly one of `node`, `buffer`, `number` and `error` is set.
+/// Exactly one of `node`, `buffer`, `number` and `error` is set, except for the inputs of a
+/// Capture.
 ///
 /// Reference counts carry meaning: a run keeps each value that anything outside it still holds, and
 /// may donate a buffer that nothing outside it holds.
@@ -51,7 +52,7 @@ struct Node {
   std::vector<ValueRef> operands;
   std::vector<std::weak_ptr<Value>> results;
   std::shared_ptr<const passes::Options> options;
-  /// Set if the program must check the indices: the user's line.
+  /// Set if the program must check its operands: the user's line.
   std::optional<std::string> checked_at;
   /// The order of recording, which is a topological order.
   std::uint64_t sequence;
@@ -59,6 +60,8 @@ struct Node {
   bool is_backward = false;
   /// Whether it, or a pending op that it depends on, gives floats.
   bool needs_floats = false;
+  /// Whether it, or a pending op that it depends on, has `checked_at`.
+  bool needs_check = false;
 };
 
 /// How many nodes exist.

@@ -39,7 +39,7 @@ WHOLEOP_PRIMITIVE(arange, .signature = "(start, step){} -> 1", .range = stepped_
   return start + op.raw("step") * iota(op.builder(), {start.dtype(), {op.result().elements()}}, 0);
 }
 
-WHOLEOP_PRIMITIVE(cat, .any_dtype = true, .range = moved_range) {
+WHOLEOP_PRIMITIVE(cat, .complex = true, .any_dtype = true, .range = moved_range) {
   Values parts;
   for (const auto& [position, part] : op.list("tensors")) {
     if (part.elements() > 0) parts.push_back(convert(part, op.result().dtype));
@@ -48,7 +48,7 @@ WHOLEOP_PRIMITIVE(cat, .any_dtype = true, .range = moved_range) {
   return parts.empty() ? op.constant(0.0) : concatenate(parts, dim);
 }
 
-WHOLEOP_PRIMITIVE(constant_pad_nd, .range = moved_range) {
+WHOLEOP_PRIMITIVE(constant_pad_nd, .complex = true, .range = moved_range) {
   const Value x = op.raw("self");
   const Dims amounts = op.attribute("pad").integers();
   Dims low(x.rank(), 0);
@@ -60,7 +60,7 @@ WHOLEOP_PRIMITIVE(constant_pad_nd, .range = moved_range) {
   return pad(x, convert(op.raw("value"), x.dtype()), low, high, Dims(x.rank(), 0));
 }
 
-WHOLEOP_PRIMITIVE(slice_backward, .any_dtype = true) {
+WHOLEOP_PRIMITIVE(slice_backward, .complex = true, .any_dtype = true) {
   op.ignore({"input_sizes", "end"});
   const Value grad = op.raw("grad_output");
   const std::int64_t dim = wrap_dim(op.integer("dim"), grad.rank());
@@ -68,7 +68,7 @@ WHOLEOP_PRIMITIVE(slice_backward, .any_dtype = true) {
   return spread(op, grad, dim, std::max<std::int64_t>(start, 0), op.integer("step"));
 }
 
-WHOLEOP_PRIMITIVE(select_backward, .any_dtype = true) {
+WHOLEOP_PRIMITIVE(select_backward, .complex = true, .any_dtype = true) {
   Shape shape = op.attribute("input_sizes").integers();
   const std::int64_t dim = wrap_dim(op.integer("dim"), std::ssize(shape));
   const std::int64_t index = wrap_dim(op.integer("index"), shape[dim]);
@@ -76,13 +76,13 @@ WHOLEOP_PRIMITIVE(select_backward, .any_dtype = true) {
   return spread(op, reshape(op.raw("grad_output"), shape), dim, index, 1);
 }
 
-WHOLEOP_PRIMITIVE(flip, .range = moved_range) {
+WHOLEOP_PRIMITIVE(flip, .complex = true, .range = moved_range) {
   const Value x = op.raw("self");
   if (op.attribute("dims").integers().empty()) return x;
   return reverse(x, op.dims("dims", x));
 }
 
-WHOLEOP_COMPOSITE(tril, 1) { return triangle(op, "LE"); }
-WHOLEOP_COMPOSITE(triu, 1) { return triangle(op, "GE"); }
+WHOLEOP_COMPOSITE(tril, 1, .complex = true) { return triangle(op, "LE"); }
+WHOLEOP_COMPOSITE(triu, 1, .complex = true) { return triangle(op, "GE"); }
 
 }  // namespace wholeop::ops

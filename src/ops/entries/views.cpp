@@ -167,6 +167,8 @@ WHOLEOP_PRIMITIVE(read_view, .signature = "(base){base_strides, strides, offset}
   return View(op, op.result()).read();
 }
 
+WHOLEOP_PRIMITIVE(conjugate_view, .signature = "(self){} -> 1") { return conj(op.raw("self")); }
+
 // The result has the type of the base, or is flat if the update has another dtype.
 WHOLEOP_PRIMITIVE(write_view, .signature = "(base, update){base_strides, strides, offset} -> 1",
                   .range = moved_range) {

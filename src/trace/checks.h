@@ -1,4 +1,4 @@
-// Records ops that take indices. The caller holds the Lock.
+// Records ops that eager refuses for some values, such as indices. The caller holds the Lock.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,8 @@ namespace wholeop::trace {
 
 /// As record, and sees to it that an index out of range raises. Where it can, it raises here, as
 /// eager does, so that a bad batch costs no state. Reading indices that depend on pending
-/// floating-point work would split the step, so the program checks those.
+/// floating-point work would split the step, so the program checks those, and all
+/// other requirements.
 std::vector<ValueRef> record_checked(const ops::CallRef& call, std::vector<ValueRef> operands);
 
 }  // namespace wholeop::trace

@@ -1,8 +1,9 @@
-#include "trace/bounds.h"
+#include "trace/checks.h"
 
 #include <utility>
 
 #include "ops/catalogue.h"
+#include "trace/capture.h"
 #include "trace/execute.h"
 #include "trace/record.h"
 
@@ -15,7 +16,7 @@ void check_now(const ops::Call& call, const ops::Bound& bound, const ValueRef& i
   download(convert(indices, {ir::DType::I64, indices->type.shape}), values.data());
   ops::IndexRange range;
   for (const std::int64_t index : values) {
-    if (!bound.allows(index)) throw Error(out_of_range(call, bound, index), Error::Kind::Index);
+    if (!bound.allows(index)) throw failure(call, {.bound = bound}, index);
     range.add(index);
   }
   indices->range = range;
@@ -25,21 +26,22 @@ void check_now(const ops::Call& call, const ops::Bound& bound, const ValueRef& i
 
 std::vector<ValueRef> record_checked(const ops::CallRef& call, std::vector<ValueRef> operands) {
   const auto bounds = call->entry->traits.bounds;
-  if (bounds == nullptr) return record(call, std::move(operands));
-
-  bool is_deferred = false;
-  for (const ops::Bound& bound : bounds(*call)) {
+  bool is_deferred = call->has_value_checks;
+  for (const ops::Bound& bound : bounds != nullptr ? bounds(*call) : std::vector<ops::Bound>()) {
     const ValueRef& indices = operands[bound.operand];
     if (indices->type.elements() == 0) continue;
     if (const auto& range = indices->range; range && range->is_within(bound)) continue;
-    if (indices->node && indices->node->needs_floats) {
+    if (Capture::current() != nullptr || (indices->node && indices->node->needs_floats)) {
       is_deferred = true;
     } else {
       check_now(*call, bound, indices);
     }
   }
   std::vector<ValueRef> results = record(call, std::move(operands));
-  if (is_deferred) results.front()->node->checked_at = engine().user_line();
+  if (is_deferred) {
+    results.front()->node->checked_at = engine().user_line();
+    results.front()->node->needs_check = true;
+  }
   return results;
 }
 

@@ -1,0 +1,89 @@
+#include "device/bodies.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "device/arguments.h"
+#include "device/device.h"
+#include "device/tensor.h"
+#include "trace/capture.h"
+#include "trace/record.h"
+
+namespace wholeop::device {
+namespace {
+
+std::function<std::string(const std::string&)>& definer() {
+  static auto& define = *new std::function<std::string(const std::string&)>;
+  return define;
+}
+
+void decompose(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  // Some decompositions end in the op that they began with.
+  static std::vector<c10::OperatorName> active;
+  if (std::ranges::find(active, op.operator_name()) != active.end()) {
+    throw Unlowerable("its decomposition needs the op itself");
+  }
+  active.push_back(op.operator_name());
+  const auto leave = c10::make_scope_exit([] { active.pop_back(); });
+
+  const c10::impl::ExcludeDispatchKeyGuard below(
+      c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const std::string name = definer()(c10::toString(op.operator_name()));
+  if (name.empty()) {
+    op.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
+  } else {
+    c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(&stack);
+  }
+}
+
+/// The operands become contiguous tensors, so the body depends on the call alone.
+torch::jit::Stack with_placeholders(Arguments arguments, const Plan& plan, const ops::Call& call,
+                                    trace::Capture& capture) {
+  torch::jit::Stack stack;
+  for (const c10::IValue& argument : arguments) {
+    stack.push_back(map_tensors(argument, std::identity()));  // Copies lists.
+  }
+  for (size_t i = 0; i < plan.sources.size(); ++i) {
+    const ir::Type& type = call.operands[i].type;
+    const at::Tensor tensor = empty(type.shape, scalar_type_of(type.dtype));
+    write(tensor, capture.add_operand(type));
+    const auto& [argument, element] = plan.sources[i];
+    if (element) {
+      stack[argument].toList().set(*element, tensor);
+    } else {
+      stack[argument] = tensor;
+    }
+  }
+  return stack;
+}
+
+trace::ValueRef result_value(const c10::IValue& found, const ir::Type& type) {
+  if (type.elements() == 0) return trace::zeros(type);
+  if (!holds_tensor(found) || found.toTensor().sizes() != at::IntArrayRef(type.shape)) {
+    throw Unlowerable("its decomposition gives another shape than eager");
+  }
+  return trace::convert(read(found.toTensor()), type);
+}
+
+}  // namespace
+
+void set_body_definer(std::function<std::string(const std::string&)> define) {
+  definer() = std::move(define);
+}
+
+std::shared_ptr<const ops::Body> record_body(const Binding& binding, Arguments arguments,
+                                             const Plan& plan, const ops::Call& call) {
+  const trace::Lock lock;
+  trace::Capture capture;
+  torch::jit::Stack stack = with_placeholders(arguments, plan, call, capture);
+  decompose(binding.op, stack);
+  std::vector<trace::ValueRef> results;
+  results.reserve(call.results.size());
+  for (const auto& [index, type] : call.results)
+    results.push_back(result_value(stack[index], type));
+  return capture.finish(results);
+}
+
+}  // namespace wholeop::device

@@ -1,0 +1,88 @@
+#include "device/generator.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <c10/util/hash.h>
+
+#include <cstring>
+
+#include "device/device.h"
+#include "device/tensor.h"
+#include "trace/capture.h"
+#include "trace/record.h"
+
+namespace wholeop::device {
+namespace {
+
+class Generator final : public c10::GeneratorImpl {
+ public:
+  explicit Generator(RandomState state)
+      : GeneratorImpl(kDevice, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), state_(state) {}
+
+  static c10::DeviceType device_type() { return kDeviceType; }
+  RandomState& state() { return state_; }
+
+  void set_current_seed(std::uint64_t seed) override { state_ = {seed, 0}; }
+  [[nodiscard]] std::uint64_t current_seed() const override { return state_.seed; }
+  void set_offset(std::uint64_t offset) override { state_.offset = offset; }
+  [[nodiscard]] std::uint64_t get_offset() const override { return state_.offset; }
+
+  std::uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return state_.seed;
+  }
+
+  [[nodiscard]] c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(state_)}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(state_));
+    return bytes.getIntrusivePtr();
+  }
+
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof(state_), "the state of a wholeop generator has ",
+                sizeof(state_), " bytes, not ", bytes.numel());
+    std::memcpy(&state_, bytes.data(), sizeof(state_));
+  }
+
+ private:
+  [[nodiscard]] Generator* clone_impl() const override { return new Generator(state_); }
+
+  RandomState state_;
+};
+
+/// The caller holds the Lock.
+RandomState take_next(const std::optional<at::Generator>& given) {
+  if (trace::Capture::current() != nullptr) throw trace::Error("it draws random numbers");
+  RandomState& state =
+      given && given->defined() ? at::check_generator<Generator>(given)->state() : random_state();
+  return {state.seed, state.offset++};
+}
+
+}  // namespace
+
+RandomState& random_state() {
+  static RandomState state;
+  return state;
+}
+
+std::array<trace::ValueRef, 2> next_random_operands(const std::optional<at::Generator>& generator) {
+  const auto operand = [](std::uint64_t bits) {
+    return trace::scalar(static_cast<std::int64_t>(bits), ir::DType::I64, /*varies=*/true);
+  };
+  const RandomState state = take_next(generator);
+  return {operand(state.seed), operand(state.offset)};
+}
+
+at::Generator make_generator() {
+  return at::make_generator<Generator>(RandomState{.seed = c10::default_rng_seed_val});
+}
+
+at::Generator host_generator(const std::optional<at::Generator>& given) {
+  if (given && given->defined() && given->device().is_cpu()) return *given;
+  const RandomState state = locked([&] { return take_next(given); });
+  return at::detail::createCPUGenerator(
+      c10::twang_mix64(c10::twang_mix64(state.seed) + state.offset));
+}
+
+}  // namespace wholeop::device

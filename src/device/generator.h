@@ -1,0 +1,16 @@
+// torch.Generator("wholeop"): a seed and an offset, as the default generator is.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <optional>
+
+namespace wholeop::device {
+
+at::Generator make_generator();
+
+/// What a random op draws from when it falls back: the user's own CPU generator, or one that is
+/// seeded from the device's, so that restoring the device's state repeats the numbers.
+at::Generator host_generator(const std::optional<at::Generator>& given);
+
+}  // namespace wholeop::device

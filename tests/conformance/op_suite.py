@@ -1,0 +1,140 @@
+"""PyTorch's op_db: values, gradients, variants, non-contiguous inputs and errors."""
+
+import functools
+import random
+
+import torch
+from comparison import DEVICE, Mismatch, compare, copy_to, declared_tolerance, gradients, tensors_in
+from torch.testing._internal.common_methods_invocations import op_db
+
+import wholeop
+
+# Samples whose work goes into one program.
+BATCH = 24
+FEW = 4
+
+
+def cases(dtypes):
+    for op in op_db:
+        for dtype in dtypes:
+            if dtype not in op.supported_dtypes("cpu"):
+                continue
+            checks = [forward]
+            if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
+                checks.append(backward)
+            if dtype == torch.float32:
+                checks.append(noncontiguous)
+                checks += [variants] if op.inplace_variant or op.supports_out else []
+                checks += [errors] if op.error_inputs_func else []
+            for check in checks:
+                yield op.full_name, dtype, check.__name__, functools.partial(check, op, dtype)
+
+
+def samples_of(op, dtype, limit, requires_grad=False):
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    if limit is not None and len(samples) > limit:
+        samples = random.Random(op.full_name).sample(samples, limit)
+    return samples
+
+
+def arguments(op, sample, device, change=lambda tree: tree):
+    given = change((sample.input, sample.args, sample.kwargs))
+    first, rest, keywords = copy_to(given, device)
+    if op.name == "tensor_split":  # PyTorch wants its indices on the CPU, for any device.
+        rest = given[1]
+    return first, rest, keywords
+
+
+def check_all(op, dtype, samples, function):
+    """`function(sample, first, rest, keywords)` must give the same on the device as on the CPU."""
+    declared = declared_tolerance(op, dtype)
+
+    def on_cpu(sample, change=lambda tree: tree):
+        return function(sample, *arguments(op, sample, "cpu", change))
+
+    for start in range(0, len(samples), BATCH):
+        batch = []
+        for sample in samples[start : start + BATCH]:
+            try:
+                expected = on_cpu(sample)
+            except Exception:  # Eager has no answer, so there is nothing to compare with.
+                continue
+            batch.append((sample, expected, function(sample, *arguments(op, sample, DEVICE))))
+        wholeop.sync()
+        for sample, expected, actual in batch:
+            again = functools.partial(on_cpu, sample)
+            try:
+                compare(actual, expected, again, declared, not op.has_nondeterministic_output)
+            except Mismatch as mismatch:
+                raise Mismatch(mismatch.status, f"{mismatch} for {sample.summary()}") from None
+
+
+def unique_part(op, sample, result):
+    """The sample's own function removes the signs of singular vectors and eigenvectors."""
+    is_ambiguous = "svd" in op.name or "eig" in op.name or "pca" in op.name
+    return sample.output_process_fn_grad(result) if is_ambiguous else result
+
+
+def values(op, sample, first, rest, keywords):
+    return unique_part(op, sample, op(first, *rest, **keywords))
+
+
+def forward(op, dtype, limit):
+    check_all(op, dtype, samples_of(op, dtype, limit), functools.partial(values, op))
+
+
+def backward(op, dtype, limit):
+    def function(sample, first, rest, keywords):
+        leaves = [x for x in tensors_in((first, rest, keywords)) if x.requires_grad]
+        return gradients(sample.output_process_fn_grad(op(first, *rest, **keywords)), leaves)
+
+    check_all(op, dtype, samples_of(op, dtype, limit, requires_grad=True), function)
+
+
+def noncontiguous(op, dtype, limit):
+    samples = [sample.noncontiguous() for sample in samples_of(op, dtype, FEW)]
+    check_all(op, dtype, samples, functools.partial(values, op))
+
+
+def variants(op, dtype, limit):
+    def in_place(sample, first, rest, keywords):
+        assert op.inplace_variant(first, *rest, **keywords) is first, "it gives another tensor"
+        return first
+
+    def into_out(sample, first, rest, keywords):
+        plain = op(first, *rest, **keywords)
+        is_many = isinstance(plain, tuple | list)
+        out = tuple(y.new_empty(0) for y in plain) if is_many else plain.new_empty(0)
+        result = op(first, *rest, **keywords, out=out)
+        if result is not None:
+            assert all(a is b for a, b in zip(tensors_in(result), tensors_in(out), strict=True))
+        return unique_part(op, sample, out)
+
+    samples = samples_of(op, dtype, FEW)
+    if op.inplace_variant:
+        check_all(op, dtype, samples, in_place)
+    if op.supports_out:
+        check_all(op, dtype, samples, into_out)
+
+
+def raised(op, sample, device):
+    try:
+        first, rest, keywords = arguments(op, sample, device)
+        for result in tensors_in(op(first, *rest, **keywords)):
+            result.cpu()
+    except Exception as error:
+        return error
+    return None
+
+
+def errors(op, dtype, limit):
+    torch.manual_seed(0)
+    for case in op.error_inputs("cpu"):
+        expected = raised(op, case.sample_input, "cpu")
+        if expected is None:
+            continue
+        found = raised(op, case.sample_input, DEVICE)
+        if not isinstance(found, type(expected)):
+            status = "wrong" if found is None else "error"
+            raise Mismatch(status, f"gave {found!r:.150} where eager raises {expected!r:.200}")

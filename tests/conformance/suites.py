@@ -1,0 +1,54 @@
+"""Every case of the three suites, and what it means to run one."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import module_suite
+import op_suite
+import optimizer_suite
+import torch
+from comparison import Mismatch
+
+import wholeop
+
+SUITES = {"op": op_suite, "module": module_suite, "optim": optimizer_suite}
+DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "bool", "complex64"]
+# Float32 takes every sample. The others take this many, chosen by a seed.
+OTHER_DTYPE_SAMPLES = 6
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    name: str
+    dtype: str
+    check: str
+    function: Callable
+
+    @property
+    def key(self):
+        return f"{self.suite} {self.name} {self.dtype} {self.check}"
+
+    def run(self, samples=None):
+        """Gives a status and a detail. Only "pass" would pass in strict mode."""
+        wholeop.reset_metrics()
+        limit = samples or (None if self.dtype == "float32" else OTHER_DTYPE_SAMPLES)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.function(limit)
+        except Mismatch as mismatch:
+            return mismatch.status, str(mismatch)
+        except Exception as error:
+            return "error", f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        fallbacks = wholeop.metrics().fallbacks
+        return ("fallback", ", ".join(fallbacks)) if fallbacks else ("pass", "")
+
+
+def all_cases(dtypes=DTYPES):
+    wanted = [getattr(torch, name) for name in dtypes]
+    return [
+        Case(suite, name, str(dtype).removeprefix("torch."), check, function)
+        for suite, module in SUITES.items()
+        for name, dtype, check, function in module.cases(wanted)
+    ]
