@@ -32,7 +32,8 @@ void decompose(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   const std::string name = definer()(c10::toString(op.operator_name()));
   if (name.empty()) {
-    op.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
+    // The generic kernel is the one that the CPU uses.
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
   } else {
     c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(&stack);
   }

@@ -5,7 +5,6 @@
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/rsub_native.h>
 #include <torch/library.h>
 
 #include "device/tensor.h"
@@ -94,9 +93,6 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("zero_", &zero);
   library.impl("arange.start_out", &arange);
   library.impl("_local_scalar_dense", &item);
-  library.impl("rsub.Tensor",
-               static_cast<at::Tensor (*)(const at::Tensor&, const at::Tensor&, const at::Scalar&)>(
-                   &at::native::rsub));
 }
 
 }  // namespace wholeop::device

@@ -21,12 +21,9 @@ def failures():
 
 
 def surprise(key, status, detail, listed):
-    """Says what is amiss if a case does not end as the list says. So does a listed case that passes."""
+    """Says what is amiss if a case does not end as the list says, even if it passes."""
     expected = listed.get(key, ("pass",))[0]
     if status == expected:
         return None
-    return (
-        f"{key}: {status}"
-        + (f", but is listed as {expected}" if key in listed else "")
-        + (f": {detail}" if detail else "")
-    )
+    note = f", but is listed as {expected}" if key in listed else ""
+    return f"{key}: {status}{note}: {detail}"

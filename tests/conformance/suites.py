@@ -42,7 +42,15 @@ class Case:
         except Exception as error:
             return "error", f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         fallbacks = wholeop.metrics().fallbacks
-        return ("fallback", ", ".join(fallbacks)) if fallbacks else ("pass", "")
+        if not fallbacks:
+            return "pass", ""
+        reason = ""
+        try:
+            with warnings.catch_warnings(action="ignore"), wholeop.options(strict=True):
+                self.function(limit)
+        except Exception as error:
+            reason = str(error).partition(", since ")[2].partition(". Strict")[0]
+        return "fallback", f"{', '.join(fallbacks)}: {reason}"
 
 
 def all_cases(dtypes=DTYPES):

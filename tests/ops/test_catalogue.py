@@ -134,4 +134,8 @@ def test_every_composite_is_tested_and_emitted_as_its_signature_says():
                 ]
             else:
                 assert len(op.operands) == len(operands)
-    assert seen == {name for name, entry in _native.catalogue().items() if entry["version"]}
+    # The conformance suite tests those whose bodies are PyTorch's.
+    written = {
+        name for name, e in _native.catalogue().items() if e["version"] and not e["recorded"]
+    }
+    assert seen >= written

@@ -1,5 +1,6 @@
 // Ops that make, join, pad or rearrange tensors.
 #include <algorithm>
+#include <iterator>
 
 #include "ops/catalogue.h"
 
@@ -80,6 +81,20 @@ WHOLEOP_PRIMITIVE(flip, .complex = true, .range = moved_range) {
   const Value x = op.raw("self");
   if (op.attribute("dims").integers().empty()) return x;
   return reverse(x, op.dims("dims", x));
+}
+
+WHOLEOP_COMPOSITE(repeat, 1, .complex = true, .any_dtype = true, .range = moved_range) {
+  const Value x = op.raw("self");
+  const Dims repeats = op.integers("repeats");
+  Shape sizes(repeats.size() - x.rank(), 1);
+  std::ranges::copy(x.shape(), std::back_inserter(sizes));
+  Shape single;
+  Shape repeated;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    single.insert(single.end(), {1, sizes[i]});
+    repeated.insert(repeated.end(), {repeats[i], sizes[i]});
+  }
+  return broadcast_to(reshape(x, single), repeated);
 }
 
 WHOLEOP_COMPOSITE(tril, 1, .complex = true) { return triangle(op, "LE"); }
