@@ -130,11 +130,4 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_unlowered>());
 }
 
-// Left alone, these reach kernels that only raise.
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
-  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back_unlowered>());
-  }
-}
-
 }  // namespace wholeop::device

@@ -1,4 +1,5 @@
-// Layer norm, batch norm and their gradients.
+// Layer, RMS, batch, group and weight norms, and their gradients.
+#include <limits>
 #include <stdexcept>
 
 #include "ops/catalogue.h"
@@ -42,6 +43,26 @@ bool has_rows(const Call& call) {
   return ir::element_count(ir::get(call.attributes, "normalized_shape").integers()) > 0;
 }
 
+/// As (batch, group, channel in group, position).
+Value grouped(Context& op, std::string_view name) {
+  const std::int64_t groups = op.integer("group");
+  return reshape(op.tensor(name),
+                 {op.integer("N"), groups, op.integer("C") / groups, op.integer("HxW")});
+}
+
+/// An argument with one element for each channel, shaped to broadcast against a grouped `x`.
+Value per_grouped_channel(Context& op, std::string_view name, Value x) {
+  return reshape(op.tensor(name), {x.size(1), x.size(2), 1});
+}
+
+/// An argument with one element for each slice of `v` along `dim`, shaped to broadcast against it.
+Value per_slice(Context& op, std::string_view name, Value v) {
+  Shape shape(v.rank(), 1);
+  const std::int64_t dim = op.integer("dim");
+  shape.at(dim) = v.size(dim);
+  return reshape(op.tensor(name), shape);
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_rows) {
@@ -68,12 +89,35 @@ WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"}
           sum(grad, outer)};
 }
 
+WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}) {
+  const Value x = op.tensor("input");
+  const double rounding = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon()
+                                                  : std::numeric_limits<float>::epsilon();
+  const double eps = op.has("eps") ? op.number("eps") : rounding;
+  const Value rstd = rsqrt(mean(x * x, normalized_dims(op, x), true) + eps);
+  return {op.has("weight") ? x * rstd * op.tensor("weight") : x * rstd, rstd};
+}
+
+// The CPU has no kernel for this op, so there is none to ask about dtypes.
+WHOLEOP_COMPOSITE(rms_norm_backward, 1, .aten = {"_fused_rms_norm_backward"},
+                  .result_names = {"grad_input", "grad_weight"}, .any_dtype = true) {
+  op.ignore({"output_mask"});
+  const Value grad = op.tensor("grad_out");
+  const Value x = op.tensor("input");
+  const Dims inner = normalized_dims(op, x);
+  const Value rstd = op.tensor("rstd");
+  const Value normalized = x * rstd;
+  const Value scaled = op.has("weight") ? grad * op.tensor("weight") : grad;
+  return {rstd * (scaled - normalized * mean(scaled * normalized, inner, true)),
+          sum(grad * normalized, ir::other_dims(x.rank(), inner))};
+}
+
 // The schema declares no mutation, yet training updates the running statistics.
-WHOLEOP_COMPOSITE(batch_norm, 1, .aten = {"native_batch_norm"},
-                  .result_names = {"output", "save_mean", "save_invstd", "running_mean",
-                                   "running_var"},
-                  .updates = {"running_mean", "running_var"}, .updates_if = "training",
-                  .accepts = has_elements) {
+WHOLEOP_COMPOSITE(
+    batch_norm, 1,
+    .aten = {"native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats"},
+    .result_names = {"output", "save_mean", "save_invstd", "running_mean", "running_var"},
+    .updates = {"running_mean", "running_var"}, .updates_if = "training", .accepts = has_elements) {
   const Value x = op.tensor("input");
   const Dims dims = ir::other_dims(x.rank(), {1});
   const double momentum = op.number("momentum");
@@ -111,6 +155,43 @@ WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"}
   const Value scaled = op.has("weight") ? grad * per_channel(op, "weight", x) : grad;
   return {training ? normalize_backward(scaled, normalized, rstd, dims) : scaled * rstd,
           sum(grad * normalized, dims), sum(grad, dims)};
+}
+
+WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}) {
+  const Value x = grouped(op, "input");
+  const auto [average, variance] = moments(x, {2, 3});
+  const Value rstd = rsqrt(variance + op.number("eps"));
+  Value y = (x - average) * rstd;
+  if (op.has("weight")) y = y * per_grouped_channel(op, "weight", x);
+  if (op.has("bias")) y = y + per_grouped_channel(op, "bias", x);
+  return {y, average, rstd};
+}
+
+WHOLEOP_COMPOSITE(group_norm_backward, 1, .aten = {"native_group_norm_backward"},
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}) {
+  op.ignore({"output_mask"});
+  const Value grad = grouped(op, "grad_out");
+  const Value x = grouped(op, "input");
+  const Shape per_group{x.size(0), x.size(1), 1, 1};
+  const Value rstd = reshape(op.tensor("rstd"), per_group);
+  const Value normalized = (x - reshape(op.tensor("mean"), per_group)) * rstd;
+  const Value scaled = op.has("weight") ? grad * per_grouped_channel(op, "weight", x) : grad;
+  return {normalize_backward(scaled, normalized, rstd, {2, 3}), sum(grad * normalized, {0, 3}),
+          sum(grad, {0, 3})};
+}
+
+WHOLEOP_COMPOSITE(weight_norm, 1, .aten = {"_weight_norm_interface"}) {
+  const Value v = op.tensor("v");
+  const Value norm = sqrt(sum(v * v, ir::other_dims(v.rank(), {op.integer("dim")}), true));
+  return {v * (per_slice(op, "g", v) / norm), norm};
+}
+
+WHOLEOP_COMPOSITE(weight_norm_backward, 1, .aten = {"_weight_norm_interface_backward"}) {
+  const Value grad = op.tensor("grad_w");
+  const Value v = op.tensor("saved_v");
+  const Value norm = per_slice(op, "saved_norms", v);
+  const Value grad_g = sum(grad * v, ir::other_dims(v.rank(), {op.integer("dim")}), true) / norm;
+  return {per_slice(op, "saved_g", v) / norm * (grad - v * (grad_g / norm)), grad_g};
 }
 
 }  // namespace wholeop::ops

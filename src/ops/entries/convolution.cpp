@@ -1,0 +1,201 @@
+// Convolutions in any number of dimensions, and their gradients.
+//
+// Tensors are (batch, channels, positions...), and weights (outputs, inputs of a group, taps...).
+#include <string>
+#include <utility>
+
+#include "ops/catalogue.h"
+#include "ops/windows.h"
+
+namespace wholeop::ops {
+namespace {
+
+/// XLA's CPU backend runs one small matrix product for each group. With one channel a group, a sum
+/// of shifted copies is over ten times as fast, but its program grows with the kernel.
+constexpr std::int64_t kMostShifts = 64;
+
+bool is_done_by_shifts(const Shape& weight, std::int64_t groups) {
+  return groups > 1 && weight[0] == groups && weight[1] == 1 &&
+         ir::element_count(weight) <= groups * kMostShifts;
+}
+
+/// For each tap in row-major order, the element that it meets in each window.
+Values shifts(Value x, const Windows& windows) {
+  const std::int64_t rank = x.rank();
+  const Value padded = pad(x, 0, filled_to(rank, windows.padding, 0),
+                           filled_to(rank, windows.padding_after(x.shape()), 0), Dims(rank, 0));
+  Values all;
+  for (std::int64_t tap = 0; tap < ir::element_count(windows.size); ++tap) {
+    Dims starts(rank, 0);
+    Dims limits = x.shape();
+    for (std::int64_t i = windows.rank() - 1, rest = tap; i >= 0; rest /= windows.size[i--]) {
+      starts[i + 2] = rest % windows.size[i] * windows.dilation[i];
+      limits[i + 2] = starts[i + 2] + (windows.count[i] - 1) * windows.stride[i] + 1;
+    }
+    all.push_back(slice(padded, starts, limits, filled_to(rank, windows.stride, 1)));
+  }
+  return all;
+}
+
+Value depthwise(Value x, Value weight, const Windows& windows) {
+  const Value taps = planes(weight, windows.rank());
+  Shape column(x.rank(), 1);
+  column[1] = x.size(1);
+  const Values shifted = shifts(x, windows);
+  const auto term = [&](std::int64_t i) {
+    return shifted[i] * reshape(narrow(taps, 1, i, 1), column);
+  };
+  Value total = term(0);
+  for (std::int64_t i = 1; i < std::ssize(shifted); ++i) total = total + term(i);
+  return total;
+}
+
+/// The StableHLO op, over `spaced(x, spacing)`.
+Value slide(Value x, Value weight, const Windows& windows, std::int64_t groups,
+            const Dims& spacing) {
+  Shape spread = last(x.shape(), windows.rank());
+  for (std::int64_t i = 0; i < windows.rank(); ++i) spread[i] = (spread[i] - 1) * spacing[i] + 1;
+  Shape shape = with_last(x.shape(), windows.count);
+  shape[1] = weight.size(0);
+  const std::string positions = ir::join(ir::dims_between(0, windows.rank())) + ']';
+  const ir::Verbatim numbers{"#stablehlo.conv<[b, f, " + positions + "x[o, i, " + positions +
+                             "->[b, f, " + positions + '>'};
+  // Accelerators round float32 operands to fewer bits unless told otherwise.
+  const ir::Verbatim highest{"#stablehlo<precision HIGHEST>"};
+  return x.builder->emit("convolution", {x, weight}, {x.dtype(), shape},
+                         {{"dimension_numbers", numbers},
+                          {"window_strides", ir::dense_array(windows.stride)},
+                          {"padding", windows.padding_pairs(spread, windows.rank())},
+                          {"lhs_dilation", ir::dense_array(spacing)},
+                          {"rhs_dilation", ir::dense_array(windows.dilation)},
+                          {"feature_group_count", groups},
+                          {"batch_group_count", std::int64_t{1}},
+                          {"precision_config", ir::List{highest, highest}}});
+}
+
+Value convolve(Value x, Value weight, const Windows& windows, std::int64_t groups) {
+  if (is_done_by_shifts(weight.shape(), groups)) return depthwise(x, weight, windows);
+  return slide(x, weight, windows, groups, Dims(windows.rank(), 1));
+}
+
+/// From (groups * a, b, ...) to (groups * b, a, ...).
+Value swap_within_groups(Value x, std::int64_t groups) {
+  Shape shape = x.shape();
+  const std::int64_t a = shape[0] / groups;
+  const std::int64_t b = shape[1];
+  shape[0] = groups * b;
+  shape[1] = a;
+  const Value split = reshape(x, {groups, a, b, x.elements() / (groups * a * b)});
+  return reshape(transpose(split, {0, 2, 1, 3}), shape);
+}
+
+Value swap_first_two(Value x) {
+  Dims order = ir::dims_between(0, x.rank());
+  std::swap(order[0], order[1]);
+  return transpose(x, order);
+}
+
+/// The transpose of `convolve`, which is also the gradient of its input.
+Value convolve_transposed(Value y, Value weight, const Windows& windows, std::int64_t groups,
+                          const Shape& shape) {
+  const Value flipped = reverse(swap_within_groups(weight, groups), ir::dims_between(2, y.rank()));
+  const Windows back = reversed(windows, shape);
+  if (is_done_by_shifts(weight.shape(), groups)) {
+    return depthwise(spaced(y, windows.stride), flipped, back);
+  }
+  return slide(y, flipped, back, groups, windows.stride);
+}
+
+Value weight_gradient(Value x, Value grad, const Windows& windows, std::int64_t groups,
+                      const Shape& shape) {
+  if (is_done_by_shifts(shape, groups)) {
+    Values taps = shifts(x, windows);
+    for (Value& tap : taps) {
+      tap = reshape(sum(tap * grad, ir::other_dims(x.rank(), {1})), {groups, 1});
+    }
+    return concatenate(taps, 1);
+  }
+  // The gradient is the kernel, and the batch takes the place of a group's channels. StableHLO's
+  // batch groups would say the same, but XLA's CPU backend takes up to 200 times as long over them.
+  const Value split = reshape(x, {x.size(0), groups, shape[1], planes(x, windows.rank()).size(1)});
+  Shape regrouped = x.shape();
+  regrouped[0] = shape[1];
+  regrouped[1] = groups * x.size(0);
+  const Windows over_taps{.size = windows.count,
+                          .stride = windows.dilation,
+                          .padding = windows.padding,
+                          .dilation = windows.stride,
+                          .count = windows.size};
+  return swap_first_two(slide(reshape(transpose(split, {2, 1, 0, 3}), regrouped),
+                              swap_first_two(grad), over_taps, groups, Dims(windows.rank(), 1)));
+}
+
+/// `narrow_shape` is that of the output, or of the input if the convolution is transposed.
+Windows windows_of(Context& op, Value weight, const Shape& narrow_shape) {
+  const std::int64_t rank = weight.rank() - 2;
+  return {.size = last(weight.shape(), rank),
+          .stride = per_dimension(op, "stride", rank),
+          .padding = per_dimension(op, "padding", rank),
+          .dilation = per_dimension(op, "dilation", rank),
+          .count = last(narrow_shape, rank)};
+}
+
+}  // namespace
+
+// The meta kernels know nothing of channels-last results, and check few of the shapes.
+WHOLEOP_COMPOSITE(convolution, 1, .unfit_meta = true) {
+  op.ignore({"output_padding"});
+  const Value x = op.tensor("input");
+  const Value weight = op.tensor("weight");
+  const Shape& shape = op.result().shape;
+  const bool is_transposed = op.flag("transposed");
+  const std::int64_t groups = op.integer("groups");
+  const Windows windows = windows_of(op, weight, is_transposed ? x.shape() : shape);
+  if (op.result().elements() == 0) {
+    op.ignore({"bias"});
+    return op.constant(0.0, shape);
+  }
+  const Value y = is_transposed ? convolve_transposed(x, weight, windows, groups, shape)
+                                : convolve(x, weight, windows, groups);
+  return op.has("bias") ? y + broadcast_in_dim(op.tensor("bias"), shape, {1}) : y;
+}
+
+WHOLEOP_COMPOSITE(convolution_backward, 1,
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .unfit_meta = true) {
+  op.ignore({"bias_sizes", "output_padding", "output_mask"});
+  const Value grad = op.tensor("grad_output");
+  const Value x = op.tensor("input");
+  const Value weight = op.tensor("weight");
+  const bool is_transposed = op.flag("transposed");
+  const std::int64_t groups = op.integer("groups");
+  const Windows windows = windows_of(op, weight, (is_transposed ? x : grad).shape());
+  Value grad_input = op.constant(0.0);
+  Value grad_weight = grad_input;
+  if (grad.elements() == 0) return {grad_input, grad_weight, op.constant(0.0)};
+
+  if (op.gives("grad_input")) {
+    grad_input = is_transposed ? convolve(grad, weight, windows, groups)
+                               : convolve_transposed(grad, weight, windows, groups, x.shape());
+  }
+  if (op.gives("grad_weight")) {
+    grad_weight = is_transposed ? weight_gradient(grad, x, windows, groups, weight.shape())
+                                : weight_gradient(x, grad, windows, groups, weight.shape());
+  }
+  return {grad_input, grad_weight, sum(grad, ir::other_dims(grad.rank(), {1}))};
+}
+
+// The input is (time, batch, channels), and the weight (taps, inputs, outputs).
+WHOLEOP_COMPOSITE(conv_tbc, 1, .unfit_meta = true) {
+  const Value x = transpose(op.tensor("self"), {1, 2, 0});
+  const Value weight = transpose(op.tensor("weight"), {2, 1, 0});
+  const Value bias = op.tensor("bias");
+  const Windows windows{.size = {weight.size(2)},
+                        .stride = {1},
+                        .padding = {op.integer("pad")},
+                        .dilation = {1},
+                        .count = {op.result().shape[0]}};
+  if (x.elements() == 0 || weight.elements() == 0 || op.result().elements() == 0) return bias;
+  return transpose(convolve(x, weight, windows, 1), {2, 0, 1}) + bias;
+}
+
+}  // namespace wholeop::ops
