@@ -1,4 +1,4 @@
-// Mathematical ops that are no catalogue entries, but other ops under another name.
+// The in-place shift operators, whose names do not follow from those of the functional ones.
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
