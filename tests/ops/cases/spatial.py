@@ -50,7 +50,7 @@ def max_pools(x, volumes):
     return [
         *F.max_pool2d(x, (3, 2), (2, 1), 1, (1, 2), ceil_mode=True, return_indices=True),
         F.max_pool1d(x[0], 2),
-        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=IMAGES),
         F.max_unpool3d(pooled, indices, 2, output_size=VOLUMES),
         *F.adaptive_max_pool2d(x, (4, 7), return_indices=True),
         *F.adaptive_max_pool3d(volumes, (3, 2, 1), return_indices=True),
