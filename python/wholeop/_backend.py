@@ -15,11 +15,13 @@ from torch.optim.optimizer import (
 from torch.utils import backend_registration
 
 from wholeop import (
+    _autocast,
     _decompositions,
     _device_module,
     _environment,
     _native,
     _options,
+    _storage,
     engine,
     integrations,
 )
@@ -44,16 +46,27 @@ def register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend()
     _native.install(start_engine, _user_line, _decompositions.define_body)
     _device_module.manual_seed(torch.initial_seed())
-    register_optimizer_step_pre_hook(lambda *_: _native.set_in_optimizer(True))
+    register_optimizer_step_pre_hook(_begin_step)
     register_optimizer_step_post_hook(_end_step)
     _print_from_host()
+    _storage.install()
+    _autocast.install()
     integrations.install()
 
 
-def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    _native.set_in_optimizer(False)
+def _is_on_device(optimizer: torch.optim.Optimizer) -> bool:
     parameters = (p for group in optimizer.param_groups for p in group["params"])
-    if any(parameter.device.type == _NAME for parameter in parameters):
+    return any(parameter.device.type == _NAME for parameter in parameters)
+
+
+def _begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if _is_on_device(optimizer):
+        _native.set_in_optimizer(True)
+
+
+def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if _is_on_device(optimizer):
+        _native.set_in_optimizer(False)
         _native.sync(False)
 
 

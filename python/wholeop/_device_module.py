@@ -4,6 +4,18 @@ import contextlib
 import struct
 
 import torch
+from torch import Event as Event
+from torch import Stream as Stream
+from torch.accelerator import current_stream as current_stream
+from torch.accelerator import empty_cache as empty_cache
+from torch.accelerator import max_memory_allocated as max_memory_allocated
+from torch.accelerator import max_memory_reserved as max_memory_reserved
+from torch.accelerator import memory_allocated as memory_allocated
+from torch.accelerator import memory_reserved as memory_reserved
+from torch.accelerator import memory_stats as memory_stats
+from torch.accelerator import reset_accumulated_memory_stats as reset_accumulated_memory_stats
+from torch.accelerator import reset_peak_memory_stats as reset_peak_memory_stats
+from torch.accelerator import set_stream as set_stream
 
 from wholeop import _native
 
@@ -29,6 +41,22 @@ def current_device() -> int:
     return 0
 
 
+def set_device(device: torch.device | str | int) -> None:
+    torch.accelerator.set_device_index(device)
+
+
+def get_device_name(device: object = None) -> str:
+    return "wholeop"
+
+
+default_stream = current_stream
+
+
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    """All streams are the one stream."""
+    return contextlib.nullcontext()
+
+
 def device(device: object) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
@@ -38,8 +66,11 @@ def synchronize(device: object = None) -> None:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    """None, so ``torch.autocast("wholeop")`` warns and stays off."""
-    return []
+    return [torch.bfloat16, torch.float16]
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
 
 
 def manual_seed(seed: int) -> None:
@@ -63,4 +94,9 @@ def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
 
 
 def _is_in_bad_fork() -> bool:
+    """``torch.manual_seed``, which each data loader worker calls, then leaves the device alone."""
+    try:
+        _native.random_state()
+    except RuntimeError:
+        return True
     return False

@@ -1,11 +1,13 @@
 // What PyTorch asks of any accelerator: one device with one stream, whose work is in order.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <chrono>
 
 #include "device/device.h"
 #include "device/generator.h"
 #include "device/memory.h"
+#include "device/pinned_memory.h"
 #include "device/registrar.h"
 #include "device/tensor.h"
 #include "trace/execute.h"
@@ -18,6 +20,8 @@ TORCH_API int get_current_graph_task_id();
 
 namespace wholeop::device {
 namespace {
+
+using Time = std::chrono::steady_clock::time_point;
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -44,10 +48,45 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return stream();
   }
 
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
+  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device /*device*/,
+                                                    bool /*is_urgent*/) const override {
+    return stream();
+  }
+
+  [[nodiscard]] c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
+    std::uint64_t bits = 0;
+    for (int type = 0; type < static_cast<int>(at::ScalarType::NumOptions); ++type) {
+      if (supported_dtype(static_cast<at::ScalarType>(type))) bits |= std::uint64_t{1} << type;
+    }
+    c10::DeviceCapability capability;
+    capability.capability_data.capability_bits = bits;
+    return capability;
+  }
+
+  // An event that is timed runs the pending work, and holds the time when that ended.
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex index,
+              c10::EventFlag flag) const override {
+    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
+    synchronizeDevice(index);
+    destroyEvent(*event, index);
+    *event = new Time(Time::clock::now());
+  }
+
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Time*>(event);
+  }
+
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    TORCH_CHECK(start != nullptr && end != nullptr, "both events must be timed and recorded");
+    const auto elapsed = *static_cast<Time*>(end) - *static_cast<Time*>(start);
+    return std::chrono::duration<double, std::milli>(elapsed).count();
+  }
+
+  // Reading a value runs what it needs, so nobody can tell pending work from finished work.
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
+  [[nodiscard]] bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
+  void synchronizeEvent(void* /*event*/) const override { synchronizeDevice(0); }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronizeDevice(0); }
 
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
@@ -71,9 +110,12 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     return make_generator();
   }
 
-  // Uploads copy, so ordinary memory serves. Without this, even CPU data loaders that pin fail.
+  [[nodiscard]] c10::DeviceIndex deviceCount() const override { return 1; }
+  [[nodiscard]] c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  [[nodiscard]] at::Device getDeviceFromPtr(void* /*data*/) const override { return kDevice; }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override {
-    return c10::GetCPUAllocator();
+    return pinned_allocator();
   }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
@@ -90,6 +132,7 @@ void install() {
   static const c10::impl::DeviceGuardImplRegistrar registrar(kDeviceType, guard);
   at::RegisterPrivateUse1HooksInterface(hooks);
   c10::SetAllocator(kDeviceType, allocator());
+  pinned_allocator();
   trace::recording().in_backward = [] {
     return torch::autograd::get_current_graph_task_id() != -1;
   };

@@ -16,12 +16,31 @@
 namespace wholeop::device {
 namespace {
 
+/// Whether the tensor is its whole storage, as bytes in order.
+bool is_raw_storage(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kByte && tensor.dim() == 1 && !tensor.is_neg() &&
+         layout_of(tensor).covers(static_cast<std::int64_t>(tensor.storage().nbytes()));
+}
+
+/// Copying a storage, as deepcopy does, shares its value in the dtype and layout that it has.
+bool copy_storage(const at::Tensor& self, const at::Tensor& source) {
+  if (!is_raw_storage(self) || !is_raw_storage(source) || self.numel() != source.numel())
+    return false;
+  return locked([&] {
+    const trace::Storage& from = storage_of(source.storage());
+    if (!from.value() || !from.layout().covers(from.bytes())) return false;
+    storage_of(self.storage()).write(from.layout(), from.value());
+    return true;
+  });
+}
+
 at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
   if (!is_ours(self)) return self.copy_(to_host(source));
   if (!is_ours(source)) {
     copy_from_host(self, source);
     return self;
   }
+  if (copy_storage(self, source)) return self;
   at::assert_no_internal_overlap(self);
   at::assert_no_partial_overlap(self, source);
   TORCH_CHECK(at::is_expandable_to(source.sizes(), self.sizes()), "copy_: a tensor of shape ",

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "device/tensor.h"
+#include "device/transfer.h"
 
 namespace wholeop::device {
 namespace {
@@ -54,6 +55,23 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes,
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's signature.
 }
 
+/// torch.load and pickle fill a storage with bytes, and only then say what they are. Left so, they
+/// would be reinterpreted by every program that reads them.
+void give_dtype_to_bytes(const at::Tensor& self) {
+  const auto bytes = static_cast<std::int64_t>(self.storage().nbytes());
+  if (self.element_size() == 1 || bytes % self.element_size() != 0) return;
+  locked([&] {
+    const trace::Storage& storage = storage_of(self.storage());
+    const trace::ValueRef& value = storage.value();
+    if (!value || !value->buffer || value->type.dtype != ir::DType::U8) return;
+    const at::Tensor whole =
+        layout_of(self).covers(bytes)
+            ? self
+            : at::native::as_strided_tensorimpl(self, {bytes / self.element_size()}, {1}, 0);
+    copy_from_host(whole, to_host(whole));
+  });
+}
+
 at::Tensor& set_storage(at::Tensor& self, at::Storage storage, std::int64_t offset,
                         at::IntArrayRef sizes, at::IntArrayRef strides) {
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
@@ -65,12 +83,19 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, std::int64_t offs
     impl.set_sizes_and_strides(sizes, strides);
   }
   grow_to_fit(self);
+  give_dtype_to_bytes(self);
   return self;
 }
 
 at::Tensor& set_empty(at::Tensor& self) {
   return set_storage(self, empty({0}, self.scalar_type()).storage(), 0, {0}, {});
 }
+
+// There is one stream.
+void record_stream(at::Tensor& /*self*/, at::Stream /*stream*/) {}
+
+// A clone shares its source's buffer until either is written, so it is lazy as it is.
+at::Tensor lazy_clone(const at::Tensor& self) { return self.clone(); }
 
 // Lets Module.to change each Parameter in place. Otherwise it makes new ones, which unties tied
 // weights and leaves an existing optimizer with the old ones.
@@ -115,6 +140,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
                static_cast<at::Tensor& (*)(at::Tensor&, at::Storage)>(&at::native::set_));
   library.impl("set_.source_Storage_storage_offset", &set_storage);
   library.impl("set_.source_Tensor", &at::native::set_tensor_);
+  library.impl("record_stream", &record_stream);
+  library.impl("_lazy_clone", &lazy_clone);
   library.impl("is_set_to", &at::native::is_set_to);
   library.impl("as_strided", &at::native::as_strided_tensorimpl);
   library.impl("view", &at::native::view);

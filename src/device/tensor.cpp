@@ -3,8 +3,6 @@
 #include <ATen/EmptyTensor.h>
 
 #include <algorithm>
-#include <atomic>
-#include <memory>
 #include <utility>
 
 #include "ops/catalogue.h"
@@ -21,30 +19,6 @@ constexpr std::array kScalarTypes{at::kBool,   at::kChar,         at::kShort,   
                                   at::kDouble, at::kComplexFloat, at::kComplexDouble};
 
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
-
-using Context = std::shared_ptr<trace::Storage>;
-
-void release(void* context) { delete static_cast<Context*>(context); }
-
-class Allocator final : public c10::Allocator {
- public:
-  // PyTorch and its libraries tell storages apart by address, so each gets a range of its own.
-  // The ranges lie where no memory can be mapped: reading one faults instead of giving garbage.
-  c10::DataPtr allocate(size_t bytes) override {
-    constexpr std::uintptr_t kAlignment = 64;
-    const std::uintptr_t address = next_.fetch_add((bytes / kAlignment + 1) * kAlignment);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    void* data = bytes == 0 ? nullptr : reinterpret_cast<void*>(address);
-    return {data, new Context(std::make_shared<trace::Storage>(bytes)), &release, kDevice};
-  }
-
-  void copy_data(void* /*dest*/, const void* /*src*/, size_t /*count*/) const override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "wholeop tensors have no memory that the host can address");
-  }
-
- private:
-  std::atomic<std::uintptr_t> next_{0x10F0'0000'0000'0000};
-};
 
 /// PyTorch conjugates and negates by setting a bit in a view. Each undoes itself.
 trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) {
@@ -95,19 +69,6 @@ ir::DType scalar_dtype(ir::DType given, ir::DType target) {
   if (is_complex(given)) return is_single ? ir::DType::C64 : ir::DType::C128;
   if (!is_float(given)) return ir::DType::I64;
   return is_single ? ir::DType::F32 : ir::DType::F64;
-}
-
-c10::Allocator* allocator() {
-  static auto* const instance = new Allocator;
-  return instance;
-}
-
-trace::Storage& storage_of(const c10::Storage& storage) {
-  auto* context = storage.data_ptr().cast_context<Context>(&release);
-  TORCH_CHECK(context != nullptr,
-              "wholeop tensors have no memory that the host can address. To store one, use "
-              "torch.save, or move it to the CPU first.");
-  return **context;
 }
 
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) {

@@ -1,5 +1,7 @@
 #include "trace/engine.h"
 
+#include <pthread.h>
+
 #include <mutex>
 
 #include "trace/error.h"
@@ -10,10 +12,20 @@ namespace {
 // Never destroyed: tensors can outlive static destructors.
 Engine* installed = nullptr;
 std::recursive_mutex mutex;
+/// In a forked child: a thread that no longer exists holds the mutex, and left its work half done.
+bool is_abandoned = false;
+
+void check_mutex_after_fork() {
+  is_abandoned = !mutex.try_lock();
+  if (!is_abandoned) mutex.unlock();
+}
 
 }  // namespace
 
-void install_engine(std::unique_ptr<Engine> engine) { installed = engine.release(); }
+void install_engine(std::unique_ptr<Engine> engine) {
+  installed = engine.release();
+  pthread_atfork(nullptr, nullptr, &check_mutex_after_fork);
+}
 
 Engine& engine() {
   if (installed == nullptr) throw Error("wholeop has no engine; import the wholeop package");
@@ -21,6 +33,11 @@ Engine& engine() {
 }
 
 Lock::Lock() {
+  if (is_abandoned) {
+    throw Error(
+        "wholeop cannot be used in a forked child whose parent was using it at the fork. Use the "
+        "'spawn' start method.");
+  }
   if (!mutex.try_lock()) engine().yield_during([] { mutex.lock(); });
 }
 

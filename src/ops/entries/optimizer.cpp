@@ -1,28 +1,157 @@
-// Optimizer updates, one composite for each parameter.
+// Optimizer updates, one composite for each parameter, and GradScaler's two ops.
+//
+// Hyperparameters are float64, as in torch.optim: in float32, 1 - beta2 would keep only four
+// digits.
+#include <limits>
+
 #include "ops/catalogue.h"
 #include "ops/formulas.h"
 
 namespace wholeop::ops {
+namespace {
 
-// The scalars are float64, as in torch.optim: in float32, 1 - beta2 would keep only four digits.
+/// A float64 scalar in the type to compute in.
+Value rounded(const Context& op, Value scalar) {
+  return convert(scalar, widened(op.result().dtype));
+}
+
+Value is_finite(Value x) { return abs(x) < std::numeric_limits<double>::infinity(); }
+
+Value unscaled_grad(Context& op) {
+  return op.has("grad_scale") ? op.tensor("grad") / op.tensor("grad_scale") : op.tensor("grad");
+}
+
+/// The gradient of what is to be made smaller.
+Value descent_grad(Context& op) {
+  return op.flag("maximize") ? -unscaled_grad(op) : unscaled_grad(op);
+}
+
+/// With no decay the gradient stays as it is, even beside an infinite parameter.
+Value with_l2_penalty(Context& op, Value grad) {
+  const Value decay = op.tensor("weight_decay");
+  return select(equal(decay, 0), grad, grad + op.tensor("param") * decay);
+}
+
+Value decayed_param(Context& op) {
+  return op.tensor("param") * rounded(op, 1 - op.raw("lr") * op.raw("weight_decay"));
+}
+
+/// The entry's results in order, each of which keeps its old value if the step is skipped.
+Results unless_skipped(Context& op, Values updated) {
+  if (!op.has("found_inf")) return updated;
+  const Value is_skipped = equal(op.raw("found_inf"), 1);
+  const std::vector<std::string>& names = op.call().entry->traits.result_names;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (op.gives(names[i])) updated[i] = select(is_skipped, op.tensor(names[i]), updated[i]);
+  }
+  return updated;
+}
+
+struct Moments {
+  Value average;
+  Value square;
+};
+
+Moments adam_moments(Context& op, Value grad) {
+  const Value beta2 = op.raw("beta2");
+  return {lerp(op.tensor("exp_avg"), grad, rounded(op, 1 - op.raw("beta1"))),
+          op.tensor("exp_avg_sq") * rounded(op, beta2) + rounded(op, 1 - beta2) * grad * grad};
+}
+
+/// What is taken from the parameter.
+Value adam_step(Context& op, Value average, Value square) {
+  const auto correction = [&](std::string_view beta) {
+    return 1 - power(op.raw(beta), op.raw("step"));
+  };
+  const Value denominator =
+      sqrt(square) / rounded(op, sqrt(correction("beta2"))) + op.tensor("eps");
+  return rounded(op, op.raw("lr") / correction("beta1")) * average / denominator;
+}
+
+}  // namespace
+
 WHOLEOP_COMPOSITE(adamw, 1,
                   .signature =
                       "(param, grad, exp_avg, exp_avg_sq, lr, beta1, beta2, eps, weight_decay, "
                       "step){} -> (param, exp_avg, exp_avg_sq)") {
-  const Value grad = op.tensor("grad");
-  const auto rounded = [&](Value scalar) { return convert(scalar, grad.dtype()); };
-  const Value lr = op.raw("lr");
-  const Value beta1 = op.raw("beta1");
-  const Value beta2 = op.raw("beta2");
-  const Value step = op.raw("step");
+  const auto [average, square] = adam_moments(op, op.tensor("grad"));
+  return {decayed_param(op) - adam_step(op, average, square), average, square};
+}
 
-  const Value average = lerp(op.tensor("exp_avg"), grad, rounded(1 - beta1));
-  const Value square = op.tensor("exp_avg_sq") * rounded(beta2) + rounded(1 - beta2) * grad * grad;
-  const Value denominator =
-      sqrt(square) / rounded(sqrt(1 - power(beta2, step))) + rounded(op.raw("eps"));
-  const Value decayed = op.tensor("param") * rounded(1 - lr * op.raw("weight_decay"));
-  return {decayed - rounded(lr / (1 - power(beta1, step))) * average / denominator, average,
-          square};
+// Every form of Adam. `max_exp_avg_sq` is present for AMSGrad. Here and below, `grad` is given back
+// unscaled where there is a `grad_scale`, and nothing changes where `found_inf` is 1.
+WHOLEOP_COMPOSITE(adam, 1,
+                  .signature =
+                      "(param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq?, lr, beta1, beta2, eps, "
+                      "weight_decay, step, grad_scale?, found_inf?){decoupled_weight_decay: bool, "
+                      "maximize: bool} -> (param, exp_avg, exp_avg_sq, max_exp_avg_sq, grad)",
+                  .result_names = {"param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "grad"}) {
+  const bool is_decoupled = op.flag("decoupled_weight_decay");
+  const Value grad = descent_grad(op);
+  const auto [average, square] = adam_moments(op, is_decoupled ? grad : with_l2_penalty(op, grad));
+  const Value largest =
+      op.has("max_exp_avg_sq") ? maximum(op.tensor("max_exp_avg_sq"), square) : square;
+  const Value param = is_decoupled ? decayed_param(op) : op.tensor("param");
+  return unless_skipped(
+      op, {param - adam_step(op, average, largest), average, square, largest, unscaled_grad(op)});
+}
+
+WHOLEOP_COMPOSITE(sgd, 1,
+                  .signature =
+                      "(param, grad, momentum_buffer?, lr, momentum, dampening, weight_decay, "
+                      "grad_scale?, found_inf?){nesterov: bool, maximize: bool, is_first_step: "
+                      "bool} -> (param, momentum_buffer, grad)",
+                  .result_names = {"param", "momentum_buffer", "grad"}) {
+  // These matter only with a buffer, and the first step does not read the buffer.
+  op.ignore({"momentum_buffer", "momentum", "dampening", "nesterov", "is_first_step"});
+  Value direction = with_l2_penalty(op, descent_grad(op));
+  Value buffer = direction;
+  if (op.has("momentum_buffer")) {
+    const Value momentum = op.tensor("momentum");
+    if (!op.flag("is_first_step")) {
+      buffer = op.tensor("momentum_buffer") * momentum +
+               direction * rounded(op, 1 - op.raw("dampening"));
+    }
+    direction = op.flag("nesterov") ? direction + buffer * momentum : buffer;
+  }
+  return unless_skipped(
+      op, {op.tensor("param") - direction * op.tensor("lr"), buffer, unscaled_grad(op)});
+}
+
+WHOLEOP_COMPOSITE(adagrad, 1,
+                  .signature =
+                      "(param, grad, state_sum, lr, lr_decay, eps, weight_decay, step, "
+                      "grad_scale?, found_inf?){maximize: bool} -> (param, state_sum, grad)",
+                  .result_names = {"param", "state_sum", "grad"}) {
+  const Value grad = with_l2_penalty(op, descent_grad(op));
+  const Value total = op.tensor("state_sum") + grad * grad;
+  const Value rate = rounded(op, op.raw("lr") / (1 + (op.raw("step") - 1) * op.raw("lr_decay")));
+  const Value step = rate * grad / (sqrt(total) + op.tensor("eps"));
+  return unless_skipped(op, {op.tensor("param") - step, total, unscaled_grad(op)});
+}
+
+WHOLEOP_COMPOSITE(amp_unscale, 1,
+                  .signature = "(grad, found_inf, inv_scale){} -> (grad, found_inf)") {
+  const Value grad = op.tensor("grad");
+  const Value all_finite = reduce("and", is_finite(grad), ir::dims_between(0, grad.rank()));
+  return {grad * op.tensor("inv_scale"), select(all_finite, op.raw("found_inf"), 1)};
+}
+
+WHOLEOP_COMPOSITE(amp_update_scale, 1,
+                  .signature =
+                      "(scale, growth_tracker, found_inf){growth_factor: f64, backoff_factor: f64, "
+                      "growth_interval: i64} -> (scale, growth_tracker)") {
+  const Value scale = op.raw("scale");
+  const auto scaled_by = [&](std::string_view factor) {
+    return convert(convert(scale, DType::F64) * op.number(factor), DType::F32);
+  };
+  const Value overflowed = not_equal(op.raw("found_inf"), 0);
+  const Value streak = convert(op.raw("growth_tracker"), DType::I64) + 1;
+  const Value is_due = equal(streak, scalar_like(streak, op.integer("growth_interval")));
+  const Value grown = scaled_by("growth_factor");
+  return {select(overflowed, scaled_by("backoff_factor"),
+                 select(is_due & is_finite(grown), grown, scale)),
+          select(overflowed | is_due, 0, streak)};
 }
 
 }  // namespace wholeop::ops
