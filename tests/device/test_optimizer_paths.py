@@ -16,7 +16,7 @@ SETTINGS = {
     "Adam": {"weight_decay": 0.1},
     "Adamax": {"weight_decay": 0.1},
     "AdamW": {"amsgrad": True, "maximize": True},
-    "ASGD": {"weight_decay": 0.1, "t0": 1},
+    "ASGD": {"weight_decay": 0.1, "t0": 0},
     "LBFGS": {"max_iter": 2},
     "Muon": {},
     "NAdam": {"weight_decay": 0.1},

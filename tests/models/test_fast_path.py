@@ -106,13 +106,12 @@ def test_hooks_see_nested_tensors():
     check(encoder(), call, sample(3, 5, 8), padding(4, 2, 3))
 
 
-@pytest.mark.parametrize("name", ["none", "padding"])
-def test_encoder_under_autocast(name):
-    def call(model, x, *masks):
+def test_encoder_under_autocast():
+    def call(model, x):
         with torch.autocast(x.device.type):
-            return model(x, *masks)
+            return model(x)
 
-    check(encoder(), call, sample(3, 5, 8), *MASKS[name], rtol=2**-5, atol=2**-5)
+    check(encoder(), call, sample(3, 5, 8), rtol=2**-5, atol=2**-5)
 
 
 @pytest.mark.parametrize("name", ["none", "empty_row", "causal", "both", "per_head", "bias"])

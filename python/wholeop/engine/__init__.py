@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from wholeop import _environment
+from wholeop.engine import shutdown
 
 observers: list[Callable[[str], None]] = []
 """Each is called with the text of every program that is compiled, as emitted."""
@@ -14,6 +15,7 @@ def from_environment() -> Callable[[], object]:
     keep_freed_memory = _environment.flag("WHOLEOP_KEEP_FREED_MEMORY", True)
 
     def start() -> object:
+        shutdown.note_thread()
         from wholeop.engine import allocator, xla
 
         started = xla.Engine(platform, observers)

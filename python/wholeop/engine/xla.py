@@ -12,7 +12,7 @@ import numpy as np
 from jaxlib import xla_client
 
 from wholeop import _native
-from wholeop.engine import mlir
+from wholeop.engine import mlir, shutdown
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "i1": np.dtype(bool),
@@ -63,7 +63,7 @@ class Engine:
             jax.ffi.register_ffi_target(target, handler, platform=kernel_platform)
 
     def upload(self, data: memoryview, dtype: str, shape: list[int]) -> Any:
-        self._check_process()
+        self._admit_caller()
         array = np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
         # Left to its defaults, this would alias the caller's memory and narrow 64-bit types.
         return xla_client.batched_device_put(
@@ -77,13 +77,13 @@ class Engine:
         )
 
     def download(self, buffer: Any, data: memoryview) -> None:
-        self._check_process()
+        self._admit_caller()
         # The view must not outlive this call, since it would keep the buffer from being donated.
         view = np.asarray(buffer)
         np.frombuffer(data, view.dtype).reshape(view.shape)[...] = view
 
     def compile(self, module: str, emitted: str) -> Any:
-        self._check_process()
+        self._admit_caller()
         if self._observers:
             text = mlir.pretty(emitted)
             for observer in self._observers:
@@ -97,7 +97,7 @@ class Engine:
 
     def run(self, executable: Any, arguments: list[Any], results: list[Any]) -> None:
         """Appends one list, of each output's shards, to ``results``."""
-        self._check_process()
+        self._admit_caller()
         # No bytecode runs between the execution and the append, so a signal handler cannot raise
         # there and lose the results of a program that has used up its donated inputs.
         unpack = methodcaller("disassemble_into_single_device_arrays")
@@ -119,7 +119,8 @@ class Engine:
     def pretty(self, module: str) -> str:
         return mlir.pretty(module)
 
-    def _check_process(self) -> None:
+    def _admit_caller(self) -> None:
+        shutdown.note_thread()
         if os.getpid() != self._process:
             raise RuntimeError(
                 "wholeop cannot be used in a forked child once its parent has used it, since "
