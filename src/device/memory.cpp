@@ -40,6 +40,15 @@ at::Tensor empty_strided_op(at::IntArrayRef sizes, at::IntArrayRef strides,
   return empty_strided(sizes, strides, checked_dtype(dtype, device, pin_memory));
 }
 
+/// Forward-mode AD's stand-in for a missing tangent. A storage never written reads as zeros.
+at::Tensor zero_tensor(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
+                       std::optional<at::Layout> /*layout*/, std::optional<at::Device> device,
+                       std::optional<bool> pin_memory) {
+  const c10::DispatchKeySet keys{c10::DispatchKey::PrivateUse1, c10::DispatchKey::ZeroTensor};
+  return at::detail::empty_generic(sizes, allocator(), keys,
+                                   checked_dtype(dtype, device, pin_memory), std::nullopt);
+}
+
 void grow_to_fit(const at::Tensor& self) {
   const auto bytes = static_cast<size_t>(layout_of(self).bytes_needed());
   if (bytes > self.storage().nbytes()) resize_storage(self.storage(), bytes);
@@ -134,6 +143,7 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", &empty_op);
   library.impl("empty_strided", &empty_strided_op);
+  library.impl("_efficientzerotensor", &zero_tensor);
   library.impl("resize_", &resize);
   library.impl("set_", &set_empty);
   library.impl("set_.source_Storage",
