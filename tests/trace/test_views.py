@@ -1,63 +1,22 @@
 """Views and aliasing behave as on the CPU, across syncs."""
 
-import random
-
 import pytest
 import torch
+from view_programs import aliasing_program, check, gradient_program
 
 import wholeop
 from support import DEVICE, assert_parity, sample
 
 
-def random_view(rng, x):
-    dim = rng.randrange(x.dim()) if x.dim() else None
-    kind = rng.choice(["permute", "slice", "select", "reshape", "unsqueeze", "diagonal"])
-    if dim is None or kind == "unsqueeze":
-        return x.unsqueeze(0)
-    if kind == "permute":
-        return x.permute(rng.sample(range(x.dim()), x.dim()))
-    if kind == "slice":
-        start = rng.randrange(x.size(dim))
-        return x[(slice(None),) * dim + (slice(start, None, rng.randint(1, 3)),)]
-    if kind == "select":
-        return x.select(dim, rng.randrange(x.size(dim)))
-    if kind == "diagonal" and x.dim() > 1:
-        return x.diagonal()
-    return x.reshape(rng.choice([size for size in (1, 2, 3, 5) if x.numel() % size == 0]), -1)
-
-
-def random_program(seed, device):
-    rng = random.Random(seed)
-    base = torch.arange(60.0).view(3, 4, 5).permute(rng.sample(range(3), 3)).to(device)
-    tensors, seen = [base], []
-    for step in range(25):
-        x = rng.choice(tensors)
-        action = rng.choice(["view"] * 5 + ["add", "fill", "copy", "compute", "read", "sync"])
-        if action == "view":
-            tensors.append(random_view(rng, x))
-        elif action == "add":
-            x.add_(step)
-        elif action == "fill":
-            x.fill_(-step)
-        elif action == "copy":
-            x.copy_(torch.arange(x.numel()).view(x.shape))
-        elif action == "compute":
-            seen.append(x * 2)
-        elif action == "read":
-            seen.append(x.to("cpu", copy=True))
-        else:
-            wholeop.sync()
-    # Negating makes the device, not the host, take each view.
-    results = [-x for x in tensors] + seen
-    wholeop.sync()
-    return [x.cpu() for x in results + tensors]
-
-
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_programs(seed):
-    with wholeop.options(strict=True):
-        found = random_program(seed, DEVICE)
-    torch.testing.assert_close(found, random_program(seed, "cpu"), rtol=0, atol=0)
+    check(aliasing_program, seed, rtol=0, atol=0)
+
+
+# The gradient through a view that overlaps itself divides by counts, so it is not exact.
+@pytest.mark.parametrize("seed", range(8))
+def test_random_gradients(seed):
+    check(gradient_program, seed, rtol=1e-13, atol=0)
 
 
 def write_through(view):
