@@ -4,8 +4,8 @@
 
 #include "device/tensor.h"
 #include "ops/catalogue.h"
+#include "trace/checks.h"
 #include "trace/execute.h"
-#include "trace/record.h"
 
 namespace wholeop::device {
 
@@ -30,8 +30,9 @@ void record_own(const OwnCall& given) {
       call.operands.push_back({name, type_of(tensor)});
       values.push_back(read(tensor));
     }
+    call.has_value_checks = entry.traits.requirements != nullptr;
     const ops::CallRef shared = intern(std::move(call));
-    const std::vector<trace::ValueRef> results = trace::record(shared, std::move(values));
+    const std::vector<trace::ValueRef> results = trace::record_checked(shared, std::move(values));
     for (size_t i = 0; i < results.size(); ++i) {
       write(given.results[shared->results[i].index], results[i]);
     }

@@ -1,6 +1,7 @@
 #include "ops/random_bits.h"
 
 #include <cmath>
+#include <numbers>
 
 namespace wholeop::ops {
 namespace {
@@ -25,14 +26,38 @@ Value mix32(Value x) {
 
 }  // namespace
 
-Value random_bits(Context& op, const Shape& shape) {
-  const Value seed = convert(op.raw("seed"), DType::U64);
-  const Value offset = convert(op.raw("offset"), DType::U64);
-  const Value key = mix64(mix64(seed) + times(offset + 1, 0x9E3779B97F4A7C15));
+Value random_key(Context& op) {
+  return split_key(convert(op.raw("seed"), DType::U64), op.raw("offset"));
+}
+
+Value split_key(Value key, Value number) {
+  return mix64(mix64(key) + times(convert(number, DType::U64) + 1, 0x9E3779B97F4A7C15));
+}
+
+Value random_bits(Value key, const Shape& shape) {
   const Value index =
-      reshape(iota(op.builder(), {DType::U32, {ir::element_count(shape)}}, 0), shape);
+      reshape(iota(*key.builder, {DType::U32, {ir::element_count(shape)}}, 0), shape);
   // With one round, the streams of two keys would be the same numbers in another order.
   return mix32(mix32(index ^ convert(key, DType::U32)) + convert(key >> 32, DType::U32));
+}
+
+Value random_words(Value key, const Shape& shape) {
+  const auto half = [&](std::int64_t number) {
+    return convert(random_bits(split_key(key, number), shape), DType::U64);
+  };
+  return binary("shift_left", half(0), 32) | half(1);
+}
+
+Value open_uniform(Value key, const ir::Type& type) {
+  if (type.dtype == DType::F64) {
+    return (convert(random_words(key, type.shape) >> 12, DType::F64) + 0.5) * 0x1p-52;
+  }
+  return minimum((convert(random_bits(key, type.shape), DType::F32) + 0.5) * 0x1p-32, 1 - 0x1p-24);
+}
+
+Value standard_normal(Value key, const ir::Type& type) {
+  const Value radius = sqrt(-2 * log(open_uniform(split_key(key, 0), type)));
+  return radius * cos(2 * std::numbers::pi * open_uniform(split_key(key, 1), type));
 }
 
 Value random_mask(Context& op, const Shape& shape, double chance) {

@@ -50,12 +50,3 @@ def test_second_derivatives():
         return torch.autograd.grad(y.sum(), (x, w), create_graph=True)
 
     assert_parity(run, sample(2, 3), sample(12, 3))
-
-
-def test_complex_gradients():
-    def run(x, w):
-        x, w = x.requires_grad_(), w.requires_grad_()
-        y = torch.lstm_cell(x, (x, x), w, w)[0] + torch.gru_cell(x, x, w[:9], w[3:])
-        return torch.autograd.grad(y, (x, w), x.detach())
-
-    assert_parity(run, *(torch.randn(n, 3, dtype=torch.complex128) / 2 for n in (2, 12)))

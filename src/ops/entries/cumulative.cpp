@@ -1,26 +1,23 @@
 // Running sums, products and extremes along a dimension.
 #include <bit>
-#include <limits>
 
 #include "ir/control.h"
 #include "ops/catalogue.h"
+#include "ops/floats.h"
 #include "ops/lookup.h"
 
 namespace wholeop::ops {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 Value running(Context& op, const std::string& combiner) {
   op.ignore({"dtype"});
   const auto [x, dim] = lines_of(op, op.tensor("self"));
-  return x.elements() == 0 ? x : cumulative(combiner, x, dim);
+  return cumulative(combiner, x, dim);
 }
 
 /// With the last place where the extreme was reached. NaN is more extreme than any number.
 Results running_extreme(Context& op, const std::string& combiner) {
   const auto [x, dim] = lines_of(op, op.raw("self"));
-  if (x.elements() == 0) return {x, x};
   const Value reaches = equal(x, cumulative(combiner, x, dim)) | is_nan(x);
   const Value places = cumulative("maximum", select(reaches, places_along(x, dim), 0), dim);
   return {take_along(x, places, dim), places};
@@ -31,7 +28,7 @@ Value log_add_exp(Value a, Value b) {
   const Value high = select(is_ordered, a, b);
   const Value low = select(is_ordered, b, a);
   // The difference of two equal infinities is NaN.
-  const Value is_settled = equal(real(low), real(high)) & equal(abs(real(high)), kInfinity);
+  const Value is_settled = equal(real(low), real(high)) & floats::is_infinite(real(high));
   return select(is_settled, high, high + log1p(exp(low - high)));
 }
 
@@ -45,7 +42,6 @@ WHOLEOP_COMPOSITE(cummin, 1, .range = place_range) { return running_extreme(op, 
 // Each step doubles the number of elements that every place has summed.
 WHOLEOP_COMPOSITE(logcumsumexp, 1, .aten = {"logcumsumexp", "_logcumsumexp"}, .complex = true) {
   const Lines lines = lines_of(op, op.tensor("self"));
-  if (lines.x.elements() == 0) return lines.x;
   const auto step = [&](Value i, const Values& now) -> Values {
     const Value earlier = places_along(now[0], lines.dim) - binary("shift_left", 1, i);
     return {

@@ -3,6 +3,7 @@
 
 #include "ops/catalogue.h"
 #include "ops/lookup.h"
+#include "ops/p_norm.h"
 
 namespace wholeop::ops {
 namespace {
@@ -14,6 +15,12 @@ std::vector<Bound> table_bounds(const Call& call) {
            .extent = "a table of " + std::to_string(rows) + " rows"}};
 }
 
+std::vector<Bound> renorm_bounds(const Call& call) {
+  std::vector<Bound> bounds = table_bounds(call);
+  bounds[0].low = -bounds[0].end;
+  return bounds;
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(embedding, 1, .complex = true, .bounds = table_bounds) {
@@ -23,8 +30,7 @@ WHOLEOP_COMPOSITE(embedding, 1, .complex = true, .bounds = table_bounds) {
 
 WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"},
                   .bounds = table_bounds) {
-  const Value given = convert(op.raw("indices"), DType::I64);
-  const Value rows = reshape(given, {given.elements()});
+  const Value rows = as_vector(convert(op.raw("indices"), DType::I64));
   const Shape column{rows.elements(), 1};
   Value grad = reshape(op.tensor("grad_output"), {rows.elements(), op.result().shape[1]});
   const std::int64_t row_count = op.integer("num_weights");
@@ -37,6 +43,16 @@ WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"},
     grad = select(reshape(equal(rows, scalar_like(rows, padding)), column), 0, grad);
   }
   return scatter(op.constant(0.0, op.result().shape), {0}, {rows}, grad, "add");
+}
+
+WHOLEOP_COMPOSITE(embedding_renorm, 1, .bounds = renorm_bounds) {
+  const Value table = op.raw("self");
+  const Value indices = wrapped_index(as_vector(op.raw("indices")), table.size(0));
+  const Value rows = convert(gather(table, {0}, {indices}), widened(table.dtype()));
+  const Value norms = unsqueezed(p_norm(rows, {1}, op.number("norm_type")), 1);
+  const double most = op.number("max_norm");
+  const Value shrunk = select(norms > most, rows * (most / (norms + 1e-7)), rows);
+  return scatter(table, {0}, {indices}, convert(shrunk, table.dtype()));
 }
 
 }  // namespace wholeop::ops

@@ -80,9 +80,7 @@ WHOLEOP_COMPOSITE(gather, 1, .complex = true, .bounds = runtime_index_bounds,
                   .range = moved_range) {
   op.ignore({"sparse_grad"});
   const auto [x, dim] = lines_of(op, op.raw("self"));
-  const Value index = at_least_1d(op.raw("index"));
-  // An empty index may have any rank.
-  return index.elements() == 0 ? index : take_along(x, index, dim);
+  return take_along(x, at_least_1d(op.raw("index")), dim);
 }
 
 WHOLEOP_COMPOSITE(index_select, 1, .complex = true, .bounds = runtime_index_bounds,

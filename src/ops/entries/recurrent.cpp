@@ -32,9 +32,9 @@ Value tanh_slope(Value y) { return 1 - y * y; }
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(lstm_cell, 1,
-                  .signature = "(input_gates, hidden_gates, cx, input_bias?, hidden_bias?){} -> 3",
-                  .complex = true) {
+WHOLEOP_COMPOSITE(
+    lstm_cell, 1,
+    .signature = "(input_gates, hidden_gates, cx, input_bias?, hidden_bias?){} -> 3") {
   const auto gates = blocks<4>(input_gates(op) + hidden_gates(op));
   const Value in = logistic(gates[0]);
   const Value forget = logistic(gates[1]);
@@ -47,22 +47,21 @@ WHOLEOP_COMPOSITE(lstm_cell, 1,
 WHOLEOP_COMPOSITE(
     lstm_cell_backward, 1,
     .signature = "(grad_hy?, grad_cy?, cx, cy, workspace){} -> (grad_gates, grad_cx, grad_bias)",
-    .result_names = {"grad_gates", "grad_cx", "grad_bias"}, .complex = true) {
-  const auto [in, forget, cell, out] = blocks<4>(conj(op.tensor("workspace")));
-  const Value squashed = conj(tanh(op.tensor("cy")));
+    .result_names = {"grad_gates", "grad_cx", "grad_bias"}) {
+  const auto [in, forget, cell, out] = blocks<4>(op.tensor("workspace"));
+  const Value squashed = tanh(op.tensor("cy"));
   const Value grad_hy = op.has("grad_hy") ? op.tensor("grad_hy") : op.constant(0.0);
   Value grad_cy = grad_hy * out * tanh_slope(squashed);
   if (op.has("grad_cy")) grad_cy = grad_cy + op.tensor("grad_cy");
   const Value grad_gates = ir::concatenate(
-      {grad_cy * cell * sigmoid_slope(in), grad_cy * conj(op.tensor("cx")) * sigmoid_slope(forget),
+      {grad_cy * cell * sigmoid_slope(in), grad_cy * op.tensor("cx") * sigmoid_slope(forget),
        grad_cy * in * tanh_slope(cell), grad_hy * squashed * sigmoid_slope(out)},
       1);
   return {grad_gates, grad_cy * forget, sum(grad_gates, {0})};
 }
 
-WHOLEOP_COMPOSITE(gru_cell, 1,
-                  .signature = "(input_gates, hidden_gates, hx, input_bias?, hidden_bias?){} -> 2",
-                  .complex = true) {
+WHOLEOP_COMPOSITE(
+    gru_cell, 1, .signature = "(input_gates, hidden_gates, hx, input_bias?, hidden_bias?){} -> 2") {
   const auto input = blocks<3>(input_gates(op));
   const auto hidden = blocks<3>(hidden_gates(op));
   const Value hx = op.tensor("hx");
@@ -77,9 +76,8 @@ WHOLEOP_COMPOSITE(gru_cell_backward, 1,
                       "(grad_hy, workspace){} -> (grad_input_gates, grad_hidden_gates, grad_hx, "
                       "grad_input_bias, grad_hidden_bias)",
                   .result_names = {"grad_input_gates", "grad_hidden_gates", "grad_hx",
-                                   "grad_input_bias", "grad_hidden_bias"},
-                  .complex = true) {
-  const auto [reset, update, fresh, hx, hidden] = blocks<5>(conj(op.tensor("workspace")));
+                                   "grad_input_bias", "grad_hidden_bias"}) {
+  const auto [reset, update, fresh, hx, hidden] = blocks<5>(op.tensor("workspace"));
   const Value grad = op.tensor("grad_hy");
   const Value grad_fresh = grad * (1 - update) * tanh_slope(fresh);
   const Value grad_reset = grad_fresh * hidden * sigmoid_slope(reset);

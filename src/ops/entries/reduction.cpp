@@ -1,9 +1,9 @@
 // Reductions. The result type carries `keepdim` and `dtype`.
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 #include "ops/catalogue.h"
+#include "ops/floats.h"
+#include "ops/p_norm.h"
 
 namespace wholeop::ops {
 namespace {
@@ -97,8 +97,7 @@ WHOLEOP_COMPOSITE(logsumexp, 1, .complex = true) {
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
   const Value largest = reduce("maximum", real(x), dims, true);
-  const Value is_infinite = equal(abs(largest), std::numeric_limits<double>::infinity());
-  const Value shift = convert(select(is_infinite, 0, largest), x.dtype());
+  const Value shift = convert(select(floats::is_infinite(largest), 0, largest), x.dtype());
   return log(sum(exp(x - shift), dims, true)) + shift;
 }
 
@@ -118,15 +117,8 @@ WHOLEOP_COMPOSITE(std_mean, 1, .aten = {"std_mean.correction"}, .complex = true)
 
 WHOLEOP_COMPOSITE(vector_norm, 1, .aten = {"linalg_vector_norm"}, .complex = true) {
   op.ignore({"keepdim", "dtype"});
-  const Value x = abs(real_or_complex(op));
-  const Dims dims = op.dims("dim", x);
-  const double order = op.number("ord");
-  if (order == 0) return sum(convert(not_equal(x, 0), x.dtype()), dims);
-  // A lone element is its own norm, even where its power would overflow.
-  if (order == 1 || ir::element_count(ir::pick(x.shape(), dims)) == 1) return sum(x, dims);
-  if (order == 2) return sqrt(sum(x * x, dims));
-  if (std::isinf(order)) return reduce(order > 0 ? "maximum" : "minimum", x, dims);
-  return power(sum(power(x, order), dims), 1 / order);
+  const Value x = real_or_complex(op);
+  return p_norm(x, op.dims("dim", x), op.number("ord"));
 }
 
 }  // namespace wholeop::ops

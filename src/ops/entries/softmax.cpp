@@ -1,8 +1,23 @@
 // Softmax, log-softmax and their gradients.
 #include "ops/catalogue.h"
+#include "ops/floats.h"
 #include "ops/formulas.h"
 
 namespace wholeop::ops {
+namespace {
+
+Dims given_or_last_dim(Context& op, Value x) {
+  return op.has("dim") || x.rank() == 0 ? op.dims("dim", x) : Dims{x.rank() - 1};
+}
+
+/// A matrix beside scores of four dimensions is an attention mask (type 0) or a padding mask (1).
+Value aligned_mask(Context& op, Value x) {
+  const Value mask = op.raw("mask");
+  if (mask.rank() == x.rank()) return mask;
+  return broadcast_in_dim(mask, x.shape(), {op.integer("mask_type") == 0 ? 2 : 0, 3});
+}
+
+}  // namespace
 
 WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}) {
   op.ignore({"half_to_float"});
@@ -26,6 +41,24 @@ WHOLEOP_COMPOSITE(softmax_backward, 1, .aten = {"_softmax_backward_data"}) {
   const Value grad = op.tensor("grad_output");
   const Value y = op.tensor("output");
   return y * (grad - sum(grad * y, op.dims("dim", y), true));
+}
+
+// A row that is masked out entirely gives NaN.
+WHOLEOP_COMPOSITE(masked_softmax, 1, .aten = {"_masked_softmax"}) {
+  op.ignore({"mask_type"});
+  const Value given = op.tensor("self");
+  const Value x = select(aligned_mask(op, given), -floats::kInfinity, given);
+  const Dims dims = given_or_last_dim(op, x);
+  const Value e = exp(x - reduce("maximum", x, dims, true));
+  return e / sum(e, dims, true);
+}
+
+WHOLEOP_COMPOSITE(masked_softmax_backward, 1, .aten = {"_masked_softmax_backward"}) {
+  const Value grad = op.tensor("grad_output");
+  const Value y = op.tensor("output");
+  const Value mask = op.raw("mask");
+  return select(mask, 0,
+                y * (grad - sum(select(mask, 0, grad * y), given_or_last_dim(op, y), true)));
 }
 
 WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}) {

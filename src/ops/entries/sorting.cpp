@@ -1,8 +1,8 @@
 // Sorting, and the ops that pick elements by their rank. Ties go to the lowest index.
 #include <algorithm>
-#include <limits>
 
 #include "ops/catalogue.h"
+#include "ops/floats.h"
 #include "ops/formulas.h"
 #include "ops/ordering.h"
 
@@ -27,9 +27,7 @@ Results extreme(Context& op, const std::string& combiner) {
 Results median_of(Context& op, bool skips_nan) {
   const Lines lines = self_lines(op);
   const auto [x, dim] = lines;
-  if (x.elements() == 0) {
-    return {op.constant(std::numeric_limits<double>::quiet_NaN()), op.constant(0.0)};
-  }
+  if (x.elements() == 0) return op.constant(floats::kNaN);
   const Value numbers = sum(convert(~is_nan(x), DType::I64), {dim}, true);
   const Value length = scalar_like(numbers, lines.length());
   const Value count = select(equal(numbers, 0), length, numbers);
@@ -95,7 +93,6 @@ WHOLEOP_COMPOSITE(nanmedian_dim, 1, .aten = {"nanmedian.dim"}, .range = place_ra
 WHOLEOP_COMPOSITE(mode, 1, .range = place_range) {
   const Lines lines = self_lines(op);
   const std::int64_t dim = lines.dim;
-  if (lines.x.elements() == 0) return {op.constant(0.0), op.constant(0.0)};
   const auto [values, places] = sorted_lines(lines);
   const Value rank = places_along(values, dim);
   const Value starts_run = not_equal(values, take_along(values, rank - 1, dim));

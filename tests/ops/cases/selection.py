@@ -27,6 +27,19 @@ def scatter_reductions(x, index, source):
     ]
 
 
+def searches(x):
+    rows = torch.stack([x[1:], x[1:] * 2])
+    sorter = torch.arange(9, -1, -1, device=x.device)
+    return [
+        torch.searchsorted(rows, torch.stack([x, -x]), side="right"),
+        torch.searchsorted(x[1:].flip(0), x, sorter=sorter, out_int32=True),
+        torch.searchsorted(sorter.flip(0), 2.5),
+        torch.bucketize(x, x[2:8]),
+        torch.isin(x, x[:5], invert=True),
+        torch.isin(x, torch.cat([x[::2]] * 3)),
+    ]
+
+
 def without_dimensions(x):
     i = torch.zeros((), dtype=torch.long, device=x.device)
     return [
@@ -114,6 +127,12 @@ FORWARD = {
         (3, 4),
         REPEATS,
         (3, 4),
+    ),
+    "searching": (searches, SPECIAL),
+    "histograms": (lambda x: [x.histc(7), x.histc(4, -1, 0.5), (x * 0).histc(3)], (5, 9)),
+    "nonzero_static": (
+        lambda m: [m.nonzero_static(size=3), m.nonzero_static(size=12, fill_value=7)],
+        MASK,
     ),
     "lookups_without_dimensions": (without_dimensions, ()),
     "lookups_without_elements": (without_elements, (0, 3)),

@@ -1,0 +1,109 @@
+// Distances between the rows of matrices. Each loop runs over one of the three dimensions, so that
+// memory stays near the result's.
+#include <cmath>
+
+#include "ir/control.h"
+#include "ops/catalogue.h"
+#include "ops/lookup.h"
+
+namespace wholeop::ops {
+namespace {
+
+Value transposed_matrices(Value x) {
+  Dims order = ir::dims_between(0, x.rank() - 2);
+  order.insert(order.end(), {x.rank() - 1, x.rank() - 2});
+  return transpose(x, order);
+}
+
+Value with_difference(Value total, Value difference, double p) {
+  const Value z = abs(difference);
+  if (p == 0) return total + minimum(ceil(z), 1);
+  if (p == 1) return total + z;
+  if (p == 2) return total + z * z;
+  // Eager's maximum passes over NaN.
+  return std::isinf(p) ? select(z > total, z, total) : total + power(z, p);
+}
+
+/// From each row of `a` to each row of `b`, in a tensor of the given shape.
+Value distances(Value a, Value b, const Shape& shape, double p) {
+  const auto add_column = [&](Value i, const Values& now) -> Values {
+    const Value difference =
+        slice_at(now[1], now[1].rank() - 1, i) - slice_at(now[2], now[2].rank() - 2, i);
+    return {with_difference(now[0], difference, p), now[1], now[2]};
+  };
+  const Value zeros = constant(*a.builder, {a.dtype(), shape}, false);
+  const Value total = ir::repeat(a.size(-1), {zeros, a, transposed_matrices(b)}, add_column)[0];
+  if (p == 0 || p == 1 || std::isinf(p)) return total;
+  return p == 2 ? sqrt(total) : power(total, 1 / p);
+}
+
+/// The derivative of a distance by one of its differences.
+Value slope(Value difference, Value distance, double p) {
+  const Value z = abs(difference);
+  const Value sign = convert(difference > 0, z.dtype()) - convert(difference < 0, z.dtype());
+  if (p == 1) return sign;
+  if (std::isinf(p)) return select(equal(z, distance), sign, 0);
+  if (p == 2) return select(equal(distance, 0), 0, difference / distance);
+  return select(equal(distance, 0) | equal(z, 0), 0, sign * power(z / distance, p - 1));
+}
+
+/// The gradient of `a`, broadcast to the batch of the distances.
+Value distances_backward(Value grad, Value a, Value b, Value distance, double p) {
+  Shape shape = distance.shape();
+  shape.back() = a.size(-1);
+  const Value zeros = constant(*a.builder, {a.dtype(), shape}, false);
+  if (p == 0) return zeros;
+  const std::int64_t last = distance.rank() - 1;
+  const auto add_row = [&](Value i, const Values& now) -> Values {
+    const Value difference = now[2] - slice_at(now[3], now[3].rank() - 2, i);
+    Values next = now;
+    next[0] = now[0] + slice_at(now[1], last, i) * slope(difference, slice_at(now[4], last, i), p);
+    return next;
+  };
+  return ir::repeat(b.size(-2), {zeros, reshape(grad, distance.shape()), a, b, distance},
+                    add_row)[0];
+}
+
+/// For each two of `count` rows, their place in the list of pairs; -1 on the diagonal.
+Value pair_places(ir::Builder& builder, std::int64_t count) {
+  const ir::Type square{DType::I64, {count, count}};
+  const Value row = iota(builder, square, 0);
+  const Value column = iota(builder, square, 1);
+  const Value i = minimum(row, column);
+  const Value j = maximum(row, column);
+  return select(equal(i, j), -1, i * scalar_like(i, count) - i * (i + 1) / 2 + j - i - 1);
+}
+
+}  // namespace
+
+WHOLEOP_COMPOSITE(cdist, 1, .aten = {"_cdist_forward"}) {
+  op.ignore({"compute_mode"});
+  const Value a = op.tensor("x1");
+  return distances(a, op.tensor("x2"), op.result().shape, op.number("p"));
+}
+
+WHOLEOP_COMPOSITE(cdist_backward, 1, .aten = {"_cdist_backward"}) {
+  const Value grad = op.tensor("grad");
+  const Value a = op.tensor("x1");
+  const Value b = op.tensor("x2");
+  return distances_backward(grad, a, b, op.tensor("cdist"), op.number("p"));
+}
+
+WHOLEOP_COMPOSITE(pdist, 1, .aten = {"_pdist_forward"}) {
+  const Value x = op.tensor("self");
+  const Value places = pair_places(op.builder(), x.size(0));
+  const Value square = distances(x, x, places.shape(), op.number("p"));
+  return scatter(op.constant(0.0, op.result().shape), {0}, {places}, square);
+}
+
+WHOLEOP_COMPOSITE(pdist_backward, 1, .aten = {"_pdist_backward"}) {
+  const Value x = op.tensor("self");
+  const Value places = pair_places(op.builder(), x.size(0));
+  const auto square = [&](std::string_view name) {
+    return select(places < 0, 0, gather(op.tensor(name), {0}, {places}));
+  };
+  const Value grad = square("grad");
+  return distances_backward(grad, x, x, square("pdist"), op.number("p"));
+}
+
+}  // namespace wholeop::ops

@@ -1,0 +1,92 @@
+// Losses that compare each element with its own target, and their gradients.
+#include "ops/catalogue.h"
+#include "ops/loss_reduction.h"
+
+namespace wholeop::ops {
+namespace {
+
+Value error_of(Context& op) {
+  const Value x = op.tensor("self");
+  return x - op.tensor("target");
+}
+
+Value element_gradient(Context& op) {
+  return unreduced_gradient(op, op.call().type("self").elements());
+}
+
+Value clamped(Value x, double limit) { return minimum(maximum(x, -limit), limit); }
+
+Value weighted(Context& op, Value x) { return op.has("weight") ? x * op.tensor("weight") : x; }
+
+/// Binary cross entropy pays no heed to dimensions of size 1.
+Value shaped_like(Value x, Value like) {
+  return x.elements() == like.elements() ? reshape(x, like.shape()) : x;
+}
+
+std::vector<Requirement> holds_probabilities(Context& op) {
+  const auto is_probability = [](Value p) { return (p >= 0) & (p <= 1); };
+  return {{is_probability(op.raw("self")), "all elements of input should be between 0 and 1"},
+          {is_probability(op.raw("target")), "all elements of target should be between 0 and 1"}};
+}
+
+}  // namespace
+
+WHOLEOP_COMPOSITE(mse_loss, 1) {
+  const Value error = error_of(op);
+  return reduced_loss(op, error * error);
+}
+
+WHOLEOP_COMPOSITE(mse_loss_backward, 1) {
+  const auto count = static_cast<double>(op.call().type("self").elements());
+  const double scale = reduction_of(op) == Reduction::Mean ? 2 / count : 2;
+  return scale * error_of(op) * op.tensor("grad_output");
+}
+
+WHOLEOP_COMPOSITE(smooth_l1_loss, 1) {
+  const Value z = abs(error_of(op));
+  const double beta = op.number("beta");
+  return reduced_loss(op, select(z < beta, 0.5 * z * z / beta, z - 0.5 * beta));
+}
+
+WHOLEOP_COMPOSITE(smooth_l1_loss_backward, 1) {
+  const Value error = error_of(op);
+  const double beta = op.number("beta");
+  return select(error <= -beta, -1, select(error >= beta, 1, error / beta)) * element_gradient(op);
+}
+
+WHOLEOP_COMPOSITE(huber_loss, 1) {
+  const Value z = abs(error_of(op));
+  const double delta = op.number("delta");
+  return reduced_loss(op, select(z < delta, 0.5 * z * z, delta * (z - 0.5 * delta)));
+}
+
+WHOLEOP_COMPOSITE(huber_loss_backward, 1) {
+  const Value slope = clamped(error_of(op), op.number("delta"));
+  return slope * element_gradient(op);
+}
+
+// The logarithms stop at -100, so that a sure and wrong answer has a finite loss.
+WHOLEOP_COMPOSITE(binary_cross_entropy, 1, .requirements = holds_probabilities) {
+  const Value x = op.tensor("self");
+  const Value target = shaped_like(op.tensor("target"), x);
+  const Value losses = (target - 1) * maximum(log1p(-x), -100) - target * maximum(log(x), -100);
+  return reduced_loss(op, weighted(op, losses));
+}
+
+WHOLEOP_COMPOSITE(binary_cross_entropy_backward, 1) {
+  constexpr double kLeastVariance = 1e-12F;
+  const Value x = op.tensor("self");
+  const Value error = x - shaped_like(op.tensor("target"), x);
+  const Value grad = shaped_like(element_gradient(op), x);
+  return weighted(op, grad * error / maximum((1 - x) * x, kLeastVariance));
+}
+
+WHOLEOP_COMPOSITE(binary_cross_entropy_with_logits, 1) {
+  const Value x = op.tensor("self");
+  const Value target = op.tensor("target");
+  Value log_chance = minimum(x, 0) - log1p(exp(-abs(x)));
+  if (op.has("pos_weight")) log_chance = log_chance * ((op.tensor("pos_weight") - 1) * target + 1);
+  return reduced_loss(op, weighted(op, (1 - target) * x - log_chance));
+}
+
+}  // namespace wholeop::ops

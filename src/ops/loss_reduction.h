@@ -1,0 +1,31 @@
+// The `reduction` argument of losses.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/context.h"
+
+namespace wholeop::ops {
+
+/// In the order of ATen's codes.
+enum class Reduction : std::uint8_t { None, Mean, Sum };
+
+inline Reduction reduction_of(Context& op) {
+  const std::int64_t code = op.integer("reduction");
+  if (code == 0) return Reduction::None;
+  return code == 1 ? Reduction::Mean : Reduction::Sum;
+}
+
+inline Value reduced_loss(Context& op, Value losses) {
+  const Reduction reduction = reduction_of(op);
+  const Dims dims = ir::dims_between(0, reduction == Reduction::None ? 0 : losses.rank());
+  return reduction == Reduction::Mean ? mean(losses, dims) : sum(losses, dims);
+}
+
+/// The gradient of each of `count` losses, from `grad_output`.
+inline Value unreduced_gradient(Context& op, std::int64_t count) {
+  const Value grad = op.tensor("grad_output");
+  return reduction_of(op) == Reduction::Mean ? grad / static_cast<double>(count) : grad;
+}
+
+}  // namespace wholeop::ops
