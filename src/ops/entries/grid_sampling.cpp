@@ -1,4 +1,5 @@
 // Reading images and volumes at the points of a grid, and affine grids to read them at.
+#include <limits>
 #include <utility>
 
 #include "ops/catalogue.h"
@@ -7,6 +8,8 @@
 
 namespace wholeop::ops {
 namespace {
+
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 // As ATen numbers them.
 enum class Mode : std::uint8_t { Linear, Nearest, Cubic };
@@ -120,7 +123,9 @@ Reads reads_of(Context& op) {
               constant(op.builder(), {DType::Bool, {}}, true)};
   for (std::int64_t dim = 2; dim < x.rank(); ++dim) {
     const auto size = static_cast<double>(x.size(dim));
-    const Axis axis{size, padding, align_corners, rank == 2 ? 0 : size - 1};
+    // Each of eager's kernels has its own way with NaN, and the last reads nothing.
+    const double nan_position = rank == 2 ? 0 : op.has("grad_output") ? kNaN : size - 1;
+    const Axis axis{size, padding, align_corners, nan_position};
     const Value coordinate = reshape(narrow(grid, rank + 1, x.rank() - 1 - dim, 1), column);
     const auto [places, weights] = neighbours(axis, mode, coordinate, dim);
     const Value is_inside = (places >= 0) & (places < size);

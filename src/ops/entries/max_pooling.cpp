@@ -186,7 +186,11 @@ WHOLEOP_COMPOSITE(adaptive_max_pool3d_backward, 1) { return max_pool_backward(op
 WHOLEOP_COMPOSITE(fractional_max_pool2d_backward, 1) { return max_pool_backward(op, 2); }
 WHOLEOP_COMPOSITE(fractional_max_pool3d_backward, 1) { return max_pool_backward(op, 3); }
 
-WHOLEOP_COMPOSITE(max_unpool2d, 1, .bounds = plane_bounds) { return max_unpool(op, 2); }
-WHOLEOP_COMPOSITE(max_unpool3d, 1, .bounds = plane_bounds) { return max_unpool(op, 3); }
+WHOLEOP_COMPOSITE(max_unpool2d, 1, .unfit_meta = true, .bounds = plane_bounds) {
+  return max_unpool(op, 2);
+}
+WHOLEOP_COMPOSITE(max_unpool3d, 1, .unfit_meta = true, .bounds = plane_bounds) {
+  return max_unpool(op, 3);
+}
 
 }  // namespace wholeop::ops

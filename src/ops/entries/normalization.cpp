@@ -98,9 +98,8 @@ WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}) {
   return {op.has("weight") ? x * rstd * op.tensor("weight") : x * rstd, rstd};
 }
 
-// The CPU has no kernel for this op, so there is none to ask about dtypes.
 WHOLEOP_COMPOSITE(rms_norm_backward, 1, .aten = {"_fused_rms_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight"}, .any_dtype = true) {
+                  .result_names = {"grad_input", "grad_weight"}) {
   op.ignore({"output_mask"});
   const Value grad = op.tensor("grad_out");
   const Value x = op.tensor("input");
@@ -140,7 +139,7 @@ WHOLEOP_COMPOSITE(
 }
 
 WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .unfit_meta = true,
                   .accepts = has_elements) {
   // Training reads the saved statistics, and evaluation the running ones.
   op.ignore({"output_mask", "running_mean", "running_var", "save_mean", "save_invstd"});
@@ -180,13 +179,14 @@ WHOLEOP_COMPOSITE(group_norm_backward, 1, .aten = {"native_group_norm_backward"}
           sum(grad, {0, 3})};
 }
 
-WHOLEOP_COMPOSITE(weight_norm, 1, .aten = {"_weight_norm_interface"}) {
+WHOLEOP_COMPOSITE(weight_norm, 1, .aten = {"_weight_norm_interface"}, .unfit_meta = true) {
   const Value v = op.tensor("v");
   const Value norm = sqrt(sum(v * v, ir::other_dims(v.rank(), {op.integer("dim")}), true));
   return {v * (per_slice(op, "g", v) / norm), norm};
 }
 
-WHOLEOP_COMPOSITE(weight_norm_backward, 1, .aten = {"_weight_norm_interface_backward"}) {
+WHOLEOP_COMPOSITE(weight_norm_backward, 1, .aten = {"_weight_norm_interface_backward"},
+                  .unfit_meta = true) {
   const Value grad = op.tensor("grad_w");
   const Value v = op.tensor("saved_v");
   const Value norm = per_slice(op, "saved_norms", v);
