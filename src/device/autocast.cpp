@@ -71,6 +71,18 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxed(stack);
 }
 
+/// On the CPU, an LSTM without a projection is mkldnn_rnn_layer, which runs in low precision.
+void cast_lstm(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto state = torch::jit::last(*stack, op.schema().arguments().size())[1].toTensorVector();
+  if (state.size() == 2 && state[0].sizes() == state[1].sizes()) {
+    cast_and_call<low_precision>(op, stack);
+  } else {
+    const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER,
+                                    c10::DispatchKey::AutocastPrivateUse1);
+    op.redispatchBoxed(keys & below, stack);
+  }
+}
+
 template <at::ScalarType (*kPolicy)(Arguments)>
 void add(torch::Library& library, const char* names) {
   std::istringstream words(names);
@@ -90,6 +102,7 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
   add<low_precision>(library, kInLowPrecision);
   add<float32>(library, kInFloat32);
   add<widest_type>(library, kInWidestType);
+  library.impl("lstm.input", torch::CppFunction::makeFromBoxedFunction<&cast_lstm>());
 }
 
 }  // namespace wholeop::device

@@ -106,6 +106,13 @@ void record_stream(at::Tensor& /*self*/, at::Stream /*stream*/) {}
 // A clone shares its source's buffer until either is written, so it is lazy as it is.
 at::Tensor lazy_clone(const at::Tensor& self) { return self.clone(); }
 
+void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
+  C10_THROW_ERROR(NotImplementedError,
+                  c10::str(op.schema().name(),
+                           ": wholeop holds only dense tensors. Keep sparse and nested ones on the "
+                           "CPU, and give embeddings sparse=False."));
+}
+
 // Lets Module.to change each Parameter in place. Otherwise it makes new ones, which unties tied
 // weights and leaves an existing optimizer with the old ones.
 bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
@@ -160,6 +167,18 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("view_as_real", &at::native::view_as_real);
   library.impl("view_as_complex", &at::native::view_as_complex);
   library.impl("_has_compatible_shallow_copy_type", &has_compatible_shallow_copy_type);
+}
+
+TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+}
+
+TORCH_LIBRARY_IMPL(_, SparseCsrPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+}
+
+TORCH_LIBRARY_IMPL(_, NestedTensorPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {

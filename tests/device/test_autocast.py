@@ -29,7 +29,16 @@ def ops_with_kernel(key):
 
 
 def test_the_same_ops_are_cast():
-    assert ops_with_kernel("AutocastPrivateUse1") == ops_with_kernel("AutocastCPU")
+    # The CPU casts an LSTM further down, in an op that only it uses.
+    expected = sorted([*ops_with_kernel("AutocastCPU"), "aten::lstm.input"])
+    assert ops_with_kernel("AutocastPrivateUse1") == expected
+
+
+@pytest.mark.parametrize(("projection", "dtype"), [(0, torch.bfloat16), (2, torch.float32)])
+def test_an_lstm_keeps_its_cell_in_the_dtype_of_the_cpu(projection, dtype):
+    with torch.autocast(DEVICE):
+        output, (_, cell) = nn.LSTM(3, 4, proj_size=projection).to(DEVICE)(sample(2, 3).to(DEVICE))
+    assert (output.dtype, cell.dtype) == (torch.bfloat16, dtype)
 
 
 class Arrival(Exception):

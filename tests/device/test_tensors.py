@@ -72,3 +72,11 @@ def test_saving_loading_and_copying():
 def test_a_pinning_data_loader_still_works():
     batches = list(torch.utils.data.DataLoader(torch.arange(4), batch_size=2, pin_memory=True))
     assert [batch.to(DEVICE, non_blocking=True).tolist() for batch in batches] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_histc_takes_integers_as_accelerators_do(mode):
+    experts = torch.tensor([0, 3, 3, 6, 7, 1, 3], dtype=torch.int32)
+    with mode(), wholeop.options(strict=True):
+        counts = torch.histc(experts.to(DEVICE), bins=7, min=0, max=6)
+    torch.testing.assert_close(counts.cpu(), experts.bincount()[:7].int())
