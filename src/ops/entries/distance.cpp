@@ -49,10 +49,10 @@ Value slope(Value difference, Value distance, double p) {
 
 /// The gradient of `a`, broadcast to the batch of the distances.
 Value distances_backward(Value grad, Value a, Value b, Value distance, double p) {
+  if (p == 0 || distance.elements() == 0) return scalar_like(a, 0.0);
   Shape shape = distance.shape();
   shape.back() = a.size(-1);
   const Value zeros = constant(*a.builder, {a.dtype(), shape}, false);
-  if (p == 0) return zeros;
   const std::int64_t last = distance.rank() - 1;
   const auto add_row = [&](Value i, const Values& now) -> Values {
     const Value difference = now[2] - slice_at(now[3], now[3].rank() - 2, i);

@@ -65,6 +65,17 @@ WHOLEOP_COMPOSITE(huber_loss_backward, 1) {
   return slope * element_gradient(op);
 }
 
+WHOLEOP_COMPOSITE(soft_margin_loss, 1) {
+  const Value x = op.tensor("self");
+  return reduced_loss(op, log1p(exp(-x * op.tensor("target"))));
+}
+
+WHOLEOP_COMPOSITE(soft_margin_loss_backward, 1) {
+  const Value target = op.tensor("target");
+  const Value e = exp(-target * op.tensor("self"));
+  return -target * e / (1 + e) * element_gradient(op);
+}
+
 // The logarithms stop at -100, so that a sure and wrong answer has a finite loss.
 WHOLEOP_COMPOSITE(binary_cross_entropy, 1, .requirements = holds_probabilities) {
   const Value x = op.tensor("self");

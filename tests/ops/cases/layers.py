@@ -42,6 +42,7 @@ def pointwise_losses(x, y):
     p, weight = y.detach().sigmoid(), y.detach().abs()
     return [
         F.smooth_l1_loss(x, y, beta=0.7),
+        F.soft_margin_loss(x, y.detach().sign()),
         F.huber_loss(x, y, reduction="none", delta=0.7),
         F.binary_cross_entropy(x.sigmoid(), p, weight, reduction="sum"),
         F.binary_cross_entropy_with_logits(x, p, weight, pos_weight=p[0]),
