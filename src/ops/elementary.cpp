@@ -73,13 +73,18 @@ Value square_root(Value z) {
   return complex(select(x < 0, smaller, larger), copysign(select(x < 0, larger, smaller), y));
 }
 
+// XLA's own lose the digits of a small imaginary part.
+Value sine(Value x) { return is_real(x) ? sin(x) : over_i(sinh(times_i(x))); }
+Value cosine(Value x) { return is_real(x) ? cos(x) : cosh(times_i(x)); }
+
 Value asin(Value x) {
   if (is_real(x)) return atan2(x, sqrt((1 - x) * (1 + x)));
   const Value minus = root_of_one_minus(x);
   const Value plus = root_of_one_plus(x);
-  const Value cosine =
+  const Value adjacent =
       select(is_huge(x), abs(imag(x)), real(minus) * real(plus) - imag(minus) * imag(plus));
-  return complex(atan2(real(x), cosine), copysign(distance_from_segment(x, minus, plus), imag(x)));
+  return complex(atan2(real(x), adjacent),
+                 copysign(distance_from_segment(x, minus, plus), imag(x)));
 }
 
 Value acos(Value x) {

@@ -16,6 +16,8 @@ Value divided(Value z, const ir::Term& divisor);
 Value direction(Value z);
 
 Value square_root(Value x);
+Value sine(Value x);
+Value cosine(Value x);
 Value asin(Value x);
 Value acos(Value x);
 Value atan(Value x);

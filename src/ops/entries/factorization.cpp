@@ -48,12 +48,6 @@ std::vector<Requirement> pivots_are_rows(Context& op) {
   return linalg::pivots_are_rows(op.raw("LU_pivots"), op.raw("LU_data"));
 }
 
-std::vector<Requirement> holds_no_nan(Context& op) {
-  return {
-      {~is_nan(op.raw("A")),
-       "the algorithm failed to converge because the input matrix contained non-finite values"}};
-}
-
 }  // namespace
 
 WHOLEOP_COMPOSITE(linalg_cholesky, 1, .aten = {"linalg_cholesky_ex"}, .complex = true,
@@ -85,6 +79,15 @@ WHOLEOP_COMPOSITE(lu_unpack, 1, .complex = true, .unfit_meta = true,
                            ? linalg::given_pivots(op.raw("LU_pivots"), linalg::batch_of(packed))
                            : convert(linalg::zeros(stacked(packed), 1, 0), DType::I64);
   return wanted(op, unpacked({stacked(packed), pivots}));
+}
+
+WHOLEOP_COMPOSITE(linalg_ldl_factor, 1, .aten = {"linalg_ldl_factor_ex"}, .complex = true,
+                  .unfit_meta = true, .accepts = linalg::only_reports_errors) {
+  op.ignore({"check_errors"});
+  const linalg::Ldl ldl = linalg::ldl(stacked(op.raw("self")), op.flag("hermitian"));
+  // A block of two rows is never singular.
+  const Value blocks = select(ldl.pivots < 0, 1, select(is_nan(ldl.packed), 0, ldl.packed));
+  return {ldl.packed, ldl.pivots, linalg::first_zero_on_diagonal(blocks)};
 }
 
 // Both also give the LU factorization and its pivots, for the backward pass.
@@ -135,11 +138,10 @@ WHOLEOP_COMPOSITE(linalg_eigh, 1, .aten = {"_linalg_eigh"}, .complex = true, .un
   return wanted(op, {values, vectors});
 }
 
-WHOLEOP_COMPOSITE(linalg_svd, 1, .aten = {"_linalg_svd"}, .complex = true, .unfit_meta = true,
-                  .requirements = holds_no_nan) {
-  op.ignore({"compute_uv"});
+WHOLEOP_COMPOSITE(linalg_svd, 1, .signature = "(A){full_matrices: bool} -> (U, S, Vh)",
+                  .result_names = {"U", "S", "Vh"}, .complex = true) {
   const auto [u, values, v] = linalg::svd(stacked(op.raw("A")), op.flag("full_matrices"));
-  return wanted(op, {u, values, adjoint(v)});
+  return {u, values, adjoint(v)};
 }
 
 WHOLEOP_COMPOSITE(linalg_matrix_exp, 1, .complex = true, .unfit_meta = true) {

@@ -1,11 +1,32 @@
 // Comparisons, boolean and bitwise ops, and selection.
+#include <cmath>
+
 #include "ops/catalogue.h"
+#include "ops/floats.h"
 
 namespace wholeop::ops {
 namespace {
 
 Value compared(Context& op, const std::string& direction) {
   return compare(direction, op.promoted("self"), op.promoted("other"));
+}
+
+/// Eager converts a value that comes in a tensor as it does a number: with a check.
+std::vector<Requirement> value_fits(Context& op) {
+  const Value value = op.raw("value");
+  const DType to = op.result().dtype;
+  if (op.is_scalar("value") || value.dtype() == to || to == DType::Bool) return {};
+  const Value x = convert(real(value), DType::F64);
+  Value fits = floats::is_infinite(x) | ~floats::is_infinite(convert(x, real_type(to)));
+  if (is_integer(to)) {
+    const int bits = 8 * static_cast<int>(byte_width(to)) - (is_unsigned(to) ? 0 : 1);
+    const double end = std::ldexp(1, bits);
+    // Negative integers wrap into unsigned types.
+    const double lowest = !is_unsigned(to) ? -end : is_integer(value.dtype()) ? 1 - end : 0;
+    fits = (x >= lowest) & (x <= end - 1);
+  }
+  if (!is_complex(to)) fits = fits & equal(imag(value), 0);
+  return {{fits, "value cannot be converted to the tensor's type without overflow"}};
 }
 
 }  // namespace
@@ -51,7 +72,7 @@ WHOLEOP_PRIMITIVE(where, .aten = {"where.self"}, .complex = true, .range = moved
 }
 
 WHOLEOP_PRIMITIVE(masked_fill, .aten = {"masked_fill.Scalar", "masked_fill.Tensor"},
-                  .complex = true, .range = moved_range) {
+                  .complex = true, .requirements = value_fits, .range = moved_range) {
   return select(op.raw("mask"), op.tensor("value"), op.tensor("self"));
 }
 

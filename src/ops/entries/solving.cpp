@@ -8,6 +8,7 @@ namespace {
 
 using linalg::adjoint;
 using linalg::batch_of;
+using linalg::rebatched;
 using linalg::stacked;
 using linalg::Triangle;
 
@@ -34,6 +35,10 @@ Value solve_with_cholesky(Value factor, bool is_upper, Value b) {
 
 std::vector<Requirement> pivots_are_rows(Context& op) {
   return linalg::pivots_are_rows(op.raw("pivots"), op.raw("LU"));
+}
+
+std::vector<Requirement> pivot_magnitudes_are_rows(Context& op) {
+  return linalg::pivots_are_rows(abs(op.raw("pivots")), op.raw("LD"));
 }
 
 std::vector<Requirement> is_invertible(Context& op) {
@@ -85,11 +90,19 @@ WHOLEOP_COMPOSITE(linalg_solve, 1, .aten = {"_linalg_solve_ex"}, .complex = true
 
   // Each matrix is factored once, however many systems share it.
   const linalg::Lu lu = linalg::lu(stacked(a));
-  const Value pivots = reshape(lu.pivots + 1, batch_of(a, 1));
-  const System system(reshape(lu.packed, a.shape()), holds_vectors ? linalg::as_columns(b) : b);
-  const Value x = solve_on_side({system.a, linalg::given_pivots(pivots, system.batch)}, system.b,
-                                op.flag("left"), false);
-  return {x, lu.packed, pivots, linalg::first_zero_on_diagonal(lu.packed)};
+  const Value sides = holds_vectors ? linalg::as_columns(b) : b;
+  const Shape batch = ir::broadcast_shapes(batch_of(a), batch_of(sides));
+  const linalg::Lu shared{rebatched(lu.packed, batch_of(a), batch),
+                          rebatched(lu.pivots, batch_of(a), batch)};
+  return {solve_on_side(shared, stacked(sides, batch), op.flag("left"), false), lu.packed,
+          lu.pivots + 1, linalg::first_zero_on_diagonal(lu.packed)};
+}
+
+WHOLEOP_COMPOSITE(linalg_ldl_solve, 1, .complex = true, .unfit_meta = true,
+                  .requirements = pivot_magnitudes_are_rows) {
+  const System system(op.raw("LD"), op.raw("B"));
+  const Value pivots = linalg::given_pivots(op.raw("pivots"), system.batch) + 1;
+  return solve(linalg::Ldl{system.a, pivots, op.flag("hermitian")}, system.b);
 }
 
 WHOLEOP_COMPOSITE(linalg_inv, 1, .aten = {"linalg_inv_ex"}, .complex = true, .unfit_meta = true,

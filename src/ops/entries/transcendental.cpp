@@ -53,8 +53,11 @@ WHOLEOP_COMPOSITE(logaddexp2, 1) {
 WHOLEOP_COMPOSITE(xlogy, 1, .aten = {"xlogy.Tensor"}) { return weighted(op, ir::log); }
 WHOLEOP_COMPOSITE(xlog1py, 1, .aten = {"special_xlog1py"}) { return weighted(op, ir::log1p); }
 
-WHOLEOP_PRIMITIVE(sin, .complex = true) { return sin(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(cos, .complex = true) { return cos(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(deg2rad) { return op.tensor("self") * (std::numbers::pi / 180); }
+WHOLEOP_PRIMITIVE(rad2deg) { return op.tensor("self") * (180 / std::numbers::pi); }
+
+WHOLEOP_PRIMITIVE(sin, .complex = true) { return elementary::sine(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(cos, .complex = true) { return elementary::cosine(op.tensor("self")); }
 WHOLEOP_PRIMITIVE(tan, .complex = true) { return unary("tan", op.tensor("self")); }
 WHOLEOP_COMPOSITE(asin, 1, .complex = true) { return elementary::asin(op.tensor("self")); }
 WHOLEOP_COMPOSITE(acos, 1, .complex = true) { return elementary::acos(op.tensor("self")); }
@@ -64,7 +67,7 @@ WHOLEOP_COMPOSITE(hypot, 1) { return floats::hypot(op.tensor("self"), op.tensor(
 
 WHOLEOP_COMPOSITE(sinc, 1, .complex = true) {
   const Value x = elementary::scaled(op.tensor("self"), std::numbers::pi);
-  return select(equal(x, 0), 1, sin(x) / x);
+  return select(equal(x, 0), 1, elementary::sine(x) / x);
 }
 
 WHOLEOP_COMPOSITE(sinh, 1, .complex = true) { return elementary::sinh(op.tensor("self")); }

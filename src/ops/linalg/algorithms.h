@@ -47,6 +47,20 @@ Value row_order(Value pivots, std::int64_t rows, bool undo = false);
 /// `a^-1 b`, or `a^-H b`.
 Value solve(const Lu& a, Value b, bool is_adjoint = false);
 
+// ldl.cpp
+struct Ldl {
+  /// The blocks of D, which have one or two rows, and below them L.
+  Value packed;
+  /// A row of int64 that counts from 1. Both pivots of a block of two are negated.
+  Value pivots;
+  /// Otherwise a complex matrix is symmetric.
+  bool is_hermitian = false;
+};
+
+/// Reads the lower triangle.
+Ldl ldl(Value a, bool is_hermitian);
+Value solve(const Ldl& a, Value b);
+
 // householder.cpp
 /// Q is the product of the reflections `1 - tau v v^H`, where each `v` starts with a 1.
 struct Qr {

@@ -20,7 +20,7 @@ inline Value given_pivots(Value pivots, const Shape& batch) {
 
 inline std::vector<Requirement> pivots_are_rows(Value pivots, Value packed) {
   return {{(pivots >= 1) & (pivots <= scalar_like(pivots, packed.size(-2))),
-           "pivots must be between 1 and LU.size(-2), as lu_factor gives them"}};
+           "pivots must be between 1 and the number of rows, as the factorization gives them"}};
 }
 
 }  // namespace wholeop::ops::linalg

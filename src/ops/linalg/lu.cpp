@@ -7,28 +7,13 @@
 namespace wholeop::ops::linalg {
 namespace {
 
-/// Each matrix has its own row number.
-Value chosen_row(Value x, Value number) {
-  return sum(select(equal(row_numbers(x), number), x, 0), {1}, true);
-}
-
-Value exchanged(Value x, Value at, Value pivot) {
-  const Value i = row_numbers(x);
-  return select(equal(i, pivot), rows_at(x, at), select(equal(i, at), chosen_row(x, pivot), x));
-}
-
-Value unmoved_rows(Value like, std::int64_t rows) {
-  return iota(*like.builder, {DType::I64, {like.size(0), rows, 1}}, 1);
-}
-
-/// The first row from `at` on with the largest `|re| + |im|`. A NaN neither wins nor is beaten.
+/// The first row from `at` on with the largest element. A NaN neither wins nor is beaten.
 Value pivot_of(Value column, Value at) {
   const Value i = row_numbers(column);
-  const Value size = abs(real(column)) + abs(imag(column));
+  const Value size = pivot_size(column);
   const Value claim = select(is_nan(size) & equal(i, at), floats::kInfinity,
                              select(is_nan(size) | (i < at), -1, size));
-  const Value is_best = equal(claim, reduce("maximum", claim, {1}, true));
-  return reduce("minimum", select(is_best, i, scalar_like(i, column.size(1))), {1}, true);
+  return row_of_largest(claim);
 }
 
 struct EliminatedPanel {
@@ -43,7 +28,7 @@ EliminatedPanel eliminate(Value panel, Value start, std::int64_t steps) {
   const Values last = ir::repeat(steps, first, [](Value j, const Values& now) -> Values {
     const Value at = now[3] + j;
     const Value pivot = pivot_of(columns_at(now[0], j), at);
-    const Value a = exchanged(now[0], at, pivot);
+    const Value a = exchanged_rows(now[0], at, pivot);
     const Value row = rows_at(a, at);
     const Value column = columns_at(a, j);
     const Value divisor = columns_at(row, j);
@@ -51,7 +36,7 @@ EliminatedPanel eliminate(Value panel, Value start, std::int64_t steps) {
     const Value c = column_numbers(a);
     const Value below = select(c > j, a - factors * row, select(equal(c, j), factors, a));
     return {select(row_numbers(a) > at, below, a), with_columns(now[1], j, pivot),
-            exchanged(now[2], at, pivot), now[3]};
+            exchanged_rows(now[2], at, pivot), now[3]};
   });
   return {last[0], last[1], last[2]};
 }
@@ -97,7 +82,7 @@ Value row_order(Value pivots, std::int64_t rows, bool undo) {
   const std::int64_t steps = pivots.size(2);
   return ir::repeat(steps, {unmoved_rows(pivots, rows), pivots}, [&](Value i, const Values& now) {
     const Value at = undo ? scalar_like(i, steps - 1) - i : i;
-    return Values{exchanged(now[0], at, columns_at(now[1], at)), now[1]};
+    return Values{exchanged_rows(now[0], at, columns_at(now[1], at)), now[1]};
   })[0];
 }
 

@@ -28,6 +28,10 @@ Value stacked(Value x, const Shape& batch) {
                  {ir::element_count(batch), x.size(-2), x.size(-1)});
 }
 
+Value rebatched(Value x, const Shape& from, const Shape& to) {
+  return stacked(reshape(x, extended(from, x.size(1), x.size(2))), to);
+}
+
 Value as_rows(Value x) { return reshape(x, extended(batch_of(x, 1), 1, x.size(-1))); }
 Value as_columns(Value x) { return reshape(x, extended(batch_of(x, 1), x.size(-1), 1)); }
 
@@ -79,6 +83,27 @@ Value with_rows(Value x, Value start, Value rows) {
 
 Value with_columns(Value x, Value start, Value columns) {
   return dynamic_update_slice(x, columns, {zero_index(x), zero_index(x), start});
+}
+
+Value chosen_row(Value x, Value number) {
+  if (number.rank() == 0) return rows_at(x, number);
+  return sum(select(equal(row_numbers(x), number), x, 0), {1}, true);
+}
+
+Value exchanged_rows(Value x, Value first, Value second) {
+  const Value i = row_numbers(x);
+  return select(equal(i, second), chosen_row(x, first),
+                select(equal(i, first), chosen_row(x, second), x));
+}
+
+Value row_of_largest(Value column) {
+  const Value i = row_numbers(column);
+  const Value is_best = equal(column, reduce("maximum", column, {1}, true));
+  return reduce("minimum", select(is_best, i, scalar_like(i, column.size(1))), {1}, true);
+}
+
+Value unmoved_rows(Value like, std::int64_t rows) {
+  return iota(*like.builder, {DType::I64, {like.size(0), rows, 1}}, 1);
 }
 
 Value reordered_rows(Value x, Value order) {

@@ -14,6 +14,8 @@ Shape batch_of(Value x, std::int64_t own = 2);
 /// A tensor of matrices as a stack, after broadcasting it to `batch`.
 Value stacked(Value x, const Shape& batch);
 inline Value stacked(Value x) { return stacked(x, batch_of(x)); }
+/// Broadcasts a stack whose batch stands for the shape `from`.
+Value rebatched(Value x, const Shape& from, const Shape& to);
 /// A tensor of vectors as one of matrices with a single row, or a single column.
 Value as_rows(Value x);
 Value as_columns(Value x);
@@ -44,6 +46,16 @@ Value columns_at(Value x, Value start, std::int64_t count = 1);
 Value with_rows(Value x, Value start, Value rows);
 Value with_columns(Value x, Value start, Value columns);
 
+// Here a row number is a rank-0 int64, or else one for each matrix.
+Value chosen_row(Value x, Value number);
+Value exchanged_rows(Value x, Value first, Value second);
+/// The first row that holds the largest element of a column without NaN.
+Value row_of_largest(Value column);
+/// What LAPACK compares pivots by.
+inline Value pivot_size(Value x) { return abs(real(x)) + abs(imag(x)); }
+
+/// The `order` that moves nothing, for the batch of `like`.
+Value unmoved_rows(Value like, std::int64_t rows);
 /// Row `i` of the result is row `order[i]` of `x`. `order` is a single column.
 Value reordered_rows(Value x, Value order);
 /// Euclidean, kept as a dimension of size 1. It overflows only if its result does.

@@ -17,6 +17,11 @@ def with_lu(a, b):
     return [lu, pivots, *torch.lu_unpack(lu, pivots), linalg.lu_solve(lu, pivots, b)]
 
 
+def with_ldl(a, b):
+    packed, pivots = linalg.ldl_factor(a.detach())
+    return [packed, pivots, linalg.ldl_solve(packed, pivots, b.detach())]
+
+
 def with_reflections(a, c):
     packed, tau = a.detach().geqrf()
     return [packed, tau, linalg.householder_product(packed, tau), packed.ormqr(tau, c.detach())]
@@ -39,6 +44,8 @@ FORWARD = {
     ),
     "qr": (lambda a, c: [*linalg.qr(a), *with_reflections(a, c)], SQUARE[:, :2], (3, 4)),
     "spectra": (lambda a: [linalg.eigvalsh(a), linalg.svdvals(a), (a / 4).matrix_exp()], SQUARE),
+    "ldl": (with_ldl, SQUARE, (3, 2)),
+    "lstsq": (lambda a, b: linalg.lstsq(a, b, driver="gelsd"), SQUARE[:, :2], (3, 4)),
     "fourier": (
         lambda x: [fft.rfft(x), fft.ifft2(fft.fft(x, dim=0)), fft.irfft(fft.rfft(x), 5)],
         (2, 3, 6),
