@@ -35,10 +35,12 @@ Value planes(Value x, std::int64_t count) {
   return reshape(x, {ir::element_count(leading), ir::element_count(last(x.shape(), count))});
 }
 
-Value counting(ir::Builder& builder, std::int64_t size, std::int64_t dim, std::int64_t rank) {
+Value counting(ir::Builder& builder, std::int64_t size, std::int64_t dim, std::int64_t rank,
+               std::int64_t step) {
   Shape shape(rank, 1);
   shape.at(dim) = size;
-  return iota(builder, {DType::I64, shape}, dim);
+  const Value numbers = iota(builder, {DType::I64, shape}, dim);
+  return step == 1 ? numbers : numbers * scalar_like(numbers, step);
 }
 
 Dims Windows::padding_after(const Shape& shape) const {

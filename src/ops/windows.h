@@ -21,8 +21,9 @@ Shape with_last(Shape shape, const Shape& sizes);
 
 /// `x` as a matrix with one row for each plane of its last `count` dimensions.
 Value planes(Value x, std::int64_t count);
-/// `0, 1, ..., size - 1` as int64, along `dim` of `rank` dimensions that otherwise have size 1.
-Value counting(ir::Builder& builder, std::int64_t size, std::int64_t dim, std::int64_t rank);
+/// `size` int64s from 0 on, `step` apart, along `dim` of `rank` dimensions. The others have size 1.
+Value counting(ir::Builder& builder, std::int64_t size, std::int64_t dim, std::int64_t rank,
+               std::int64_t step = 1);
 
 /// Each member has one number for each of the last dimensions.
 struct Windows {

@@ -51,8 +51,8 @@ Value depthwise(Value x, Value weight, const Windows& windows) {
 }
 
 /// The StableHLO op, over `spaced(x, spacing)`.
-Value slide(Value x, Value weight, const Windows& windows, std::int64_t groups,
-            const Dims& spacing) {
+Value emit_convolution(Value x, Value weight, const Windows& windows, std::int64_t groups,
+                       const Dims& spacing) {
   Shape spread = last(x.shape(), windows.rank());
   for (std::int64_t i = 0; i < windows.rank(); ++i) spread[i] = (spread[i] - 1) * spacing[i] + 1;
   Shape shape = with_last(x.shape(), windows.count);
@@ -71,6 +71,28 @@ Value slide(Value x, Value weight, const Windows& windows, std::int64_t groups,
                           {"feature_group_count", groups},
                           {"batch_group_count", std::int64_t{1}},
                           {"precision_config", ir::List{highest, highest}}});
+}
+
+/// As emit_convolution. XLA's CPU backend is many times slower in three dimensions than in two, so
+/// the windows along the depth join the batch, and their taps the channels.
+Value slide(Value x, Value weight, const Windows& windows, std::int64_t groups,
+            const Dims& spacing) {
+  if (windows.rank() != 3) return emit_convolution(x, weight, windows, groups, spacing);
+  const std::int64_t count = windows.count[0];
+  const std::int64_t taps = windows.size[0];
+  const Value spread = spaced(x, {spacing[0], 1, 1});
+  const Value padded = pad(spread, 0, {0, 0, windows.padding[0], 0, 0},
+                           {0, 0, windows.padding_after(spread.shape())[0], 0, 0}, Dims(5, 0));
+  const Value depths = counting(*x.builder, count, 0, 2, windows.stride[0]) +
+                       counting(*x.builder, taps, 1, 2, windows.dilation[0]);
+  const Value layers = reshape(transpose(gather(padded, {2}, {depths}), {2, 0, 3, 1, 4, 5}),
+                               {x.size(0) * count, x.size(1) * taps, x.size(3), x.size(4)});
+  const Shape kernel{weight.size(0), weight.size(1) * taps, weight.size(3), weight.size(4)};
+  const Windows flat{last(windows.size, 2), last(windows.stride, 2), last(windows.padding, 2),
+                     last(windows.dilation, 2), last(windows.count, 2)};
+  const Value y = emit_convolution(layers, reshape(weight, kernel), flat, groups, last(spacing, 2));
+  return transpose(reshape(y, {x.size(0), count, y.size(1), y.size(2), y.size(3)}),
+                   {0, 2, 1, 3, 4});
 }
 
 Value convolve(Value x, Value weight, const Windows& windows, std::int64_t groups) {

@@ -90,9 +90,8 @@ Values max_at(Value x, const Values& coordinates) {
     position = position * scalar_like(position, x.size(i - rank)) + coordinates[i];
   }
   const Shape rows = planes(x, rank).shape();
-  const Value plane = counting(*x.builder, rows[0], 0, 1 + 2 * rank);
-  const Value values =
-      gather(reshape(x, {x.elements()}), {0}, {plane * scalar_like(plane, rows[1]) + position});
+  const Value plane = counting(*x.builder, rows[0], 0, 1 + 2 * rank, rows[1]);
+  const Value values = gather(reshape(x, {x.elements()}), {0}, {plane + position});
   return ir::reduce_together({values, broadcast_to(position, values.shape())}, smallest(x),
                              ir::dims_between(1 + rank, 1 + 2 * rank), larger);
 }

@@ -19,13 +19,12 @@ Blocks blocks_of(Context& op, const Shape& image) {
   const Dims stride = per_dimension(op, "stride", 2);
   Blocks blocks{per_dimension(op, "padding", 2), last(image, 2),
                 constant(op.builder(), {DType::I64, {}}, false)};
-  const auto times = [](Value x, std::int64_t factor) { return x * scalar_like(x, factor); };
   for (std::int64_t i = 0; i < 2; ++i) {
     blocks.padded[i] += 2 * blocks.padding[i];
     const std::int64_t count = (blocks.padded[i] - dilation[i] * (size[i] - 1) - 1) / stride[i] + 1;
-    blocks.positions = times(blocks.positions, blocks.padded[i]) +
-                       times(counting(op.builder(), size[i], i, 4), dilation[i]) +
-                       times(counting(op.builder(), count, 2 + i, 4), stride[i]);
+    blocks.positions = blocks.positions * scalar_like(blocks.positions, blocks.padded[i]) +
+                       counting(op.builder(), size[i], i, 4, dilation[i]) +
+                       counting(op.builder(), count, 2 + i, 4, stride[i]);
   }
   return blocks;
 }
@@ -64,8 +63,8 @@ WHOLEOP_COMPOSITE(unfold_backward, 1, .complex = true) {
   const std::int64_t step = op.integer("step");
   if (shape.empty()) return sum(grad, ir::dims_between(0, grad.rank()));
 
-  const Value window = counting(op.builder(), grad.size(dim), 0, 2);
-  const Value positions = window * scalar_like(window, step) + counting(op.builder(), size, 1, 2);
+  const Value positions =
+      counting(op.builder(), grad.size(dim), 0, 2, step) + counting(op.builder(), size, 1, 2);
   Dims order = ir::other_dims(std::ssize(shape), {dim});
   order.insert(order.begin(), {dim, std::ssize(shape)});
   return scatter(op.constant(0.0, shape), {dim}, {positions}, transpose(grad, order), "add");

@@ -39,6 +39,7 @@ def other_convolutions(x, weight, single):
         F.conv_transpose2d(x, single, None, 1, 2, (1, 0), groups=4, dilation=2),
         F.conv1d(x[0], weight.view(2, 6, 4), padding=1),
         F.conv3d(x[None], weight.view(2, 2, 2, 3, 2), stride=2),
+        F.conv_transpose3d(x[None], weight.view(2, 2, 2, 3, 2), None, 2, 1, 1, 2, (3, 1, 1)),
         F.conv2d(x[:0], weight, groups=2),
         torch.conv_tbc(x[0], weight.view(-1)[:30].view(3, 5, 2), single[0, 0, 0], 2),
     ]
