@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from wholeop import _native
+from wholeop._decompositions import overload
 
 _HEADER = """\
 # Composites
@@ -44,8 +45,7 @@ def signature(name: str) -> str:
     entry = _native.catalogue()[name]
     if entry["signature"]:
         return entry["signature"]
-    op, _, overload = entry["aten"][0].partition(".")
-    schema = getattr(getattr(torch.ops.aten, op), overload or "default")._schema
+    schema = overload(entry["aten"][0])._schema
     operands, attributes = [], []
     for argument in schema.arguments:
         kind = _describe(argument.real_type)

@@ -2,7 +2,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "device/arguments.h"
@@ -20,13 +19,12 @@ std::function<std::string(const std::string&)>& definer() {
 }
 
 void decompose(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  // Some decompositions end in the op that they began with.
-  static std::vector<c10::OperatorName> active;
-  if (std::ranges::find(active, op.operator_name()) != active.end()) {
-    throw Unlowerable("its decomposition needs the op itself");
-  }
-  active.push_back(op.operator_name());
-  const auto leave = c10::make_scope_exit([] { active.pop_back(); });
+  // Some decompositions use the op itself on a simpler case, and some on the same case.
+  constexpr int kDeepest = 16;
+  static int depth = 0;
+  if (depth == kDeepest) throw Unlowerable("its decomposition needs the op itself");
+  ++depth;
+  const auto leave = c10::make_scope_exit([] { --depth; });
 
   const c10::impl::ExcludeDispatchKeyGuard below(
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);

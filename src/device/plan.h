@@ -37,6 +37,10 @@ struct Plan {
   struct Source {
     std::size_t argument = 0;
     std::optional<std::size_t> element;
+
+    [[nodiscard]] const c10::IValue& in(Arguments arguments) const {
+      return element ? arguments[argument].toListRef()[*element] : arguments[argument];
+    }
   };
 
   struct Result {

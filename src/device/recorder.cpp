@@ -1,6 +1,7 @@
 #include "device/recorder.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/native/Resize.h>
 
 #include <algorithm>
@@ -33,19 +34,38 @@ trace::ValueRef operand_value(const ops::Operand& operand, const c10::IValue& va
                        tensor.contiguous().const_data_ptr());  // Indices may be on the CPU.
 }
 
+void sync_if_due(const Plan& plan, Arguments arguments) {
+  using enum trace::LoopFinder::Phase;
+  c10::SmallVector<std::uint64_t, 8> reads;
+  bool needs_gradient = false;
+  for (const Plan::Source& source : plan.sources) {
+    const c10::IValue& value = source.in(arguments);
+    if (!value.isTensor() || !is_ours(value.toTensor())) continue;
+    needs_gradient = needs_gradient || value.toTensor().requires_grad();
+    if (const auto& held = storage_of(value.toTensor().storage()).value())
+      reads.push_back(held->id);
+  }
+  const trace::Recording& state = trace::recording();
+  auto phase = needs_gradient && at::GradMode::is_enabled() ? Tracked : Untracked;
+  if (state.in_backward()) {
+    phase = at::GradMode::is_enabled() ? Recomputation : Backward;
+  } else if (state.in_optimizer) {
+    phase = Optimizer;
+  }
+  trace::sync_if_due({plan.call->entry, reads, phase});
+}
+
 /// `targets` has a tensor for each result of the call that is returned.
 void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
                  const Tensors& targets) {
   if (plan.is_empty) return;
   const ops::Call& call = *plan.call;
   locked([&] {
-    trace::sync_if_large();
+    sync_if_due(plan, arguments);
     std::vector<trace::ValueRef> operands;
     operands.reserve(call.operands.size());
-    for (const auto& [argument, element] : plan.sources) {
-      const c10::IValue& value =
-          element ? arguments[argument].toListRef()[*element] : arguments[argument];
-      operands.push_back(operand_value(call.operands[operands.size()], value));
+    for (const Plan::Source& source : plan.sources) {
+      operands.push_back(operand_value(call.operands[operands.size()], source.in(arguments)));
     }
     if (call.entry->traits.random) {
       const std::optional<size_t> place = binding.generator;

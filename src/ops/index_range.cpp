@@ -66,7 +66,9 @@ std::optional<IndexRange> moved_range(const Call& call, const IndexRanges& opera
   IndexRange range;
   for (size_t i = 0; i < operands.size(); ++i) {
     const std::string& name = call.operands[i].name;
-    if (name == "condition" || name == "mask" || name == "index" || name == "indices") continue;
+    if (name == "condition" || name == "mask" || name == "index" || name == "indices" ||
+        name == "offset")
+      continue;
     const std::optional<IndexRange>& operand = operands[i];
     if (!operand) return std::nullopt;
     range.add(*operand);

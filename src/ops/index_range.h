@@ -29,7 +29,7 @@ using IndexRanges = std::vector<std::optional<IndexRange>>;
 std::optional<IndexRange> range_of_last_result(const Call& call, IndexRanges operands);
 
 // Rules for the range of a result.
-/// Each element comes from an operand that is neither a mask nor an index.
+/// Each element comes from an operand that is not a mask, an index or an offset.
 std::optional<IndexRange> moved_range(const Call& call, const IndexRanges& operands);
 /// For (self, other, alpha).
 std::optional<IndexRange> added_range(const Call& call, const IndexRanges& operands);

@@ -37,6 +37,11 @@ class Exclusive {
   static inline bool is_running = false;
 };
 
+LoopFinder& loops() {
+  static auto& finder = *new LoopFinder;
+  return finder;
+}
+
 template <typename T>
 std::uint64_t bits_as(const ir::Number& number) {
   const T value = ir::number_as<T>(number);
@@ -158,12 +163,24 @@ void run(const std::vector<ValueRef>& roots) {
 
 void sync() {
   recording().depth = 0;
+  loops() = {};
   run(Storage::pending_values());
 }
 
 void sync_if_large() {
   if (Capture::current() != nullptr) return;
   if (recording().depth >= kDeepest || pending_node_count() >= kMostNodes) sync();
+}
+
+void sync_if_due(const LoopFinder::Event& event) {
+  if (Capture::current() != nullptr) return;
+  if (loops().is_turn_over(event)) {
+    LoopFinder next = loops().next_turn();
+    sync();
+    loops() = std::move(next);
+  }
+  sync_if_large();
+  loops().add(event);
 }
 
 void prepare_read(const ValueRef& value) {
@@ -182,6 +199,7 @@ ValueRef upload(const ir::Type& type, const void* data) {
   auto value =
       capture != nullptr ? capture->add_literal(type, data) : std::make_shared<Value>(type);
   if (capture == nullptr) value->buffer = engine().upload(type, data);
+  recording().uploaded_bytes += type.elements() * byte_width(type.dtype);
   if (type.dtype == ir::DType::I64) value->range = range_of<std::int64_t>(data, type.elements());
   if (type.dtype == ir::DType::I32) value->range = range_of<std::int32_t>(data, type.elements());
   return value;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/checks.h"
+#include "trace/loops.h"
 #include "trace/value.h"
 
 namespace wholeop::trace {
@@ -18,6 +19,8 @@ void sync();
 
 /// Syncs if the pending graph has grown past what XLA compiles in reasonable time.
 void sync_if_large();
+/// As sync_if_large, and also syncs if this op begins another turn of a loop.
+void sync_if_due(const LoopFinder::Event& event);
 
 /// Runs what `value` depends on, any pending backward pass, which shares that work, and pending
 /// checks.

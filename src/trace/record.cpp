@@ -71,10 +71,12 @@ ValueRef convert(ValueRef value, const ir::Type& type) {
   return record(call, {std::move(value)}).front();
 }
 
-ValueRef zeros(const ir::Type& type) {
-  const ValueRef zero = scalar(std::int64_t{0}, ir::DType::I64);
-  zero->varies = false;
-  return convert(zero, type);
+ValueRef zeros(const ir::Type& type) { return convert(whole_number(0), type); }
+
+ValueRef whole_number(std::int64_t number) {
+  ValueRef value = scalar(number, ir::DType::I64);
+  value->varies = false;
+  return value;
 }
 
 }  // namespace wholeop::trace

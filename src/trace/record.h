@@ -17,6 +17,8 @@ struct Recording {
   bool in_optimizer = false;
   /// The longest chain recorded since the last sync.
   std::int64_t depth = 0;
+  /// Since the process began.
+  std::int64_t uploaded_bytes = 0;
 };
 
 Recording& recording();
@@ -30,5 +32,8 @@ ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies = false);
 /// `value` converted and broadcast to `type`. The result is never a bare number.
 ValueRef convert(ValueRef value, const ir::Type& type);
 ValueRef zeros(const ir::Type& type);
+
+/// A number that starts as a constant even inside an optimizer.
+ValueRef whole_number(std::int64_t number);
 
 }  // namespace wholeop::trace

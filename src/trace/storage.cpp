@@ -29,11 +29,9 @@ ValueRef Storage::read(const ops::Layout& layout) {
   if (ValueRef view = last_view_.lock(); view && layout.matches(last_view_layout_)) return view;
 
   static const ops::Entry& entry = ops::entry("read_view");
-  const ops::CallRef call = ops::intern({.entry = &entry,
-                                         .operands = {{"base", value_->type}},
-                                         .attributes = view_attributes(layout),
-                                         .results = {{0, layout.type}}});
-  ValueRef view = record(call, {value_}).front();
+  ValueRef view = record_view(
+      {.entry = &entry, .operands = {{"base", value_->type}}, .results = {{0, layout.type}}},
+      {value_}, layout);
   last_view_ = view;
   last_view_layout_ = layout;
   return view;
@@ -63,12 +61,10 @@ void Storage::write(const ops::Layout& layout, ValueRef value) {
                           ? layout_
                           : flat_cover(layout.type.dtype, layout_.bytes_needed());
   static const ops::Entry& entry = ops::entry("write_view");
-  const ops::CallRef call =
-      ops::intern({.entry = &entry,
-                   .operands = {{"base", value_->type}, {"update", value->type}},
-                   .attributes = view_attributes(layout),
-                   .results = {{0, whole.type}}});
-  replace(std::move(whole), record(call, {value_, std::move(value)}).front());
+  ops::Call call{.entry = &entry,
+                 .operands = {{"base", value_->type}, {"update", value->type}},
+                 .results = {{0, whole.type}}};
+  replace(std::move(whole), record_view(std::move(call), {value_, std::move(value)}, layout));
 }
 
 std::vector<ValueRef> Storage::pending_values() {
@@ -104,10 +100,16 @@ void Storage::replace(ops::Layout layout, ValueRef value) {
   listed().push_back(weak_from_this());
 }
 
-ir::Attributes Storage::view_attributes(const ops::Layout& view) const {
-  return {{"base_strides", ir::dense_array(layout_.strides)},
-          {"strides", ir::dense_array(view.strides)},
-          {"offset", ir::dense_array({view.offset})}};
+ValueRef Storage::record_view(ops::Call call, std::vector<ValueRef> operands,
+                              const ops::Layout& view) const {
+  call.attributes = {{"base_strides", ir::dense_array(layout_.strides)},
+                     {"strides", ir::dense_array(view.strides)}};
+  // As a scalar the offset can become an argument, so a loop over slices keeps its program.
+  if (view.offset > 0 || view.bytes_needed() < layout_.bytes_needed()) {
+    call.operands.push_back({.name = "offset", .type = {ir::DType::I64, {}}, .is_scalar = true});
+    operands.push_back(whole_number(view.offset));
+  }
+  return record(ops::intern(std::move(call)), std::move(operands)).front();
 }
 
 void Storage::forget_settled() {

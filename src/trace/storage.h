@@ -33,7 +33,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
 
  private:
   void replace(ops::Layout layout, ValueRef value);
-  [[nodiscard]] ir::Attributes view_attributes(const ops::Layout& view) const;
+  [[nodiscard]] ValueRef record_view(ops::Call call, std::vector<ValueRef> operands,
+                                     const ops::Layout& view) const;
   static void forget_settled();
 
   std::int64_t bytes_;

@@ -66,5 +66,7 @@ struct Node {
 
 /// How many nodes exist.
 std::int64_t pending_node_count();
+/// Values that are made from now on have this id or a higher one.
+std::uint64_t next_value_id();
 
 }  // namespace wholeop::trace

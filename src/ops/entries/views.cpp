@@ -61,12 +61,12 @@ struct Box {
 
 class View {
  public:
-  View(Context& op, const ir::Type& type)
-      : layout_{type, integers(op, "strides"), integers(op, "offset")[0]} {
+  View(Context& op, const ir::Type& type) : layout_{type, integers(op, "strides"), 0} {
     const Value base = op.raw("base");
     base_order_ = memory_order(integers(op, "base_strides"));
     base_shape_ = ir::pick(base.shape(), base_order_);
     flat_ = reinterpret(flatten(transpose(base, base_order_)), type.dtype);
+    if (op.has("offset")) move_to_offset(op);
     distinct_ = type.shape;
     for (size_t i = 0; i < distinct_.size(); ++i) {
       if (layout_.strides[i] == 0) distinct_[i] = 1;
@@ -84,6 +84,42 @@ class View {
 
   /// The storage after the write, in memory order.
   [[nodiscard]] Value write(Value update) const {
+    const Value written = write_flat(update);
+    if (!window_) return written;
+    return dynamic_update_slice(window_->storage, narrow(flatten(written), 0, 0, window_->size),
+                                {window_->start});
+  }
+
+  /// A storage in memory order, back in the logical shape of the base.
+  [[nodiscard]] Value as_base(Value storage) const {
+    return transpose(reshape(storage, base_shape_), ir::inverse(base_order_));
+  }
+
+ private:
+  /// The part of the storage that the view spans, where its offset is known only at run time.
+  struct Window {
+    Value storage;
+    Value start;
+    std::int64_t size = 0;
+  };
+
+  void move_to_offset(Context& op) {
+    if (const std::optional<double> fixed = op.fixed("offset")) {
+      layout_.offset = static_cast<std::int64_t>(*fixed);
+      return;
+    }
+    const Window window{flat_, op.raw("offset"),
+                        layout_.bytes_needed() / byte_width(layout_.type.dtype)};
+    // In whole rows the view is a box again.
+    std::int64_t row = 1;
+    for (std::int64_t dim = 0; dim < layout_.type.rank(); ++dim) {
+      if (layout_.type.shape[dim] > 1) row = std::max(row, layout_.strides[dim]);
+    }
+    flat_ = flatten(in_rows(dynamic_slice(flat_, {window.start}, {window.size}), row));
+    window_ = window;
+  }
+
+  [[nodiscard]] Value write_flat(Value update) const {
     const Dims origin(update.rank(), 0);
     update = slice(update, origin, distinct_, Dims(update.rank(), 1));
     const std::optional<Box> box = as_box();
@@ -103,12 +139,6 @@ class View {
                   storage);
   }
 
-  /// A storage in memory order, back in the logical shape of the base.
-  [[nodiscard]] Value as_base(Value storage) const {
-    return transpose(reshape(storage, base_shape_), ir::inverse(base_order_));
-  }
-
- private:
   static Dims integers(Context& op, std::string_view name) {
     return op.attribute(name).as<ir::DenseArray>().values;
   }
@@ -156,13 +186,14 @@ class View {
   Dims base_order_;
   Shape base_shape_;
   Value flat_;
+  std::optional<Window> window_;
   Shape distinct_;  ///< The view's shape with broadcast dimensions at size 1.
   Dims order_;
 };
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(read_view, .signature = "(base){base_strides, strides, offset} -> 1",
+WHOLEOP_PRIMITIVE(read_view, .signature = "(base, offset?){base_strides, strides} -> 1",
                   .range = moved_range) {
   return View(op, op.result()).read();
 }
@@ -170,7 +201,7 @@ WHOLEOP_PRIMITIVE(read_view, .signature = "(base){base_strides, strides, offset}
 WHOLEOP_PRIMITIVE(conjugate_view, .signature = "(self){} -> 1") { return conj(op.raw("self")); }
 
 // The result has the type of the base, or is flat if the update has another dtype.
-WHOLEOP_PRIMITIVE(write_view, .signature = "(base, update){base_strides, strides, offset} -> 1",
+WHOLEOP_PRIMITIVE(write_view, .signature = "(base, update, offset?){base_strides, strides} -> 1",
                   .range = moved_range) {
   const Value update = op.raw("update");
   const View view(op, update.type());

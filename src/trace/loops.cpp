@@ -1,0 +1,151 @@
+#include "trace/loops.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "trace/record.h"
+#include "trace/value.h"
+
+namespace wholeop::trace {
+namespace {
+
+/// Short turns share a program, so that running it is worth the call.
+constexpr std::size_t kShortestProgram = 24;
+constexpr std::size_t kRecentOps = 16;
+constexpr std::size_t kLongestLog = 200'000;
+
+// How much may be pending before a loop is cut. Until then it stays whole, for those who print it.
+constexpr std::int64_t kPendingWithWeights = 48;
+constexpr std::int64_t kPendingWithoutWeights = 512;
+/// A recurrent layer in training, which takes no new data, should stay in its step's program.
+constexpr std::int64_t kPendingWithGradients = 2048;
+constexpr std::int64_t kUploadedBytes = std::int64_t{64} << 20;
+
+// The hash of a run of ops is a polynomial, so that any part of the log is compared at once. A
+// collision only moves a cut.
+constexpr std::uint64_t kBase = 0x9E37'79B9'7F4A'7C15;
+
+std::uint64_t base_to_the(std::size_t exponent) {
+  std::uint64_t result = 1;
+  for (std::uint64_t factor = kBase; exponent > 0; exponent /= 2, factor *= factor) {
+    if (exponent % 2 == 1) result *= factor;
+  }
+  return result;
+}
+
+std::uint64_t token_of(const LoopFinder::Event& event) {
+  // Shapes are left out, since they may change from batch to batch.
+  const std::uint64_t mixed =
+      (reinterpret_cast<std::uintptr_t>(event.entry) + static_cast<std::uint64_t>(event.phase)) *
+      kBase;
+  return mixed ^ (mixed >> 29U);
+}
+
+std::uint64_t read_key(const LoopFinder::Event& event, std::uint64_t value) {
+  return token_of(event) + value * kBase;
+}
+
+}  // namespace
+
+bool LoopFinder::is_turn_over(const Event& event) {
+  // Within one program XLA would merge a checkpoint's recomputation with the forward pass, or keep
+  // the activations of all checkpoints at once. On the CPU it does so even across barriers.
+  if (event.phase == Phase::Recomputation)
+    return backward_end_ > 0 && backward_end_ == marks_.size();
+  if (event.phase == Phase::Backward || event.phase == Phase::Optimizer) return false;
+  if (turn_length_ > 0 && marks_.size() == turn_length_ && hash_ == turn_hash_) return true;
+  if (marks_.size() < turn_length_) return false;
+  turn_length_ = 0;
+
+  for (const std::uint64_t value : event.reads) {
+    const auto seen = last_seen_.find(read_key(event, value));
+    if (seen == last_seen_.end()) continue;
+    if (starts_next_batch(seen->second, event.phase) || repeats_since(seen->second)) return true;
+  }
+  const auto seen = last_seen_.find(recent_ops_key());
+  return seen != last_seen_.end() && repeats_since(seen->second);
+}
+
+LoopFinder LoopFinder::next_turn() const {
+  LoopFinder next;
+  next.turn_length_ = turn_length_;
+  next.turn_hash_ = turn_hash_;
+  return next;
+}
+
+void LoopFinder::add(const Event& event) {
+  if (marks_.size() >= kLongestLog) *this = {};
+  if (event.phase == Phase::Untracked || event.phase == Phase::Tracked) {
+    last_seen_[recent_ops_key()] = marks_.size();
+    for (const std::uint64_t value : event.reads)
+      last_seen_[read_key(event, value)] = marks_.size();
+  }
+  marks_.push_back(now());
+  reads_.insert(reads_.end(), event.reads.begin(), event.reads.end());
+  hash_ = hash_ * kBase + token_of(event);
+  if (event.phase == Phase::Tracked) ++tracked_ops_;
+  if (event.phase == Phase::Backward) backward_end_ = marks_.size();
+}
+
+LoopFinder::Mark LoopFinder::now() const {
+  return {hash_,           pending_node_count(), recording().uploaded_bytes,
+          next_value_id(), reads_.size(),        tracked_ops_};
+}
+
+std::uint64_t LoopFinder::hash_of(std::size_t start, std::size_t end) const {
+  const auto before = [&](std::size_t op) { return op < marks_.size() ? marks_[op].hash : hash_; };
+  return before(end) - before(start) * base_to_the(end - start);
+}
+
+std::uint64_t LoopFinder::recent_ops_key() const {
+  return hash_of(marks_.size() - std::min(marks_.size(), kRecentOps), marks_.size());
+}
+
+/// Gradient accumulation: a forward pass begins again while a backward pass is pending.
+bool LoopFinder::starts_next_batch(std::size_t start, Phase phase) const {
+  return phase == Phase::Tracked && start < backward_end_ &&
+         pending_node_count() > marks_[start].pending_nodes + 1;
+}
+
+bool LoopFinder::repeats_since(std::size_t start) {
+  const std::size_t end = marks_.size();
+  const std::size_t period = end - start;
+  const std::size_t length = (kShortestProgram + period - 1) / period * period;
+  if (length + period > end) return false;
+  const Mark& first = marks_[start - period];
+  const Mark& second = marks_[start];
+  const Mark last = now();
+
+  // A loop that reads its results, or drops them, needs no help.
+  if (first.pending_nodes >= second.pending_nodes || second.pending_nodes >= last.pending_nodes ||
+      hash_of(end - length, end) != hash_of(start - length, start)) {
+    return false;
+  }
+  const bool holds_much =
+      last.uploaded_bytes - marks_[end - length - period].uploaded_bytes >= kUploadedBytes;
+  const bool is_recurrence =
+      last.tracked_ops > second.tracked_ops && last.uploaded_bytes == second.uploaded_bytes;
+  const std::int64_t least = is_recurrence ? kPendingWithGradients : kPendingWithWeights;
+  if ((last.pending_nodes < least && !holds_much) || end < retry_at_[period]) return false;
+
+  // The turns of a loop read the same weights. The layers of a model each read their own.
+  const auto reads = [&](const Mark& from, const Mark& to) {
+    const std::span part = std::span(reads_).subspan(from.reads, to.reads - from.reads);
+    return std::unordered_set<std::uint64_t>(part.begin(), part.end());
+  };
+  const std::unordered_set<std::uint64_t> before = reads(first, second);
+  std::int64_t shared = 0;
+  std::int64_t own = 0;
+  for (const std::uint64_t value : reads(second, last)) {
+    if (value < first.next_id) ++(before.contains(value) ? shared : own);
+  }
+  if (own > shared || (shared == 0 && last.pending_nodes < kPendingWithoutWeights && !holds_much)) {
+    retry_at_[period] = end + period;
+    return false;
+  }
+  turn_length_ = length;
+  turn_hash_ = hash_of(end - length, end);
+  return true;
+}
+
+}  // namespace wholeop::trace

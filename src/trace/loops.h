@@ -1,0 +1,71 @@
+// Ends programs inside loops that never sync, at the same point of each turn, so that they share
+// one program and the pending graph stays small. The caller holds the Lock.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "ops/catalogue.h"
+
+namespace wholeop::trace {
+
+class LoopFinder {
+ public:
+  enum class Phase : std::uint8_t {
+    Untracked,  ///< No gradient will be taken through it.
+    Tracked,
+    Backward,
+    /// In a backward pass with gradients on: checkpointing, or `create_graph`.
+    Recomputation,
+    Optimizer,
+  };
+
+  /// An op that is about to be recorded.
+  struct Event {
+    const ops::Entry* entry = nullptr;
+    /// The ids of the values in the storages that it reads.
+    std::span<const std::uint64_t> reads;
+    Phase phase = Phase::Untracked;
+  };
+
+  /// Whether to sync before the op.
+  bool is_turn_over(const Event& event);
+  /// The state after that sync: an empty log, and the loop that was found.
+  [[nodiscard]] LoopFinder next_turn() const;
+  void add(const Event& event);
+
+ private:
+  /// The state before one op.
+  struct Mark {
+    std::uint64_t hash = 0;
+    std::int64_t pending_nodes = 0;
+    std::int64_t uploaded_bytes = 0;
+    std::uint64_t next_id = 0;
+    std::size_t reads = 0;
+    std::size_t tracked_ops = 0;
+  };
+
+  [[nodiscard]] Mark now() const;
+  [[nodiscard]] std::uint64_t hash_of(std::size_t start, std::size_t end) const;
+  [[nodiscard]] std::uint64_t recent_ops_key() const;
+  bool repeats_since(std::size_t start);
+  [[nodiscard]] bool starts_next_batch(std::size_t start, Phase phase) const;
+
+  std::vector<Mark> marks_;
+  std::vector<std::uint64_t> reads_;
+  std::uint64_t hash_ = 0;
+  std::size_t tracked_ops_ = 0;
+  /// Where an op last read a value, and where a run of ops last ended.
+  std::unordered_map<std::uint64_t, std::size_t> last_seen_;
+  /// For each period that proved to be a stack of layers, where to try it again.
+  std::unordered_map<std::size_t, std::size_t> retry_at_;
+  std::size_t backward_end_ = 0;
+
+  /// The loop that was found: a program's length in ops, and their hash.
+  std::size_t turn_length_ = 0;
+  std::uint64_t turn_hash_ = 0;
+};
+
+}  // namespace wholeop::trace
