@@ -14,7 +14,7 @@ from wholeop import _native
 _GENERIC = """
     _euclidean_dist _trilinear binary_cross_entropy_with_logits block_diag celu deg2rad diag_embed
     diagonal_backward diagonal_scatter dist isinf mvlgamma rad2deg rot90
-    rrelu_with_noise_backward select_scatter slice_scatter soft_margin_loss
+    rrelu_with_noise_backward soft_margin_loss
     soft_margin_loss_backward
 """
 

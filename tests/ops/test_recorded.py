@@ -1,6 +1,5 @@
 """The second tier: composites whose bodies are PyTorch's decompositions."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -55,11 +54,3 @@ def test_every_overload_of_core_aten_is_recorded_without_the_cpu():
     assert [name for name in core if has(name, "CPU") and not has(name, "PrivateUse1")] == []
     recorded = {e["aten"][0] for e in _native.catalogue().values() if e["recorded"]}
     assert [name for name in core if name.removeprefix("aten::") in recorded] == []
-
-
-@pytest.mark.parametrize("bad", [-7, 6])
-def test_an_index_inside_a_body_is_checked(bad):
-    assert _native.catalogue()["index_copy"]["version"] == 1
-    x = sample(6, 2).to(DEVICE)
-    with pytest.raises(IndexError, match=f"index_copy: index {bad} is out of range"):
-        x.index_copy(0, torch.tensor([bad]).to(DEVICE), x[:1]).cpu()

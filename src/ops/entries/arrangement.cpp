@@ -19,6 +19,21 @@ Value spread(const Context& op, Value x, std::int64_t dim, std::int64_t start, s
   return pad(x, 0, low, high, interior);
 }
 
+/// `x` with `update` at `start` and every `step` along `dim`.
+Value overwritten(Value x, Value update, std::int64_t dim, std::int64_t start, std::int64_t step) {
+  update = convert(update, x.dtype());
+  if (update.elements() == 0) return x;
+  Dims low(x.rank(), 0);
+  low[dim] = start;
+  if (step == 1 || update.size(dim) == 1) return update_slice(x, update, low);
+  Dims high(x.rank(), 0);
+  Dims interior(x.rank(), 0);
+  interior[dim] = step - 1;
+  high[dim] = x.size(dim) - start - (update.size(dim) - 1) * step - 1;
+  const Value written = constant(*x.builder, {DType::Bool, update.shape()}, true);
+  return select(pad(written, 0, low, high, interior), pad(update, 0, low, high, interior), x);
+}
+
 Value triangle(Context& op, const std::string& direction) {
   const Value x = op.raw("self");
   const ir::Type matrix{DType::I64, {x.size(-2), x.size(-1)}};
@@ -75,6 +90,23 @@ WHOLEOP_PRIMITIVE(select_backward, .complex = true, .any_dtype = true) {
   const std::int64_t index = wrap_dim(op.integer("index"), shape[dim]);
   shape[dim] = 1;
   return spread(op, reshape(op.raw("grad_output"), shape), dim, index, 1);
+}
+
+WHOLEOP_COMPOSITE(slice_scatter, 1, .complex = true, .unfit_meta = true, .range = moved_range) {
+  op.ignore({"end"});
+  const Value x = op.raw("self");
+  const std::int64_t dim = wrap_dim(op.integer("dim"), x.rank());
+  const std::int64_t start = op.has("start") ? wrap_dim(op.integer("start"), x.size(dim)) : 0;
+  return overwritten(x, op.raw("src"), dim, std::max<std::int64_t>(start, 0), op.integer("step"));
+}
+
+WHOLEOP_COMPOSITE(select_scatter, 1, .complex = true, .unfit_meta = true, .range = moved_range) {
+  const Value x = op.raw("self");
+  const std::int64_t dim = wrap_dim(op.integer("dim"), x.rank());
+  Shape shape = x.shape();
+  shape[dim] = 1;
+  return overwritten(x, reshape(op.raw("src"), shape), dim,
+                     wrap_dim(op.integer("index"), x.size(dim)), 1);
 }
 
 WHOLEOP_PRIMITIVE(flip, .complex = true, .range = moved_range) {

@@ -39,6 +39,15 @@ def nll_loss(**arguments):
 
 # Checked forward and backward.
 DIFFERENTIABLE = {
+    "repeat and scatter into slices": (
+        lambda x: [
+            x.repeat(2, 1, 3),
+            x.slice_scatter(x[:, :2] * 2, 1, -3, None, 2),
+            x.slice_scatter(x[1:] * 2, 0, 0, -1),
+            x.select_scatter(x[0] * 2, 0, -1),
+        ],
+        (3, 4),
+    ),
     "unary": (each("neg", "exp", "expm1", "sin", "cos", "tanh", "sigmoid", "abs", "erf"), (3, 4)),
     "unary_positive": (each("log", "log1p", "sqrt", "rsqrt", "reciprocal"), POSITIVE),
     "rounding": (each("floor", "ceil", "round", "sign"), (3, 4)),
