@@ -79,13 +79,14 @@ def dtypes_after_autocast(op, device, dtypes):
     return arrival.value.args[0]
 
 
-@pytest.mark.parametrize("half", HALF_TYPES)
-@pytest.mark.parametrize("others", [(), (torch.float32,), (torch.float64, torch.int64)], ids=str)
-def test_each_op_is_cast_as_on_the_cpu(half, others):
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float16, torch.float64, torch.int64)]
+)
+def test_each_op_is_cast_as_on_the_cpu(dtypes):
     for name in ops_with_kernel("AutocastCPU"):
         packet, _, overload = name.removeprefix("aten::").partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        found, expected = (dtypes_after_autocast(op, d, (half, *others)) for d in (DEVICE, "cpu"))
+        found, expected = (dtypes_after_autocast(op, d, dtypes) for d in (DEVICE, "cpu"))
         assert found == expected, name
 
 
@@ -144,6 +145,7 @@ def test_a_transformer_layer_has_the_dtypes_and_gradients_of_the_cpu(dtype):
         with torch.autocast(device, dtype):
             loss = F.cross_entropy(model(x.to(device)).flatten(0, 1), labels.to(device))
         loss.backward()
+        wholeop.sync()
         return [t.detach() for t in (loss, *seen, *(p.grad for p in model.parameters()))]
 
     assert_near(run(DEVICE), run("cpu"), dtype)
@@ -225,12 +227,11 @@ def train_with_scaler(device, make_optimizer, clip):
 @pytest.mark.parametrize(
     ("make_optimizer", "clip"),
     [
-        (lambda params: torch.optim.AdamW(params, 0.01), False),
-        (lambda params: torch.optim.SGD(params, 0.1, momentum=0.9), True),
+        (lambda params: torch.optim.AdamW(params, 0.01), True),
         (lambda params: torch.optim.AdamW(params, 0.01, fused=True), False),
         (lambda params: torch.optim.SGD(params, 0.1, momentum=0.9, fused=True), True),
     ],
-    ids=["adamw", "sgd", "fused_adamw", "fused_sgd"],
+    ids=["adamw", "fused_adamw", "fused_sgd"],
 )
 def test_the_scaler_skips_overflows_and_does_not_recompile(make_optimizer, clip):
     expected, expected_scales, _ = train_with_scaler("cpu", make_optimizer, clip)

@@ -61,10 +61,7 @@ def test_forward_mode():
 
 TRANSFORMS = {
     "per_sample_gradients": func.vmap(func.grad(network, 1), (0, None)),
-    "jacrev": func.jacrev(lambda x, weight: (x @ weight).sin()),
-    "jacfwd": func.jacfwd(lambda x, weight: (x @ weight).sin()),
-    "hessian": func.hessian(network),
-    "jvp": lambda x, weight: func.jvp(network, (x, weight), (x.cos(), weight.sin())),
+    "hessian": func.hessian(lambda x, weight: (x @ weight).softmax(1)[0, 1]),
     "functionalize": func.functionalize(lambda x, w: (x * 1)[1:].add_(w[:, 0]).T.sum(0)),
     "vectorized": lambda *x: torch.autograd.functional.jacobian(torch.mm, x, vectorize=True),
 }

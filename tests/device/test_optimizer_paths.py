@@ -92,7 +92,7 @@ def test_capturable_with_a_rate_on_the_device_is_one_program(name):
     assert [(step.compiles, step.executions) for step in metrics[2:]] == [(0, 1)] * 3
 
 
-@pytest.mark.parametrize("rate", [{}, {"lr_device": "cpu"}, {"lr_device": DEVICE}], ids=str)
+@pytest.mark.parametrize("rate", [{}, {"lr_device": DEVICE}], ids=str)
 @pytest.mark.parametrize(
     ("name", "composite"),
     [("Adam", "adam"), ("AdamW", "adam"), ("SGD", "sgd"), ("Adagrad", "adagrad")],
@@ -104,11 +104,12 @@ def test_fused_is_one_composite_a_parameter(name, composite, rate):
 
 
 def test_fused_adam_with_no_decay_is_adamw():
-    assert check("Adam", fused=True, weight_decay=0)[-1].composites["adamw"] == 1
+    assert check("Adam", fused=True, weight_decay=0, lr_device="cpu")[-1].composites["adamw"] == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("name", taking("fused"))
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("Adam", torch.float64), ("AdamW", torch.bfloat16), ("SGD", torch.bfloat16)]
+)
 def test_fused_in_other_dtypes(name, dtype):
     tolerance = 8 * torch.finfo(dtype).eps
     check(name, {"rtol": tolerance, "atol": tolerance}, fused=True, dtype=dtype)

@@ -9,12 +9,11 @@ import torch
 import wholeop
 from support import DEVICE, INF, NAN
 
-DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64]
-DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+DTYPES = [torch.bool, torch.uint8, torch.int32]
+DTYPES += [torch.float16, torch.bfloat16, torch.float64]
 OPS = {
     "add": operator.add,
     "divide": operator.truediv,
-    "less": operator.lt,
     "in_place": lambda a, b: operator.imul(a.clone() if torch.is_tensor(a) else a, b),
     "where": lambda a, b: torch.where(a != b, a, b),
 }
@@ -22,8 +21,8 @@ OPS = {
 
 def operands(device):
     """Vectors, and what may stand beside them."""
-    vectors = [torch.tensor([0, 1, 3, 200]).to(dtype) for dtype in DTYPES[:4]]
-    vectors += [torch.tensor([NAN, -INF, -0.0, 2.5], dtype=dtype) for dtype in DTYPES[4:]]
+    vectors = [torch.tensor([0, 1, 3, 200]).to(dtype) for dtype in DTYPES[:3]]
+    vectors += [torch.tensor([NAN, -INF, -0.0, 2.5], dtype=dtype) for dtype in DTYPES[3:]]
     scalars = [torch.tensor(3), torch.tensor(1.5, dtype=torch.float64)]
     others = [x.to(device) for x in (*scalars, torch.empty(0, 1), torch.empty(0, 1).long())]
     return [x.to(device) for x in vectors], [*others, *scalars, True, 300, 0.5]

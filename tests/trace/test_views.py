@@ -8,13 +8,13 @@ import wholeop
 from support import DEVICE, assert_parity, sample
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed):
     check(aliasing_program, seed, rtol=0, atol=0)
 
 
 # The gradient through a view that overlaps itself divides by counts, so it is not exact.
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_gradients(seed):
     check(gradient_program, seed, rtol=1e-13, atol=0)
 

@@ -1,0 +1,30 @@
+"""Faults that other compilers had, with kernels, with decompositions and with small ops alone."""
+
+import pytest
+import torch
+from field_reports import REPORTS
+
+import wholeop
+from support import DEVICE
+
+MODES = {"kernels": {}, "no_kernels": {"kernels": False}, "no_composites": {"composites": False}}
+
+
+def run(name, device):
+    torch.manual_seed(0)
+    results = REPORTS[name](device)
+    wholeop.sync()
+    return [x.detach().cpu() for x in results]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", REPORTS)
+def test_gives_what_eager_gives(name, mode):
+    with wholeop.options(strict=True, **MODES[mode]):
+        found = run(name, DEVICE)
+    torch.testing.assert_close(found, run(name, "cpu"), equal_nan=True)
+
+
+def test_a_rate_that_equals_another_scalar_needs_no_compile():
+    run("a_rate_may_equal_another_scalar", DEVICE)
+    assert wholeop.metrics().compiles <= 2
