@@ -12,16 +12,20 @@ Value is_below(Value a, Value b) {
   return is_float(a.dtype()) ? (a < b) | (is_nan(b) & ~is_nan(a)) : a < b;
 }
 
-/// Backends replace just this form of sort, once it is sliced, by a partial one: float32 keys in
+/// An int32 that is ordered as IEEE 754's total order has the float32.
+Value total_order(Value x) {
+  const Value bits = bitcast(x, DType::I32);
+  return select(bits < 0, std::numeric_limits<std::int32_t>::max() ^ bits, bits);
+}
+
+/// XLA replaces just this form of sort, once it is sliced, by a partial one: float32 keys in
 /// descending total order along the last dimension, beside int32 places.
 Value largest_places(Value keys, std::int64_t count) {
   const std::int64_t last = keys.rank() - 1;
   const Value places = iota(*keys.builder, {DType::I32, keys.shape()}, last);
   const Values sorted = ir::sort({keys, places}, last, [](const Values& a, const Values& b) {
-    return a[0].builder->emit(
-        "compare", {a[0], b[0]}, {DType::Bool, {}},
-        {{"comparison_direction", ir::Verbatim{"#stablehlo<comparison_direction GT>"}},
-         {"compare_type", ir::Verbatim{"#stablehlo<comparison_type TOTALORDER>"}}});
+    const Value first = total_order(a[0]);
+    return first > total_order(b[0]);
   });
   return convert(narrow(sorted[1], last, 0, count), DType::I64);
 }

@@ -108,6 +108,10 @@ WHOLEOP_COMPOSITE(hardtanh_backward, 1) {
   return select(is_clamped, 0, op.tensor("grad_output"));
 }
 
+WHOLEOP_COMPOSITE(hardshrink_backward, 1) {
+  return select(abs(op.tensor("self")) <= op.tensor("lambd"), 0, op.tensor("grad_out"));
+}
+
 WHOLEOP_COMPOSITE(leaky_relu, 1) {
   const Value x = op.tensor("self");
   return leaky(x, x, op.number("negative_slope"));

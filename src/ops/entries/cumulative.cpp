@@ -9,10 +9,18 @@
 namespace wholeop::ops {
 namespace {
 
-Value running(Context& op, const std::string& combiner) {
+Value running(Context& op, const std::string& combiner, Value given) {
   op.ignore({"dtype"});
-  const auto [x, dim] = lines_of(op, op.tensor("self"));
+  const auto [x, dim] = lines_of(op, given);
   return cumulative(combiner, x, dim);
+}
+
+/// `self` with single precision doubled, as eager accumulates it. A partial product can overflow
+/// float32 where no result does, and a logarithm's rounding grows with its size.
+Value accumulated_self(Context& op) {
+  const Value x = op.tensor("self");
+  if (real_type(op.result().dtype) != DType::F32) return x;
+  return convert(x, is_complex(x.dtype()) ? DType::C128 : DType::F64);
 }
 
 /// With the last place where the extreme was reached. NaN is more extreme than any number.
@@ -34,14 +42,16 @@ Value log_add_exp(Value a, Value b) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(cumsum, 1, .complex = true) { return running(op, "add"); }
-WHOLEOP_COMPOSITE(cumprod, 1, .complex = true) { return running(op, "multiply"); }
+WHOLEOP_COMPOSITE(cumsum, 1, .complex = true) { return running(op, "add", op.tensor("self")); }
+WHOLEOP_COMPOSITE(cumprod, 1, .complex = true) {
+  return running(op, "multiply", accumulated_self(op));
+}
 WHOLEOP_COMPOSITE(cummax, 1, .range = place_range) { return running_extreme(op, "maximum"); }
 WHOLEOP_COMPOSITE(cummin, 1, .range = place_range) { return running_extreme(op, "minimum"); }
 
 // Each step doubles the number of elements that every place has summed.
 WHOLEOP_COMPOSITE(logcumsumexp, 1, .aten = {"logcumsumexp", "_logcumsumexp"}, .complex = true) {
-  const Lines lines = lines_of(op, op.tensor("self"));
+  const Lines lines = lines_of(op, accumulated_self(op));
   const auto step = [&](Value i, const Values& now) -> Values {
     const Value earlier = places_along(now[0], lines.dim) - binary("shift_left", 1, i);
     return {

@@ -99,8 +99,11 @@ WHOLEOP_COMPOSITE(histc, 1, .requirements = has_finite_span) {
 
 WHOLEOP_COMPOSITE(nonzero_static, 1, .complex = true) {
   const Value x = op.raw("self");
+  const Value fill = op.tensor("fill_value");
+  const std::int64_t count = op.integer("size");
+  if (x.elements() == 0) return fill;
   const Value ranks = ranks_among_true(as_vector(convert(x, DType::Bool)), -1);
-  const Value none = op.constant(std::int64_t{-1}, {op.integer("size")});
+  const Value none = op.constant(std::int64_t{-1}, {count});
   const Value places = unsqueezed(scatter(none, {0}, {ranks}, places_along(ranks, 0)), 1);
   Values columns(x.rank());
   Value rest = places;
@@ -109,7 +112,7 @@ WHOLEOP_COMPOSITE(nonzero_static, 1, .complex = true) {
     columns[dim] = binary("remainder", rest, size);
     rest = rest / size;
   }
-  return select(places < 0, op.tensor("fill_value"), ir::concatenate(columns, 1));
+  return select(places < 0, fill, ir::concatenate(columns, 1));
 }
 
 }  // namespace wholeop::ops

@@ -18,6 +18,7 @@ ACTIVATIONS = (
     F.softplus,
     F.hardsigmoid,
     F.hardswish,
+    F.hardshrink,
     F.mish,
     F.logsigmoid,
     F.rrelu,

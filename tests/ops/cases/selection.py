@@ -55,6 +55,7 @@ def without_elements(x):
         *joined(x.sort(0), x.topk(2), x.max(1), x.mode(), x.cummin(0)),
         *(x.gather(1, i), x.index_select(1, i), x.scatter_add(0, i, x), x.index_add(0, i, x)),
         *(x.prod(0), x.norm(2, 0), x.logsumexp(0), x.median(), x.argmax(1), x.any(0)),
+        x.nonzero_static(size=2),
     ]
 
 
@@ -96,6 +97,7 @@ FORWARD = {
     "mode": (lambda i: joined(i.mode(), i.abs().mode(0), (i // 4).mode(1)), INTEGERS),
     "running_extremes": (lambda x: signs(joined(x.cummax(1), x.cummin(1), x.cummax(0))), TIES),
     "running_totals": (lambda x: [x.cumprod(1), x.logcumsumexp(1), x.logcumsumexp(0)], TIES),
+    "running_product_in_range": (lambda x: x.cumprod(0), torch.tensor([0.0] + [1e6] * 40)),
     "other_reductions": (
         lambda x: [x.prod(0), x.nansum(1), x.logsumexp(0), x.count_nonzero(), *x.aminmax(dim=0)],
         TIES,
