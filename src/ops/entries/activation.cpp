@@ -22,6 +22,10 @@ Value leaky(Value x, Value kept, const ir::Term& slope) {
 
 Value relu6_of_shifted(Value x) { return minimum(maximum(x + 3, 0), 6); }
 
+Value shrunk_gradient(Context& op, Value grad) {
+  return select(abs(op.tensor("self")) <= op.tensor("lambd"), 0, grad);
+}
+
 /// The halves of `self` along `dim`.
 std::pair<Value, Value> halves(Context& op) {
   const Value x = op.tensor("self");
@@ -108,9 +112,9 @@ WHOLEOP_COMPOSITE(hardtanh_backward, 1) {
   return select(is_clamped, 0, op.tensor("grad_output"));
 }
 
-WHOLEOP_COMPOSITE(hardshrink_backward, 1) {
-  return select(abs(op.tensor("self")) <= op.tensor("lambd"), 0, op.tensor("grad_out"));
-}
+WHOLEOP_COMPOSITE(hardshrink_backward, 1) { return shrunk_gradient(op, op.tensor("grad_out")); }
+
+WHOLEOP_COMPOSITE(softshrink_backward, 1) { return shrunk_gradient(op, op.tensor("grad_output")); }
 
 WHOLEOP_COMPOSITE(leaky_relu, 1) {
   const Value x = op.tensor("self");

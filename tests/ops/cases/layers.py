@@ -19,6 +19,7 @@ ACTIVATIONS = (
     F.hardsigmoid,
     F.hardswish,
     F.hardshrink,
+    F.softshrink,
     F.mish,
     F.logsigmoid,
     F.rrelu,
