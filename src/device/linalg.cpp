@@ -17,6 +17,7 @@
 #include "device/fallback.h"
 #include "device/own_call.h"
 #include "device/tensor.h"
+#include "ops/linalg/algorithms.h"
 
 namespace wholeop::device {
 namespace {
@@ -77,11 +78,16 @@ Results slogdet(Arguments arguments) {
 /// Callers catch the LinAlgError for a NaN, so it cannot wait for the program to run.
 bool holds_nan(const Tensor& a) { return a.isnan().any().item<bool>(); }
 
+bool has_large_spectrum(const Tensor& a) {
+  return std::min(a.size(-2), a.size(-1)) > ops::linalg::kLargestSpectrum;
+}
+
 Results svd(Arguments arguments) {
   const Tensor& a = arguments[0].toTensor();
   const bool is_full = arguments[1].toBool();
   const bool has_vectors = arguments[2].toBool();
-  if (!holds_matrices(a) || !arguments[3].isNone() || holds_nan(a)) return {};
+  if (!holds_matrices(a) || !arguments[3].isNone() || has_large_spectrum(a) || holds_nan(a))
+    return {};
   const at::ScalarType dtype = a.scalar_type();
   const std::int64_t m = a.size(-2);
   const std::int64_t n = a.size(-1);
@@ -116,6 +122,7 @@ Results lstsq(Arguments arguments) {
   const bool is_usual_cutoff = !rcond || (gives_spectrum && *rcond > 0 && *rcond < 1);
   if (driver != "gels" && !((gives_spectrum || driver == "gelsy") && is_usual_cutoff)) return {};
   if (!holds_matrices(a) || given.scalar_type() != a.scalar_type()) return {};
+  if (driver != "gels" && has_large_spectrum(a)) return {};
   const bool holds_vectors = given.sizes() == a.sizes().slice(0, a.dim() - 1);
   const Tensor b = holds_vectors ? given.unsqueeze(-1) : given;
   if (b.dim() != a.dim() || b.size(-2) != a.size(-2) || holds_nan(a)) return {};

@@ -31,7 +31,7 @@ Value integer_power(Value base, Value exponent) {
 /// Eager multiplies or takes roots for some exponents that are plain numbers. The results differ
 /// from powers at infinities and zeros.
 Value complex_power(Value z, Value exponent, bool is_number) {
-  Value result = power(z, exponent);
+  Value result = select(equal(z, 0) & (real(exponent) > 0), 0, power(z, exponent));
   if (!is_number) return result;
   const Value root = elementary::square_root(z);
   const std::vector<std::pair<double, Value>> shortcuts{

@@ -48,6 +48,10 @@ std::vector<Requirement> pivots_are_rows(Context& op) {
   return linalg::pivots_are_rows(op.raw("LU_pivots"), op.raw("LU_data"));
 }
 
+bool has_small_spectrum(const Call& call) {
+  return call.type("A").shape.back() <= linalg::kLargestSpectrum;
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(linalg_cholesky, 1, .aten = {"linalg_cholesky_ex"}, .complex = true,
@@ -129,7 +133,8 @@ WHOLEOP_COMPOSITE(linalg_qr, 1, .complex = true, .unfit_meta = true) {
           linalg::upper_triangle(linalg::resized(qr.packed, k, a.size(2)))};
 }
 
-WHOLEOP_COMPOSITE(linalg_eigh, 1, .aten = {"_linalg_eigh"}, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(linalg_eigh, 1, .aten = {"_linalg_eigh"}, .complex = true, .unfit_meta = true,
+                  .accepts = has_small_spectrum) {
   op.ignore({"compute_v"});
   const Value a = stacked(op.raw("A"));
   const bool is_upper = op.text("UPLO") == "U" || op.text("UPLO") == "u";

@@ -15,6 +15,15 @@ Value log_of_sum(Context& op, Value (*softplus)(Value)) {
   return maximum(a, b) + softplus(select(equal(a, b), 0, -abs(a - b)));
 }
 
+Value complex_log_of_sum(Value a, Value b) {
+  const Value is_ordered = real(a) < real(b);
+  const Value low = select(is_ordered, a, b);
+  const Value high = select(is_ordered, b, a);
+  const Value endless = select(real(low) < 0, low, log(exp(low) + exp(high)));
+  return select(floats::is_infinite(real(a)) & equal(real(a), real(b)), endless,
+                high + log1p(exp(low - high)));
+}
+
 /// `self * logarithm(other)`, with 0 where `self` is 0 and `other` is a number.
 Value weighted(Context& op, Value (*logarithm)(Value)) {
   const Value x = op.tensor("self");
@@ -38,11 +47,20 @@ WHOLEOP_PRIMITIVE(exp2, .complex = true) { return elementary::exp2(op.tensor("se
 WHOLEOP_PRIMITIVE(sigmoid, .complex = true) { return logistic(op.tensor("self")); }
 
 WHOLEOP_PRIMITIVE(log, .complex = true) { return log(op.tensor("self")); }
-WHOLEOP_PRIMITIVE(log1p, .complex = true) { return log1p(op.tensor("self")); }
+WHOLEOP_PRIMITIVE(log1p, .complex = true) {
+  const Value x = op.tensor("self");
+  // XLA's complex formula underflows beside -1, where the sum is exact.
+  return is_complex(x.dtype())
+             ? select(real(x) < -0.5, log(complex(1 + real(x), imag(x))), log1p(x))
+             : log1p(x);
+}
+
 WHOLEOP_COMPOSITE(log2, 1, .complex = true) { return elementary::log2(op.tensor("self")); }
 WHOLEOP_COMPOSITE(log10, 1, .complex = true) { return elementary::log10(op.tensor("self")); }
 
-WHOLEOP_COMPOSITE(logaddexp, 1) {
+WHOLEOP_COMPOSITE(logaddexp, 1, .complex = true) {
+  if (is_complex(op.result().dtype))
+    return complex_log_of_sum(op.tensor("self"), op.tensor("other"));
   return log_of_sum(op, [](Value x) { return log1p(exp(x)); });
 }
 

@@ -76,6 +76,10 @@ Value times_q(const Qr& q, Value c, bool is_adjoint = false);
 Value first_columns_of_q(const Qr& q, std::int64_t count);
 
 // jacobi.cpp. A matrix that is not finite gives NaN throughout.
+/// Each round of rotations passes over the whole matrix. With more eigenvalues or singular values
+/// than this they take many seconds, and the op is left to the CPU.
+inline constexpr std::int64_t kLargestSpectrum = 512;
+
 struct Eigen {
   /// A column, in ascending order.
   Value values;

@@ -24,8 +24,7 @@ constexpr std::array kBernoulli{1.0 / 6,       -1.0 / 30,      1.0 / 42, -1.0 / 
 Value positive_lgamma(Value x) {
   const Value shifted = lgamma1p(select(x < 1, x, x - 1));
   const Value far = (x - 0.5) * (log(x) - 1) + ((std::log(2 * pi) - 1) / 2 + stirling_remainder(x));
-  // Adding 0 gives +0 at 1.
-  return select(x < 1, shifted - log(x), select(x < 3, shifted + 0, far));
+  return select(x < 1, shifted - log(x), select(x < 3, select(equal(x, 1), 0, shifted), far));
 }
 
 Value positive_digamma(Value x) {
