@@ -14,7 +14,8 @@ Each is emitted as `stablehlo.composite "composite.<name>"`. A signature reads
 `(operands){attributes} -> results`, where `?` marks what can be absent and `[]` a list of tensors.
 A composite that can omit operands names those present in the attribute `operand_names`, and one
 that can omit results does so in `result_names`. A `dtype` attribute is an MLIR element type, and a
-`scalar` is an i64, an f64 or a bool. Decompositions may hold `chlo.erf` composites.
+`scalar` is an i64, an f64, a bool, or a list of a complex number's two parts. Decompositions may
+hold `chlo.erf` composites.
 
 A signature never changes under its version. `wholeop ops` prints this page.
 

@@ -29,6 +29,9 @@ ir::Attribute attribute_of(const c10::Argument& argument, const c10::IValue& val
   if (value.isBool()) return value.toBool();
   if (value.isInt()) return value.toInt();
   if (value.isDouble()) return value.toDouble();
+  if (value.isComplexDouble()) {
+    return ir::List{value.toComplexDouble().real(), value.toComplexDouble().imag()};
+  }
   if (value.isString()) return value.toStringRef();
   if (!value.isList()) throw Unlowerable("its argument " + argument.name() + " is not lowered");
   ir::List list;

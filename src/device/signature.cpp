@@ -55,6 +55,8 @@ void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host) 
     key.add('i', value.toInt());
   } else if (value.isDouble()) {
     key.add('d', value.toDouble());
+  } else if (value.isComplexDouble()) {
+    key.add('c', value.toComplexDouble().real(), value.toComplexDouble().imag());
   } else if (value.isBool()) {
     key.add('b', value.toBool());
   } else if (value.isString()) {

@@ -27,6 +27,11 @@ Context::Context(ir::Builder& builder, const Call& call, Values operands,
 Value Context::tensor(std::string_view name) {
   if (!call_.find(name)) {
     const ir::Attribute& scalar = attribute(name);
+    if (const auto* parts = scalar.as_if<ir::List>()) {
+      const Value number =
+          ir::complex(real(constant(parts->at(0).number())), parts->at(1).number());
+      return convert(number, widened(result().dtype));
+    }
     const auto* whole = scalar.as_if<std::int64_t>();
     return whole != nullptr ? constant(*whole) : constant(scalar.number());
   }

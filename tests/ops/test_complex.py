@@ -43,7 +43,8 @@ def test_gradients_flow_through_complex_arithmetic():
         z = torch.complex(x, y)
         w = torch.polar(x.abs(), y)
         mixed = torch.where(x > 0, z * w - 2j, z / w + z**2 + z**w)
-        results = [mixed, z.addmm(w, z.mH, beta=0.5, alpha=2), z[0].vdot(w[1]), z.lerp(w, 0.7)]
+        results = [mixed, z[0].vdot(w[1]), z.lerp(w, 0.7)]
+        results += [z.addmm(w, z.mH, beta=beta, alpha=2 - 1j) for beta in (1j, 2j)]
         return [torch.view_as_real(result) for result in results]
 
     x, y = torch.randn(2, 3, 3, dtype=torch.float64)

@@ -13,8 +13,9 @@ Value times_vector(Value matrix, Value vector) {
 }
 
 bool has_value(Context& op, std::string_view name, double value) {
-  // A complex scalar is no plain number.
-  return op.attribute(name).as_if<ir::List>() == nullptr && op.number(name) == value;
+  const auto* parts = op.attribute(name).as_if<ir::List>();
+  if (parts == nullptr) return op.number(name) == value;
+  return parts->at(0).number() == value && parts->at(1).number() == 0;
 }
 
 /// `beta * self + alpha * products`. A beta of 0 ignores `self`, even where it is NaN.
