@@ -102,8 +102,7 @@ class PythonEngine final : public trace::Engine {
       run.interruption = std::current_exception();
     }
     for (const py::handle result : results[0]) {
-      run.results.push_back(
-          Releases::adopt(py::list(py::reinterpret_borrow<py::object>(result))[0]));
+      run.results.push_back(Releases::adopt(py::reinterpret_borrow<py::object>(result)));
     }
     return run;
   }

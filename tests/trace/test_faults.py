@@ -17,32 +17,49 @@ from wholeop.engine import xla
 
 
 def interrupt_at(count):
-    """A profile function that raises Ctrl-C at the count-th call or return in the engine."""
+    """A profile function that raises Ctrl-C at the count-th call or return, in any library."""
 
-    def profile(frame, event, _):
+    def profile(*_):
         nonlocal count
-        if frame.f_code.co_filename == xla.__file__:
-            count -= 1
-            if count == 0:
-                signal.raise_signal(signal.SIGINT)
+        count -= 1
+        if count == 0:
+            signal.raise_signal(signal.SIGINT)
 
     return profile
 
 
-def test_ctrl_c_anywhere_in_the_engine_loses_nothing():
+def test_ctrl_c_anywhere_in_a_run_or_a_read_loses_nothing():
     x = torch.zeros(7, 1, 3).to(DEVICE)
+    x.add_(1).cpu()
     for count in range(1, 1000):
-        x.add_(count)
-        sys.setprofile(interrupt_at(count))
+        x.add_(1)
         try:
+            sys.setprofile(interrupt_at(count))
             x.cpu()
+            sys.setprofile(None)
             break
         except KeyboardInterrupt:
-            pass
-        finally:
             sys.setprofile(None)
-        assert x.cpu().unique().tolist() == [count * (count + 1) / 2]
+        assert x.cpu().unique().tolist() == [count + 1]
     assert 10 < count < 999
+
+
+def test_ctrl_c_while_the_engine_starts():
+    script = """
+import signal, sys, torch, wholeop
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "jax._src.core":
+        signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(interrupt)
+try:
+    torch.ones(2).to("wholeop")
+except KeyboardInterrupt:
+    print((torch.ones(2).to("wholeop") + 1).tolist())
+"""
+    result = run_python("-c", script)
+    assert result.stdout == "[2.0, 2.0]\n", result.stderr
 
 
 def test_ctrl_c_in_backward_leaves_the_device_usable():

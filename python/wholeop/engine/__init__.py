@@ -1,6 +1,9 @@
 """XLA, through jaxlib. No other package of ours uses jax, and this one imports it on first use."""
 
-from collections.abc import Callable
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
 
 from wholeop import _environment
 from wholeop.engine import shutdown
@@ -16,7 +19,8 @@ def from_environment() -> Callable[[], object]:
 
     def start() -> object:
         shutdown.note_thread()
-        from wholeop.engine import allocator, xla
+        with _ctrl_c_put_off():
+            from wholeop.engine import allocator, xla
 
         started = xla.Engine(platform, observers)
         if keep_freed_memory and started.platform == "cpu":
@@ -24,3 +28,20 @@ def from_environment() -> Callable[[], object]:
         return started
 
     return start
+
+
+@contextlib.contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    """An import of jax that was cut short cannot be tried again."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pressed: list[object] = []
+    signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

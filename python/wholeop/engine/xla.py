@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.backend
@@ -50,6 +50,13 @@ def _client(platform: str) -> Any:
         raise ValueError(f"WHOLEOP_PLATFORM: JAX cannot start {platform!r}: {error}") from None
 
 
+class _Program(NamedTuple):
+    """Neither of these runs any bytecode. jaxlib's other ways to unpack results do."""
+
+    execute: Callable[[list[Any]], Any]
+    unpack: Callable[[Any], list[Any]]
+
+
 class Engine:
     def __init__(self, platform: str, observers: list[Callable[[str], None]]) -> None:
         self.platform = platform
@@ -82,7 +89,7 @@ class Engine:
         view = np.asarray(buffer)
         np.frombuffer(data, view.dtype).reshape(view.shape)[...] = view
 
-    def compile(self, module: str, emitted: str) -> Any:
+    def compile(self, module: str, emitted: str) -> _Program:
         self._admit_caller()
         if self._observers:
             text = mlir.pretty(emitted)
@@ -91,29 +98,34 @@ class Engine:
         options = xla_client.CompileOptions()
         overrides = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
         options.env_option_overrides = list(overrides.items())
-        return self._client.compile_and_load(
+        executable = self._client.compile_and_load(
             module, xla_client.DeviceList((self._device,)), options
         )
+        types = (jax.core.ShapedArray(shape, _DTYPES[name]) for shape, name in mlir.results(module))
+        handlers = [
+            xla_client.array_result_handler(kind, self._sharding, committed=True, _skip_checks=True)
+            for kind in types
+        ]
+        return _Program(executable.execute_sharded, methodcaller("consume_with_handlers", handlers))
 
-    def run(self, executable: Any, arguments: list[Any], results: list[Any]) -> None:
-        """Appends one list, of each output's shards, to ``results``."""
+    def run(self, program: _Program, arguments: list[Any], results: list[Any]) -> None:
+        """Appends one list, of the outputs, to ``results``."""
         self._admit_caller()
         # No bytecode runs between the execution and the append, so a signal handler cannot raise
         # there and lose the results of a program that has used up its donated inputs.
-        unpack = methodcaller("disassemble_into_single_device_arrays")
-        results.extend(map(unpack, map(executable.execute_sharded, [arguments])))
+        results.extend(map(program.unpack, map(program.execute, [arguments])))
         if self.platform != "cpu":
             self._running = results[0]
             return
         try:
-            results[0][0][0].block_until_ready()
+            results[0][0].block_until_ready()
         except RuntimeError:
             results.clear()
             raise
 
     def wait(self) -> None:
         running, self._running = self._running, []
-        for (buffer,) in running:
+        for buffer in running:
             buffer.block_until_ready()
 
     def pretty(self, module: str) -> str:
