@@ -16,6 +16,15 @@ set(CMAKE_SKIP_RPATH ON)
 option(WHOLEOP_WERROR "Treat compiler warnings as errors" OFF)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${WHOLEOP_WERROR}>:-Werror>)
 
+option(WHOLEOP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+if(WHOLEOP_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1 -DNDEBUG -D_GLIBCXX_ASSERTIONS")
+  # The vptr check needs type information that torch's libraries do not export.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers})
+  add_link_options(${sanitizers})
+endif()
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
@@ -26,6 +35,14 @@ wholeop_layer(passes USES ir ops)
 wholeop_layer(trace USES ir ops passes)
 wholeop_layer(device USES ir ops passes trace LINKS torch_libraries)
 add_subdirectory(src/kernels)
+
+# Parsing these takes most of the build. A compiler cache does better without them.
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  target_precompile_headers(wholeop_ops PRIVATE
+    <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <string> <variant> <vector>)
+  target_precompile_headers(wholeop_device PRIVATE
+    <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${binding_sources})

@@ -12,7 +12,7 @@ BUILD_INPUTS := $(shell find src cmake) CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
 PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
 
-.PHONY: build demo test lint format bench check-install clean
+.PHONY: build demo test conformance sanitize lint format bench check-install clean
 
 build: .venv/built-werror-$(WERROR)
 
@@ -33,7 +33,13 @@ demo: build
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: build
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+conformance: build
+	$(BIN)/python tests/conformance/run.py $(ARGS)
+
+sanitize: .venv/packages
+	tests/sanitize.sh $(ARGS)
 
 bench: build
 	$(BIN)/python bench/run.py $(ARGS)
@@ -43,7 +49,8 @@ lint: build
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
-	@echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build
+	@echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
+		$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch
 
 format: .venv/packages
 	$(BIN)/ruff check --fix-only

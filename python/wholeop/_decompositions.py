@@ -24,8 +24,8 @@ _THROUGH_OUT = """
     linspace logspace logsumexp nan_to_num polar smooth_l1_loss_backward
 """
 
-# A copy needs no composite, and no model reaches the CPU's attention from this device.
-_LEFT_OUT = "narrow_copy _scaled_dot_product_flash_attention_for_cpu"
+# No model reaches the CPU's attention from this device.
+_LEFT_OUT = "_scaled_dot_product_flash_attention_for_cpu"
 
 _library = torch.library.Library("wholeop_bodies", "DEF")
 

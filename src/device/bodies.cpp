@@ -6,6 +6,7 @@
 
 #include "device/arguments.h"
 #include "device/device.h"
+#include "device/eager_metadata.h"
 #include "device/tensor.h"
 #include "trace/capture.h"
 #include "trace/record.h"
@@ -26,8 +27,7 @@ void decompose(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   ++depth;
   const auto leave = c10::make_scope_exit([] { --depth; });
 
-  const c10::impl::ExcludeDispatchKeyGuard below(
-      c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
   const std::string name = definer()(c10::toString(op.operator_name()));
   if (name.empty()) {
     // The generic kernel is the one that the CPU uses.

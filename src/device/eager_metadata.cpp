@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
+#include <numeric>
 
 #include "device/arguments.h"
 #include "device/device.h"
@@ -17,7 +19,7 @@ namespace {
 using Results = std::vector<std::optional<Plan::Result>>;
 using torch::jit::Stack;
 
-std::atomic<std::int64_t> limit{1 << 16};
+std::atomic<std::int64_t> limit{1 << 20};
 
 std::int64_t span_of(const at::Tensor& tensor) {
   return static_cast<std::int64_t>(
@@ -25,16 +27,24 @@ std::int64_t span_of(const at::Tensor& tensor) {
 }
 
 /// A factory's size cannot be told from its arguments.
-bool is_small(Arguments arguments) {
+bool is_small(const c10::OperatorHandle& op, Arguments arguments) {
+  std::vector<std::int64_t> broadcast;
   std::int64_t total = 0;
   bool has_tensors = false;
   for (const c10::IValue& argument : arguments) {
     map_tensors(argument, [&](const at::Tensor& tensor) {
       has_tensors = true;
       total += std::max(tensor.numel(), span_of(tensor));
+      broadcast.resize(std::max<size_t>(broadcast.size(), tensor.dim()), 1);
+      for (std::int64_t i = 0; i < tensor.dim(); ++i) {
+        broadcast[i] = std::max(broadcast[i], tensor.size(tensor.dim() - 1 - i));
+      }
       return tensor;
     });
   }
+  const double result =
+      std::accumulate(broadcast.begin(), broadcast.end(), 1.0, std::multiplies<>());
+  if (op.hasTag(at::Tag::pointwise) && result > static_cast<double>(limit)) return false;
   return has_tensors && total <= limit;
 }
 
@@ -154,9 +164,29 @@ std::optional<Results> from_meta(const Trial& trial, const ops::Traits& traits) 
 std::int64_t trial_limit() { return limit; }
 std::int64_t set_trial_limit(std::int64_t elements) { return limit.exchange(elements); }
 
+void require_eager_takes_overlap(const c10::OperatorHandle& op, Arguments arguments) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
+  std::map<const c10::StorageImpl*, at::Tensor> storages;
+  const auto twin = [&](const at::Tensor& tensor) {
+    if (tensor.is_cpu()) return tensor;
+    at::Tensor& bytes = storages[tensor.storage().unsafeGetStorageImpl()];
+    if (!bytes.defined()) {
+      bytes = at::full({static_cast<std::int64_t>(tensor.storage().nbytes())}, 0, at::kByte);
+    }
+    return at::full({0}, 0, tensor.scalar_type())
+        .set_(bytes.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  };
+  Stack stack;
+  for (const c10::IValue& argument : arguments) stack.push_back(map_tensors(argument, twin));
+  try {
+    op.callBoxed(&stack);
+  } catch (const c10::Error& error) {
+    if (error.msg().find("single memory location") != std::string::npos) throw;
+  }
+}
+
 Results eager_results(const Binding& binding, Arguments arguments) {
-  const c10::impl::ExcludeDispatchKeyGuard below(
-      c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
   const Trial trial(binding, arguments);
   const ops::Traits& traits = binding.entry.traits;
   const bool cpu_has_it = binding.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
@@ -164,7 +194,7 @@ Results eager_results(const Binding& binding, Arguments arguments) {
     const Stack meta = trial.on_meta();
     return combined(meta, meta);
   }
-  if (!traits.unfit_meta && !is_small(arguments)) {
+  if (!traits.unfit_meta && !is_small(binding.op, arguments)) {
     if (std::optional<Results> results = from_meta(trial, traits)) return *results;
   }
   const Stack cpu = trial.on_cpu(/*on_units=*/false);

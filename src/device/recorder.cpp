@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "device/arguments.h"
+#include "device/eager_metadata.h"
 #include "device/fallback.h"
 #include "device/signature.h"
 #include "device/sync_points.h"
@@ -86,6 +87,22 @@ void require_no_overlap(const at::Tensor& target, Arguments arguments) {
   for (const c10::IValue& argument : arguments) {
     if (holds_tensor(argument)) at::assert_no_partial_overlap(target, argument.toTensor());
   }
+}
+
+/// Whether two of the arguments are the same memory as a target. One is the target itself.
+bool reads_a_target(const Tensors& targets, Arguments all) {
+  return std::ranges::any_of(targets, [&](const at::Tensor& target) {
+    int count = 0;
+    for (const c10::IValue& argument : all) {
+      map_tensors(argument, [&](const at::Tensor& tensor) {
+        const at::MemOverlapStatus status = at::get_overlap_status(target, tensor);
+        if (status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial)
+          ++count;
+        return tensor;
+      });
+    }
+    return count > 1;
+  });
 }
 
 // These two give false where eager either refuses a target or lets its dtype change the
@@ -179,6 +196,10 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
                                       : !takes_in_place(*plan, arguments, targets)) {
     fall_back(op, stack, "its result differs in type from the tensor that takes it");
     return;
+  }
+  if (variant_ != Variant::Functional && !binding.entry.traits.random &&
+      !binding.op.hasTag(at::Tag::pointwise) && reads_a_target(targets, all)) {
+    require_eager_takes_overlap(op, all);
   }
   record_into(binding, *plan, arguments, targets);
 

@@ -1,13 +1,16 @@
-"""PyTorch's op_db: values, gradients, variants, non-contiguous inputs and errors."""
+"""PyTorch's op_db: values, gradients, variants, non-contiguous inputs, large plans and errors."""
 
+import contextlib
 import functools
 import random
 
 import torch
 from comparison import DEVICE, Mismatch, compare, copy_to, declared_tolerance, gradients, tensors_in
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
 
 import wholeop
+from wholeop import _native
 
 # Samples whose work goes into one program.
 BATCH = 24
@@ -23,7 +26,7 @@ def cases(dtypes):
             if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
                 checks.append(backward)
             if dtype == torch.float32:
-                checks.append(noncontiguous)
+                checks += [noncontiguous, large]
                 checks += [variants] if op.inplace_variant or op.supports_out else []
                 checks += [errors] if op.error_inputs_func else []
             for check in checks:
@@ -92,8 +95,15 @@ def backward(op, dtype, limit):
     check_all(op, dtype, samples_of(op, dtype, limit, requires_grad=True), function)
 
 
+def is_dense(sample):
+    return all(x.layout == torch.strided for x in tensors_in((sample.input, sample.args)))
+
+
 def noncontiguous(op, dtype, limit):
-    samples = [sample.noncontiguous() for sample in samples_of(op, dtype, FEW)]
+    samples = [
+        sample.noncontiguous() if is_dense(sample) else sample
+        for sample in samples_of(op, dtype, FEW)
+    ]
     check_all(op, dtype, samples, functools.partial(values, op))
 
 
@@ -118,6 +128,59 @@ def variants(op, dtype, limit):
         check_all(op, dtype, samples, into_out)
 
 
+@contextlib.contextmanager
+def planned_as_large():
+    limit = _native.set_trial_limit(-1)
+    try:
+        yield
+    finally:
+        _native.set_trial_limit(limit)
+
+
+def large(op, dtype, limit):
+    """Large tensors are planned another way. Where the types agree, so does the program."""
+
+    def reversed_strides(x):
+        return x.permute(*range(x.dim())[::-1]).contiguous().permute(*range(x.dim())[::-1])
+
+    def channels_last(x):
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 2 else x
+
+    def layouts(sample, arrange):
+        def change(tree):
+            def one(x):
+                return arrange(x.detach()).requires_grad_(x.requires_grad)
+
+            return pytree.tree_map_only(torch.Tensor, one, tree) if arrange else tree
+
+        first, rest, keywords = arguments(op, sample, DEVICE, change)
+        results = op(first, *rest, **keywords)
+        leaves = [x for x in tensors_in((first, rest, keywords)) if x.requires_grad]
+        found = tensors_in([results, gradients(sample.output_process_fn_grad(results), leaves)])
+        return [
+            (
+                y.dtype,
+                [
+                    (n, step) if n > 1 and y.numel() else n
+                    for n, step in zip(y.shape, y.stride(), strict=True)
+                ],
+            )
+            for y in found
+        ]
+
+    is_differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    for sample in samples_of(op, dtype, limit or 3 * FEW, is_differentiable):
+        for arrange in (None, reversed_strides, channels_last) if is_dense(sample) else ():
+            try:
+                expected = layouts(sample, arrange)
+            except (RuntimeError, IndexError):  # The other checks judge the small plan.
+                continue
+            with planned_as_large():
+                found = layouts(sample, arrange)
+            if found != expected:
+                raise Mismatch("wrong", f"{found}, not {expected}, for {sample.summary()}")
+
+
 def raised(op, sample, device):
     try:
         first, rest, keywords = arguments(op, sample, device)
@@ -134,7 +197,9 @@ def errors(op, dtype, limit):
         expected = raised(op, case.sample_input, "cpu")
         if expected is None:
             continue
-        found = raised(op, case.sample_input, DEVICE)
-        if not isinstance(found, type(expected)):
-            status = "wrong" if found is None else "error"
-            raise Mismatch(status, f"gave {found!r:.150} where eager raises {expected!r:.200}")
+        for size, planning in (("small", contextlib.nullcontext), ("large", planned_as_large)):
+            with planning():
+                found = raised(op, case.sample_input, DEVICE)
+            if not isinstance(found, type(expected)):
+                message = f"as {size}, gave {found!r:.150} where eager raises {expected!r:.200}"
+                raise Mismatch("wrong" if found is None else "error", message)

@@ -36,7 +36,6 @@ def parse_arguments():
     parser.add_argument("--dtypes", type=names, help=f"some of {','.join(suites.DTYPES)}")
     parser.add_argument("--checks", type=names, help="such as forward,backward,errors")
     parser.add_argument("--samples", type=int, help="take at most this many samples of each entry")
-    parser.add_argument("--as-large", action="store_true", help="plan as for large tensors")
     parser.add_argument("--failed", action="store_true", help="only what failed when it last ran")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, default=HERE.parents[1] / "build/conformance.jsonl")
@@ -45,7 +44,7 @@ def parse_arguments():
 
 def fingerprint(arguments):
     """Of all that a result depends on."""
-    digest = hashlib.sha256(repr((arguments.samples, arguments.as_large)).encode())
+    digest = hashlib.sha256(repr(arguments.samples).encode())
     sources = [*Path(wholeop.__file__).parent.rglob("*.py"), *HERE.glob("*.py")]
     for path in sorted([*sources, *Path(_native.__file__).parent.glob("*.so")]):
         digest.update(path.read_bytes())
@@ -61,8 +60,6 @@ def stored(path):
 def main():
     arguments = parse_arguments()
     torch.set_num_threads(1)
-    if arguments.as_large:
-        _native.set_trial_limit(-1)
     everything = suites.all_cases()
     code, results, listed = fingerprint(arguments), stored(arguments.results), known.failures()
     if unknown := listed.keys() - {case.key for case in everything}:
@@ -95,7 +92,7 @@ def main():
     for line in filter(None, surprises):
         print(line)
     print(", ".join(f"{n} {status}" for status, n in Counter(r["status"] for r in rows).items()))
-    if chosen == everything and not arguments.samples and not arguments.as_large:
+    if chosen == everything and not arguments.samples:
         table.write(everything, {row["key"]: row["status"] for row in rows})
     return int(any(surprises))
 
