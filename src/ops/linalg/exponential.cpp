@@ -8,7 +8,8 @@
 namespace wholeop::ops::linalg {
 namespace {
 
-/// Taylor's series for norms up to 1, as a polynomial in `a^4` with cubics for coefficients.
+/// Taylor's series, as a polynomial in `a^4` with cubics for coefficients. The powers of `a` may
+/// grow as fast as those of 2.
 Value small_exponential(Value a) {
   const Value square = product(a, a);
   const Values powers{identity(a, a.size(1), a.size(2)), a, square, product(square, a)};
@@ -19,26 +20,42 @@ Value small_exponential(Value a) {
     }
     return total;
   };
-  int block = real_type(a.dtype()) == DType::F64 ? 4 : 2;
+  int block = real_type(a.dtype()) == DType::F64 ? 5 : 3;
   Value total = plus_cubic(scalar_like(a, 0.0), block);
   while (--block >= 0) total = plus_cubic(product(fourth, total), block);
   return total;
+}
+
+Value column_norm(Value a) { return reduce("maximum", sum(abs(a), {1}, true), {2}, true); }
+
+Value halved(Value a, Value times) {
+  return elementary::scaled(a, floats::ldexp(scalar_like(real(a), 1.0), -times));
+}
+
+/// Each squaring doubles the error. The powers of a matrix grow more slowly than those of its norm,
+/// and tell better how few are needed (Al-Mohy and Higham, 2009).
+Value halvings_for(Value a) {
+  const Value exponent = floats::frexp(column_norm(a)).exponent;
+  const Value unit = halved(a, maximum(exponent, 0));
+  const Value square = product(unit, unit);
+  const Value growth = maximum(power(column_norm(product(square, unit)), 1.0 / 3),
+                               power(column_norm(product(square, square)), 0.25));
+  // Powers that are far smaller may have underflowed.
+  return maximum(exponent + floats::frexp(maximum(growth, 1.0 / 16)).exponent - 1, 0);
 }
 
 }  // namespace
 
 Value exponential(Value a) {
   if (a.size(1) <= 1) return exp(a);
-  const Value size = reduce("maximum", sum(abs(a), {1}, true), {2}, true);
-  const Value halvings = maximum(floats::frexp(size).exponent, 0);
-  const Value small = elementary::scaled(a, floats::ldexp(scalar_like(size, 1.0), -halvings));
+  const Value halvings = halvings_for(a);
   const Values last = ir::loop(
-      {small_exponential(small), halvings},
+      {small_exponential(halved(a, halvings)), halvings},
       [](const Values& now) { return floats::any(now[1] > 0); },
       [](const Values& now) -> Values {
         return {select(now[1] > 0, product(now[0], now[0]), now[0]), now[1] - 1};
       });
-  return select(size < floats::kInfinity, last[0], floats::kNaN);
+  return select(column_norm(a) < floats::kInfinity, last[0], floats::kNaN);
 }
 
 }  // namespace wholeop::ops::linalg
