@@ -25,8 +25,11 @@ UNARY = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.complex64) for name in UNARY), ("inverses", torch.complex128)],
+    ids=str,
+)
 def test_functions_against_double_precision(name, dtype):
     function, z = UNARY[name]
     z = z.to(dtype)

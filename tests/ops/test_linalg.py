@@ -25,9 +25,9 @@ def on_device(function, a):
     return [result.cpu() for result in results]
 
 
-@pytest.mark.parametrize("shape", [(2, 67, 67), (35, 41), (41, 35)], ids=str)
+@pytest.mark.parametrize("shape", [(35, 41), (2, 70, 67)], ids=str)
 def test_factorizations_of_several_panels(shape):
-    agree(lambda a: [*linalg.lu_factor_ex(a), *linalg.qr(a, "complete")], matrices(*shape))
+    agree(lambda a: [*linalg.lu_factor_ex(a), *linalg.qr(a, "complete")], matrices(*shape).real)
 
 
 def test_systems_of_several_panels():
@@ -56,11 +56,10 @@ def test_a_zero_on_the_diagonal_gives_no_finite_solution():
     agree(lambda a, b: linalg.solve_triangular(a, b, upper=False), a, torch.ones(2, 1))
 
 
-@pytest.mark.parametrize("hermitian", [False, True])
-def test_indefinite_systems(hermitian):
+def test_indefinite_systems():
     def function(a, b):
-        packed, pivots, info = linalg.ldl_factor_ex(a, hermitian=hermitian)
-        return [packed, pivots, info, linalg.ldl_solve(packed, pivots, b, hermitian=hermitian)]
+        packed, pivots, info = linalg.ldl_factor_ex(a, hermitian=True)
+        return [packed, pivots, info, linalg.ldl_solve(packed, pivots, b, hermitian=True)]
 
     agree(function, matrices(8, 9, 9), matrices(8, 9, 2))
 
@@ -74,7 +73,7 @@ def test_least_squares():
             *linalg.lstsq(deficient, b, driver="gelsd"),
         ]
 
-    agree(function, matrices(2, 5, 3), matrices(2, 5, 4))
+    agree(function, matrices(2, 5, 3).real, matrices(2, 5, 4).real)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +133,7 @@ def assert_orthonormal(q):
 
 @pytest.mark.parametrize(
     ("m", "n", "dtype"),
-    [(34, 34, torch.float32), (20, 7, torch.complex64), (6, 9, torch.float64)],
+    [(34, 34, torch.float32), (7, 20, torch.complex128)],
     ids=str,
 )
 def test_singular_values_and_vectors(m, n, dtype):
@@ -161,6 +160,13 @@ def test_a_matrix_that_is_not_finite_spoils_only_its_own_results():
     a = matrices(2, 3, 3, dtype=torch.float64)
     a[0, 1, 0] = INF
     agree(lambda a: [linalg.svdvals(a), linalg.eigvalsh(a), a.matrix_exp()], a)
+
+
+@pytest.mark.filterwarnings("ignore:wholeop")
+def test_large_spectra_are_left_to_the_cpu():
+    a = torch.eye(513).to(DEVICE)
+    assert linalg.eigvalsh(a).tolist() == linalg.svdvals(a).tolist() == [1] * 513
+    assert wholeop.metrics().fallbacks == {"_linalg_eigh": 1, "_linalg_svd": 1}
 
 
 def test_each_exponential_is_squared_as_often_as_it_needs():

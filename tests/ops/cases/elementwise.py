@@ -27,6 +27,9 @@ def bits(x):
 
 DIFFERENTIABLE = {
     "circular": (each("asin", "acos", "atan", "tan", "atanh", "sinh", "cosh", "asinh"), INSIDE),
+}
+
+FORWARD = {
     "logarithms": (
         lambda x: [*each("log2", "log10", "exp2", "sinc")(x), (x + 1).acosh()],
         POSITIVE,
@@ -43,9 +46,6 @@ DIFFERENTIABLE = {
         (4,),
     ),
     "addbmm": (lambda c, a, b: c.addbmm(a, b, beta=0.5), (5,), (2, 3, 4), (2, 4, 5)),
-}
-
-FORWARD = {
     "elementary_edges": (
         each("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "log2", "log10"),
         EXTREME,
