@@ -78,6 +78,11 @@ def test_an_infinity_reaches_only_its_own_windows():
     assert_parity(lambda x: F.adaptive_avg_pool2d(x, 5), x)
 
 
+def test_a_chain_of_bfloat16_gathers_compiles():
+    x = sample(2, 3, 4, 4, 4, dtype=torch.bfloat16)
+    assert_parity(lambda x: F.interpolate(x, 3), x, differentiate=False, rtol=0, atol=0)
+
+
 def test_group_variance_survives_a_large_mean():
     x = (sample(2, 4, 4) * 8).round() / 4 + 2048  # Exact in float32, and so is its mean.
     found = F.group_norm(x.to(DEVICE), 2).cpu()

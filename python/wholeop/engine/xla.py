@@ -27,8 +27,9 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _OPTIONS: dict[str, str | bool] = {"xla_allow_excess_precision": False}
 _CPU_OPTIONS: dict[str, str | bool] = {
     # The algebraic simplifier changes values: it makes 41 / 41 less than 1 by multiplying with a
-    # reciprocal, regroups constants, and cancels log(exp(x)).
-    "xla_disable_hlo_passes": "algsimp",
+    # reciprocal, regroups constants, and cancels log(exp(x)). Without it to clean up, the reshape
+    # mover never settles, and can add so many ops that the compiler overflows its stack.
+    "xla_disable_hlo_passes": "algsimp,reshape-mover",
     # The library's reductions, which are on by default, drop NaN from a maximum.
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
