@@ -17,6 +17,12 @@ std::int64_t size_along(const Call& call, std::int64_t dim) {
   return shape.empty() ? 1 : shape.at(dim);
 }
 
+Values starts_at(Value x, std::int64_t dim, Value place) {
+  Values starts(x.rank(), scalar_like(place, false));
+  starts[dim] = place;
+  return starts;
+}
+
 }  // namespace
 
 Value unsqueezed(Value x, std::int64_t dim) {
@@ -49,11 +55,13 @@ Value take_along(Value x, Value index, std::int64_t dim) {
 }
 
 Value slice_at(Value x, std::int64_t dim, Value place) {
-  Values starts(x.rank(), scalar_like(place, false));
-  starts[dim] = place;
   Shape sizes = x.shape();
   sizes[dim] = 1;
-  return dynamic_slice(x, starts, sizes);
+  return dynamic_slice(x, starts_at(x, dim, place), sizes);
+}
+
+Value with_slice_at(Value x, Value update, std::int64_t dim, Value place) {
+  return dynamic_update_slice(x, update, starts_at(x, dim, place));
 }
 
 Value wrapped_index(Value index, std::int64_t size) {

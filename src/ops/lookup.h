@@ -35,6 +35,7 @@ Values coordinates_with(Value index, std::int64_t dim);
 Value take_along(Value x, Value index, std::int64_t dim);
 /// The slice at the rank-0 `place`, which keeps `dim` with size 1.
 Value slice_at(Value x, std::int64_t dim, Value place);
+Value with_slice_at(Value x, Value update, std::int64_t dim, Value place);
 /// As int64, with negative indices counted from `size`.
 Value wrapped_index(Value index, std::int64_t size);
 /// For each element of `mask`, how many before it are true. All others get `otherwise`.

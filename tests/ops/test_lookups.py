@@ -84,6 +84,7 @@ def test_large_tensors():
         return [
             table.topk(5, 0).values,
             F.glu(table),
+            F.pdist(table.view(4, -1), INF),
             *(
                 F.embedding_bag(words, table, starts, mode=mode, include_last_offset=True)
                 for mode in ("sum", "mean", "max")

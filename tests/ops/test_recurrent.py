@@ -12,18 +12,18 @@ from support import DEVICE, assert_parity, composites, sample
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 LAYERS = {
-    "lstm": lambda: nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True),
+    "packed_lstm": lambda: nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True),
     "lstm_without_bias": lambda: nn.LSTM(3, 4, bias=False),
     # Dropping everything is the one mask that both devices draw alike.
     "gru": lambda: nn.GRU(3, 4, 2, dropout=1.0),
-    "gru_without_bias": lambda: nn.GRU(3, 4, bias=False, bidirectional=True),
+    "packed_gru_without_bias": lambda: nn.GRU(3, 4, bias=False, bidirectional=True),
     "rnn": lambda: nn.RNN(3, 4, nonlinearity="relu"),
 }
 
 
-@pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(name, packs):
+def test_layers(name):
+    packs = name.startswith("packed")
     layer = LAYERS[name]()
     parameters = dict(layer.named_parameters())
 

@@ -67,9 +67,8 @@ Sweep sweep(Value classes, Value emissions, Value is_active, Value first) {
                         0);
     const Value after = log_sum_exp(ways, 0) + slice_at(now[2], 0, t);
     const Value counts = slice_at(now[3], 0, t);
-    const Value zero = scalar_like(t, false);
     Values next = now;
-    next[0] = dynamic_update_slice(now[0], select(counts, after, -kInfinity), {t, zero, zero});
+    next[0] = with_slice_at(now[0], select(counts, after, -kInfinity), 0, t);
     next[1] = select(counts, after, before);
     return next;
   };

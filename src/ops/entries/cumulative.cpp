@@ -1,6 +1,4 @@
 // Running sums, products and extremes along a dimension.
-#include <bit>
-
 #include "ir/control.h"
 #include "ops/catalogue.h"
 #include "ops/floats.h"
@@ -49,16 +47,15 @@ WHOLEOP_COMPOSITE(cumprod, 1, .complex = true) {
 WHOLEOP_COMPOSITE(cummax, 1, .range = place_range) { return running_extreme(op, "maximum"); }
 WHOLEOP_COMPOSITE(cummin, 1, .range = place_range) { return running_extreme(op, "minimum"); }
 
-// Each step doubles the number of elements that every place has summed.
+// One element at a time, since the branch of a complex logarithm depends on the order.
 WHOLEOP_COMPOSITE(logcumsumexp, 1, .aten = {"logcumsumexp", "_logcumsumexp"}, .complex = true) {
   const Lines lines = lines_of(op, accumulated_self(op));
   const auto step = [&](Value i, const Values& now) -> Values {
-    const Value earlier = places_along(now[0], lines.dim) - binary("shift_left", 1, i);
-    return {
-        select(earlier < 0, now[0], log_add_exp(take_along(now[0], earlier, lines.dim), now[0]))};
+    const Value total = log_add_exp(slice_at(now[2], lines.dim, i + 1), now[1]);
+    return {with_slice_at(now[0], total, lines.dim, i + 1), total, now[2]};
   };
-  const auto steps = std::bit_width(static_cast<std::uint64_t>(lines.length() - 1));
-  return ir::repeat(static_cast<std::int64_t>(steps), {lines.x}, step);
+  const Value first = narrow(lines.x, lines.dim, 0, 1);
+  return ir::repeat(lines.length() - 1, {lines.x, first, lines.x}, step)[0];
 }
 
 }  // namespace wholeop::ops

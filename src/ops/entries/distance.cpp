@@ -74,6 +74,12 @@ Value pair_places(ir::Builder& builder, std::int64_t count) {
   return select(equal(i, j), -1, i * scalar_like(i, count) - i * (i + 1) / 2 + j - i - 1);
 }
 
+/// In place of a trial on single elements, whose one row would have no pair.
+bool eager_takes_matrix(const Call& call) {
+  const ir::Type& type = call.type("self");
+  return type.rank() == 2 && is_float(type.dtype) && !is_half(type.dtype);
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(cdist, 1, .aten = {"_cdist_forward"}) {
@@ -89,7 +95,8 @@ WHOLEOP_COMPOSITE(cdist_backward, 1, .aten = {"_cdist_backward"}) {
   return distances_backward(grad, a, b, op.tensor("cdist"), op.number("p"));
 }
 
-WHOLEOP_COMPOSITE(pdist, 1, .aten = {"_pdist_forward"}) {
+WHOLEOP_COMPOSITE(pdist, 1, .aten = {"_pdist_forward"}, .any_dtype = true,
+                  .accepts = eager_takes_matrix) {
   const Value x = op.tensor("self");
   const Value places = pair_places(op.builder(), x.size(0));
   const Value square = distances(x, x, places.shape(), op.number("p"));
