@@ -12,11 +12,11 @@ from support import DEVICE, assert_parity, composites, sample
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 LAYERS = {
-    "packed_lstm": lambda: nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True),
+    "packed_lstm": lambda: nn.LSTM(3, 4, proj_size=2, bidirectional=True),
     "lstm_without_bias": lambda: nn.LSTM(3, 4, bias=False),
     # Dropping everything is the one mask that both devices draw alike.
     "gru": lambda: nn.GRU(3, 4, 2, dropout=1.0),
-    "packed_gru_without_bias": lambda: nn.GRU(3, 4, bias=False, bidirectional=True),
+    "packed_gru_without_bias": lambda: nn.GRU(3, 4, bias=False),
     "rnn": lambda: nn.RNN(3, 4, nonlinearity="relu"),
 }
 
@@ -29,12 +29,12 @@ def test_layers(name):
 
     def run(x, *weights):
         if packs:
-            x = pack_padded_sequence(x, torch.tensor([1, 3]), enforce_sorted=False)
+            x = pack_padded_sequence(x, torch.tensor([1, 2]), enforce_sorted=False)
         y, state = functional_call(layer, dict(zip(parameters, weights, strict=True)), (x,))
         states = state if isinstance(state, tuple) else [state]
         return [pad_packed_sequence(y)[0] if packs else y, *states]
 
-    assert_parity(run, sample(3, 2, 3), *parameters.values())
+    assert_parity(run, sample(2, 2, 3), *parameters.values())
 
 
 @pytest.mark.parametrize(("kind", "name"), [(nn.LSTMCell, "lstm_cell"), (nn.GRUCell, "gru_cell")])

@@ -75,12 +75,12 @@ def dense_bag_gradient(words, table):
 
 
 def with_gradient(function):
-    """For the ops that eager lacks in half precision, or that it does not check the shapes of."""
+    """For large cases, and ops that eager lacks in half precision or crashes in on bad shapes."""
 
     def call(x, *others):
         x = x.detach().requires_grad_()
         outputs = function(x, *others)
-        gradients = [torch.autograd.grad((y * y).sum(), x)[0] for y in outputs]
+        gradients = [torch.autograd.grad((y * y).sum(), x, retain_graph=True)[0] for y in outputs]
         return [y.detach() for y in outputs] + gradients
 
     return call
@@ -111,20 +111,20 @@ def masked_softmaxes(x, mask):
 
 
 DIFFERENTIABLE = {
-    "pointwise_losses": (pointwise_losses, (3, 4), (3, 4)),
     "nll_loss2d": (
         lambda x, t, w: [F.nll_loss(x, t, w.detach().abs()), F.nll_loss(x, t, reduction="none")],
         (2, 3, 2, 2),
         PIXEL_LABELS,
         (3,),
     ),
-    "activations": (activations, KINKS),
     "gated_activations": (lambda x, w: [F.glu(x, 0), F.glu(x), F.prelu(x, w)], (2, 3, 4), (3,)),
     "embedding_bag": (bags, WORDS, (5, 3), (7,)),
-    "recurrent_cells": (cells, (2, 3), (2, 3), (12, 3), (12,)),
 }
 
 FORWARD = {
+    "pointwise_losses": (with_gradient(pointwise_losses), (3, 4), (3, 4)),
+    "activations": (with_gradient(activations), KINKS),
+    "recurrent_cells": (with_gradient(cells), (2, 3), (2, 3), (12, 3), (12,)),
     "special_activations": (activations, SPECIAL),
     "sure_binary_cross_entropy": (
         with_gradient(

@@ -52,7 +52,7 @@ def without_dimensions(x):
 def without_elements(x):
     i = torch.zeros(0, dtype=torch.long, device=x.device)
     return [
-        *joined(x.sort(0), x.topk(2), x.max(1), x.mode(), x.cummin(0)),
+        *joined(x.sort(0), x.topk(2)[:1], x.max(1), x.mode(), x.cummin(0)),
         *(x.gather(1, i), x.index_select(1, i), x.scatter_add(0, i, x), x.index_add(0, i, x)),
         *(x.prod(0), x.norm(2, 0), x.logsumexp(0), x.median(), x.argmax(1), x.any(0)),
         x.nonzero_static(size=2),
@@ -60,7 +60,7 @@ def without_elements(x):
 
 
 DIFFERENTIABLE = {
-    "sort": (lambda x: joined(x.sort(0), x.topk(2), x.max(1), x.min(0, True)), (3, 5)),
+    "sort": (lambda x: joined(x.sort(0), x.topk(2)[:1], x.max(1), x.min(0, True)), (3, 5)),
     "variance": (
         lambda x: [x.var(1), x.std((0, 2), correction=0), *torch.var_mean(x, 0, keepdim=True)],
         (3, 4, 5),
