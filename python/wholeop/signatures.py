@@ -17,7 +17,8 @@ that can omit results does so in `result_names`. A `dtype` attribute is an MLIR 
 `scalar` is an i64, an f64, a bool, or a list of a complex number's two parts. Decompositions may
 hold `chlo.erf` composites.
 
-A signature never changes under its version. `wholeop ops` prints this page.
+Those marked † take their decomposition from PyTorch. A signature never changes under its version.
+`wholeop ops` prints this page.
 
 | Composite | Version | Signature | Recorded from |
 | --- | --- | --- | --- |
@@ -65,7 +66,8 @@ def page() -> str:
     """The catalogue of composites, in Markdown."""
     rows = (
         f"| `{name}` | {entry['version']} | `{signature(name)}` | "
-        f"{', '.join(f'`{op}`' for op in entry['aten']) or 'its own signature'} |\n"
+        f"{', '.join(f'`{op}`' for op in entry['aten']) or 'its own signature'}"
+        f"{' †' if entry['recorded'] else ''} |\n"
         for name, entry in _native.catalogue().items()
         if entry["version"] > 0
     )

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/full.h>
 #include <c10/util/ScopeExit.h>
 
@@ -48,9 +49,23 @@ bool is_small(const c10::OperatorHandle& op, Arguments arguments) {
   return has_tensors && total <= limit;
 }
 
-std::vector<std::int64_t> at_most_one(std::vector<std::int64_t> sizes) {
-  for (std::int64_t& size : sizes) size = std::clamp<std::int64_t>(size, 0, 1);
+std::vector<std::int64_t> at_most_two(std::vector<std::int64_t> sizes) {
+  for (std::int64_t& size : sizes) size = std::min<std::int64_t>(size, 2);
   return sizes;
+}
+
+at::Tensor filled_with(int value, at::IntArrayRef sizes, at::IntArrayRef strides,
+                       at::ScalarType dtype) {
+  const auto span = static_cast<std::int64_t>(at::detail::computeStorageNbytes(sizes, strides, 1));
+  return at::full({span}, value, dtype).as_strided(sizes, strides);
+}
+
+/// For a miniature of the tensor: in the same order, and with gaps or broadcast where it is.
+std::vector<std::int64_t> miniature_strides(const at::Tensor& tensor, at::IntArrayRef sizes) {
+  std::vector<std::int64_t> strides = at::infer_dense_strides(sizes, tensor.strides());
+  const std::int64_t spacing = tensor.is_non_overlapping_and_dense() ? 1 : 2;
+  for (std::int64_t i = 0; i < tensor.dim(); ++i) strides[i] *= tensor.stride(i) == 0 ? 0 : spacing;
+  return strides;
 }
 
 bool holds_sizes(const c10::Argument& argument) {
@@ -74,7 +89,7 @@ class Trial {
   }
 
   /// Floats hold 1, which any op takes.
-  [[nodiscard]] Stack on_cpu(bool on_units) const {
+  [[nodiscard]] Stack on_cpu(bool in_miniature) const {
     // The user's CPU random numbers must not depend on what has been planned before.
     at::Generator generator = at::detail::getDefaultCPUGenerator();
     const at::Tensor state = binding_.entry.traits.random ? generator.get_state() : at::Tensor();
@@ -82,23 +97,24 @@ class Trial {
       if (state.defined()) generator.set_state(state);
     });
     try {
-      return run(filled(0, on_units));  // An index.
+      return run(filled(0, in_miniature));  // An index.
     } catch (const c10::Error&) {
-      return run(filled(1, on_units));  // A divisor, a length or a pivot.
+      return run(filled(1, in_miniature));  // A divisor, a length or a pivot.
     }
   }
 
  private:
-  [[nodiscard]] Stack filled(int integer, bool on_units) const {
+  [[nodiscard]] Stack filled(int integer, bool in_miniature) const {
     Stack stack = twins(c10::kCPU, [&](const at::Tensor& tensor) {
       const int value = isIntegralType(tensor.scalar_type(), /*includeBool=*/true) ? integer : 1;
-      const at::TensorOptions dtype = at::dtype(tensor.scalar_type());
-      if (on_units) return at::full(at_most_one(tensor.sizes().vec()), value, dtype);
-      return at::full({span_of(tensor)}, value, dtype).as_strided(tensor.sizes(), tensor.strides());
+      const at::ScalarType dtype = tensor.scalar_type();
+      if (!in_miniature) return filled_with(value, tensor.sizes(), tensor.strides(), dtype);
+      const std::vector<std::int64_t> sizes = at_most_two(tensor.sizes().vec());
+      return filled_with(value, sizes, miniature_strides(tensor, sizes), dtype);
     });
-    for (size_t i = 0; on_units && i < stack.size(); ++i) {
+    for (size_t i = 0; in_miniature && i < stack.size(); ++i) {
       if (holds_sizes(binding_.op.schema().arguments()[i])) {
-        stack[i] = at_most_one(stack[i].toIntVector());
+        stack[i] = at_most_two(stack[i].toIntVector());
       }
     }
     return stack;
@@ -132,17 +148,30 @@ class Trial {
   Arguments arguments_;
 };
 
-Results combined(const Stack& shapes, const Stack& dtypes) {
+/// Meta kernels that are written in Python do not order strides as the CPU does.
+std::vector<std::int64_t> dense_strides(const at::Tensor& shaped, const at::Tensor& model) {
+  if (shaped.sizes() == model.sizes() && model.is_non_overlapping_and_dense()) {
+    return model.strides().vec();
+  }
+  const auto shows_order = [](std::int64_t size, std::int64_t small) {
+    return size < 2 || small > 1;
+  };
+  const bool is_model = std::ranges::equal(shaped.sizes(), model.sizes(), shows_order);
+  const at::Tensor& ordered = is_model ? model : shaped;
+  if (ordered.is_contiguous() && shaped.is_contiguous()) return shaped.strides().vec();
+  return at::infer_dense_strides(shaped.sizes(), ordered.strides());
+}
+
+/// `models` give the dtypes, and the order of the strides.
+Results combined(const Stack& shapes, const Stack& models) {
   Results results(shapes.size());
   for (size_t i = 0; i < shapes.size(); ++i) {
-    if (!holds_tensor(shapes[i]) || !holds_tensor(dtypes[i])) continue;
+    if (!holds_tensor(shapes[i]) || !holds_tensor(models[i])) continue;
     // Some results, such as batch norm's statistics in evaluation, are empty on the CPU alone.
-    const at::Tensor& typed = dtypes[i].toTensor();
-    at::Tensor shaped =
-        typed.numel() == 0 && shapes[i].toTensor().numel() > 0 ? typed : shapes[i].toTensor();
-    if (!shaped.is_non_overlapping_and_dense())
-      shaped = at::detail::empty_meta(shaped.sizes(), at::kFloat);
-    results[i] = {shaped.sizes().vec(), shaped.strides().vec(), typed.scalar_type()};
+    const at::Tensor& model = models[i].toTensor();
+    const at::Tensor& given = shapes[i].toTensor();
+    const at::Tensor& shaped = model.numel() == 0 && given.numel() > 0 ? model : given;
+    results[i] = {shaped.sizes().vec(), dense_strides(shaped, model), model.scalar_type()};
   }
   return results;
 }
@@ -152,7 +181,13 @@ std::optional<Results> from_meta(const Trial& trial, const ops::Traits& traits) 
   const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
   try {
     const Stack meta = trial.on_meta();
-    return combined(meta, traits.any_dtype ? meta : trial.on_cpu(/*on_units=*/true));
+    const Stack miniature = traits.any_dtype ? meta : trial.on_cpu(/*in_miniature=*/true);
+    // Sizes among the attributes, such as a window's, can leave a miniature with no elements.
+    const auto is_empty = [](const Stack& results) {
+      return holds_tensor(results.front()) && results.front().toTensor().numel() == 0;
+    };
+    if (is_empty(miniature) && !is_empty(meta)) return std::nullopt;
+    return combined(meta, miniature);
   } catch (const std::exception& error) {
     if (is_interruption(error)) throw;
     return std::nullopt;
@@ -197,7 +232,7 @@ Results eager_results(const Binding& binding, Arguments arguments) {
   if (!traits.unfit_meta && !is_small(binding.op, arguments)) {
     if (std::optional<Results> results = from_meta(trial, traits)) return *results;
   }
-  const Stack cpu = trial.on_cpu(/*on_units=*/false);
+  const Stack cpu = trial.on_cpu(/*in_miniature=*/false);
   return combined(cpu, cpu);
 }
 

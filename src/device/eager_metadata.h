@@ -1,7 +1,7 @@
 // Asks eager PyTorch whether it takes a call, and for the types and strides of the results.
 //
 // A small call runs on the CPU with made-up values. A large one takes its shapes from the meta
-// kernel and its dtypes from a run on one element, unless either fails or the entry distrusts them.
+// kernel and the rest from a run on miniatures, unless either fails or the entry distrusts them.
 #pragma once
 
 #include <cstdint>

@@ -141,7 +141,7 @@ def large(op, dtype, limit):
     """Large tensors are planned another way. Where the types agree, so does the program."""
 
     def reversed_strides(x):
-        return x.permute(*range(x.dim())[::-1]).contiguous().permute(*range(x.dim())[::-1])
+        return x.permute(order := tuple(range(x.dim()))[::-1]).contiguous().permute(order)
 
     def channels_last(x):
         return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 2 else x
