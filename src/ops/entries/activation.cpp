@@ -106,7 +106,7 @@ WHOLEOP_COMPOSITE(hardtanh, 1) {
   return minimum(maximum(op.tensor("self"), op.tensor("min_val")), op.tensor("max_val"));
 }
 
-WHOLEOP_COMPOSITE(hardtanh_backward, 1) {
+WHOLEOP_COMPOSITE(hardtanh_backward, 1, .unfit_meta = true) {
   const Value x = op.tensor("self");
   const Value is_clamped = (x <= op.tensor("min_val")) | (x >= op.tensor("max_val"));
   return select(is_clamped, 0, op.tensor("grad_output"));
@@ -163,7 +163,7 @@ WHOLEOP_COMPOSITE(hardswish, 1) {
   return x * relu6_of_shifted(x) / 6;
 }
 
-WHOLEOP_COMPOSITE(hardswish_backward, 1) {
+WHOLEOP_COMPOSITE(hardswish_backward, 1, .unfit_meta = true) {
   const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("self");
   return select(x <= -3, 0, select(x < 3, grad * (x / 3 + 0.5), grad));

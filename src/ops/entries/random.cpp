@@ -125,17 +125,17 @@ WHOLEOP_COMPOSITE(normal, 1, .aten = {"normal_functional"}, .random = true, .com
 }
 
 WHOLEOP_COMPOSITE(normal_tensor_mean, 1, .aten = {"normal.Tensor_float"}, .random = true,
-                  .accepts = fits_one_stream) {
+                  .unfit_meta = true, .accepts = fits_one_stream) {
   return shifted_normal(op);
 }
 
 WHOLEOP_COMPOSITE(normal_tensor_std, 1, .aten = {"normal.float_Tensor"}, .random = true,
-                  .accepts = fits_one_stream, .requirements = has_a_spread) {
+                  .unfit_meta = true, .accepts = fits_one_stream, .requirements = has_a_spread) {
   return shifted_normal(op);
 }
 
 WHOLEOP_COMPOSITE(normal_tensors, 1, .aten = {"normal.Tensor_Tensor"}, .random = true,
-                  .accepts = fits_one_stream, .requirements = has_a_spread) {
+                  .unfit_meta = true, .accepts = fits_one_stream, .requirements = has_a_spread) {
   return shifted_normal(op);
 }
 
