@@ -41,11 +41,12 @@ def _has_kernel(name: str, key: str) -> bool:
 
 def _with_cpu_kernel_and_decomposition() -> Iterator[str]:
     for op in decomposition_table:
-        if getattr(op, "namespace", None) != "aten" or op._schema.is_mutable or op.is_view:
+        if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
             continue
         name = op.name().removeprefix("aten::")
         if (
             torch._C._dispatch_has_kernel(op.name())
+            and not (op._schema.is_mutable or op.is_view)
             and _has_kernel(name, "CPU")
             and not _has_kernel(name, "CompositeImplicitAutograd")
             and torch.Tag.nondeterministic_seeded not in op.tags

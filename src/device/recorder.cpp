@@ -129,6 +129,7 @@ bool takes_outs(const Plan& plan, Arguments arguments, Arguments outs, Tensors& 
   for (size_t i = 0; i < outs.size(); ++i) {
     const at::Tensor& out = outs[i].toTensor();
     const std::optional<Plan::Result>& result = plan.results[i];
+    at::assert_no_internal_overlap(out);
     if (result && at::native::resize_output(out, result->sizes)) {
       out.unsafeGetTensorImpl()->set_sizes_and_strides(result->sizes, result->strides);
     }

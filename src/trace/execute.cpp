@@ -124,6 +124,13 @@ void enforce_checks(const Cut& cut, const Program& program, Engine::Run& run) {
   if (first) throw Error(*first);
 }
 
+void require_transferable(const ir::Type& type) {
+  constexpr std::int64_t kMostDimensions = 64;  // As for NumPy, and for most of eager's ops.
+  if (type.rank() <= kMostDimensions) return;
+  throw Error("wholeop moves tensors of up to " + std::to_string(kMostDimensions) +
+              " dimensions, not " + std::to_string(type.rank()));
+}
+
 template <typename T>
 ops::IndexRange range_of(const void* data, std::int64_t count) {
   ops::IndexRange range;
@@ -195,6 +202,7 @@ void prepare_read(const ValueRef& value) {
 }
 
 ValueRef upload(const ir::Type& type, const void* data) {
+  require_transferable(type);
   Capture* const capture = Capture::current();
   auto value =
       capture != nullptr ? capture->add_literal(type, data) : std::make_shared<Value>(type);
@@ -206,6 +214,7 @@ ValueRef upload(const ir::Type& type, const void* data) {
 }
 
 void download(const ValueRef& value, void* data) {
+  require_transferable(value->type);
   run({value});
   if (value->error) throw Error(*value->error);
   engine().download(value->buffer, value->type, data);

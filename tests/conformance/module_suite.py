@@ -40,7 +40,7 @@ def check(info, training, limit):
     count = min(len(samples), limit or MOST_SAMPLES)
     for sample in random.Random(info.name).sample(samples, count):
         made, given = sample.constructor_input, sample.forward_input
-        module = info.module_cls(*made.args, **made.kwargs).train(training)
+        module = info.module_cls(*made.args, **made.kwargs).float().train(training)
         if info.is_lazy:
             with torch.no_grad():
                 module(*given.args, **given.kwargs)

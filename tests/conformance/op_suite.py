@@ -49,13 +49,14 @@ def arguments(op, sample, device, change=lambda tree: tree):
     return first, rest, keywords
 
 
-def check_all(op, dtype, samples, function):
+def check_all(op, dtype, samples, function, is_optional=False):
     """`function(sample, first, rest, keywords)` must give the same on the device as on the CPU."""
     declared = declared_tolerance(op, dtype)
 
     def on_cpu(sample, change=lambda tree: tree):
         return function(sample, *arguments(op, sample, "cpu", change))
 
+    compared = 0
     for start in range(0, len(samples), BATCH):
         batch = []
         for sample in samples[start : start + BATCH]:
@@ -65,16 +66,28 @@ def check_all(op, dtype, samples, function):
                 continue
             batch.append((sample, expected, function(sample, *arguments(op, sample, DEVICE))))
         wholeop.sync()
+        compared += len(batch)
         for sample, expected, actual in batch:
             again = functools.partial(on_cpu, sample)
             try:
                 compare(actual, expected, again, declared, not op.has_nondeterministic_output)
             except Mismatch as mismatch:
                 raise Mismatch(mismatch.status, f"{mismatch} for {sample.summary()}") from None
+    if not compared and not is_optional:
+        raise Mismatch("error", "eager runs none of its samples")
+
+
+def pointed_at(op, sample, indices):
+    place = 0 if op.name == "mode" else 1
+    dim = sample.kwargs.get("dim", sample.args[place] if len(sample.args) > place else -1)
+    x, indices = sample.input.detach(), indices.cpu()
+    return x.gather(dim, indices if indices.dim() == x.dim() else indices.unsqueeze(dim))
 
 
 def unique_part(op, sample, result):
-    """The sample's own function removes the signs of singular vectors and eigenvectors."""
+    """Without the order of ties, and the signs of singular vectors and eigenvectors."""
+    if op.name in ("topk", "kthvalue", "mode") and sample.input.numel():
+        return result[0], pointed_at(op, sample, result[1])
     is_ambiguous = "svd" in op.name or "eig" in op.name or "pca" in op.name
     return sample.output_process_fn_grad(result) if is_ambiguous else result
 
@@ -122,8 +135,8 @@ def variants(op, dtype, limit):
         return unique_part(op, sample, out)
 
     samples = samples_of(op, dtype, FEW)
-    if op.inplace_variant:
-        check_all(op, dtype, samples, in_place)
+    if op.inplace_variant:  # Eager refuses it for samples that broadcast their input.
+        check_all(op, dtype, samples, in_place, is_optional=True)
     if op.supports_out:
         check_all(op, dtype, samples, into_out)
 

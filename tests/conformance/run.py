@@ -82,8 +82,11 @@ def main():
         ended = workers.outcomes(left, lambda case: case.run(arguments.samples), arguments.jobs)
         for done, (case, status, detail, seconds) in enumerate(ended, 1):
             row = {"key": case.key, "code": code, "status": status, "detail": detail[:600]}
-            results[case.key] = row
-            print("\n" + json.dumps(row | {"seconds": round(seconds, 2)}), file=file, flush=True)
+            results[case.key] = row = row | {
+                "samples": arguments.samples,
+                "seconds": round(seconds, 2),
+            }
+            print("\n" + json.dumps(row), file=file, flush=True)
             if done % 500 == 0:
                 print(f"{done} of {len(left)} cases", file=sys.stderr)
 
@@ -92,8 +95,9 @@ def main():
     for line in filter(None, surprises):
         print(line)
     print(", ".join(f"{n} {status}" for status, n in Counter(r["status"] for r in rows).items()))
-    if chosen == everything and not arguments.samples:
-        table.write(everything, {row["key"]: row["status"] for row in rows})
+    whole = {key: row["status"] for key, row in results.items() if not row["samples"]}
+    if (chosen == everything or arguments.failed) and all(case.key in whole for case in everything):
+        table.write(everything, whole)
     return int(any(surprises))
 
 

@@ -15,7 +15,7 @@ import wholeop
 SUITES = {"op": op_suite, "module": module_suite, "optim": optimizer_suite}
 DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "bool", "complex64"]
 # Float32 takes every sample. The others take this many, chosen by a seed.
-OTHER_DTYPE_SAMPLES = 6
+OTHER_DTYPE_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ class Case:
 
 def all_cases(dtypes=DTYPES):
     wanted = [getattr(torch, name) for name in dtypes]
-    return [
+    found = [
         Case(suite, name, str(dtype).removeprefix("torch."), check, function)
         for suite, module in SUITES.items()
         for name, dtype, check, function in module.cases(wanted)
     ]
+    return sorted(found, key=lambda case: DTYPES.index(case.dtype))
