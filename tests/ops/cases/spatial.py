@@ -134,8 +134,8 @@ def grid_samples(x, points, theta):
         F.grid_sample(x, flat, "nearest", "border", False),
         F.grid_sample(x, flat, "bicubic", "reflection", False),
         F.grid_sample(x[None], solid, "bilinear", "border", True),
-        F.affine_grid(theta[:, :2, :3], (2, 1, 3, 4), align_corners=False),
-        F.affine_grid(theta, (2, 1, 3, 1, 2), align_corners=True),
+        F.affine_grid(theta[:, :2, :3], (2, 1, 1, 4), align_corners=False),
+        F.affine_grid(theta, (2, 1, 3, 4, 2), align_corners=True),
     ]
 
 
