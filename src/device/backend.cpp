@@ -55,7 +55,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   [[nodiscard]] c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
     std::uint64_t bits = 0;
-    for (int type = 0; type < static_cast<int>(at::ScalarType::NumOptions); ++type) {
+    for (unsigned type = 0; type < static_cast<unsigned>(at::ScalarType::NumOptions); ++type) {
       if (supported_dtype(static_cast<at::ScalarType>(type))) bits |= std::uint64_t{1} << type;
     }
     c10::DeviceCapability capability;

@@ -111,7 +111,7 @@ std::vector<std::int64_t> on_host(const Tensor& lengths) {
   TORCH_CHECK(isIntegralType(lengths.scalar_type(), /*includeBool=*/false),
               "ctc_loss: lengths must be integral");
   const Tensor host = lengths.cpu().to(at::kLong).contiguous();
-  const std::int64_t* first = host.const_data_ptr<std::int64_t>();
+  const auto* first = host.const_data_ptr<std::int64_t>();
   return {first, first + host.numel()};
 }
 

@@ -20,7 +20,7 @@ namespace {
 using Results = std::vector<std::optional<Plan::Result>>;
 using torch::jit::Stack;
 
-std::atomic<std::int64_t> limit{1 << 20};
+std::atomic<std::int64_t> limit{1024L * 1024};
 
 std::int64_t span_of(const at::Tensor& tensor) {
   return static_cast<std::int64_t>(

@@ -2,11 +2,18 @@
 
 import contextlib
 import functools
+import math
 import random
 
 import torch
 from comparison import DEVICE, Mismatch, compare, copy_to, declared_tolerance, gradients, tensors_in
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import (
+    BinaryUfuncInfo,
+    ReductionOpInfo,
+    SampleInput,
+    UnaryUfuncInfo,
+)
 from torch.utils import _pytree as pytree
 
 import wholeop
@@ -15,6 +22,9 @@ from wholeop import _native
 # Samples whose work goes into one program.
 BATCH = 24
 FEW = 4
+OF_ANY_VALUES = UnaryUfuncInfo | BinaryUfuncInfo | ReductionOpInfo
+MAGNITUDES = [0.0, 1e-20, 1e-3, 0.5, 1.0, 2.0, 3.5, 20.0, 100.0, math.inf]
+EXTREMES = torch.tensor([math.nan, *MAGNITUDES, *(-x for x in MAGNITUDES)])
 
 
 def cases(dtypes):
@@ -28,6 +38,7 @@ def cases(dtypes):
             if dtype == torch.float32:
                 checks += [noncontiguous, large]
                 checks += [variants] if op.inplace_variant or op.supports_out else []
+                checks += [extremes] if isinstance(op, OF_ANY_VALUES) else []
                 checks += [errors] if op.error_inputs_func else []
             for check in checks:
                 yield op.full_name, dtype, check.__name__, functools.partial(check, op, dtype)
@@ -117,7 +128,22 @@ def noncontiguous(op, dtype, limit):
         sample.noncontiguous() if is_dense(sample) else sample
         for sample in samples_of(op, dtype, FEW)
     ]
-    check_all(op, dtype, samples, functools.partial(values, op))
+    # A few views need the strides that they were given.
+    check_all(op, dtype, samples, functools.partial(values, op), is_optional=True)
+
+
+def extremes(op, dtype, limit):
+    """NaN, infinities, signed zeros, poles and the ends of domains, alone and in pairs."""
+    pairs = torch.cartesian_prod(EXTREMES, EXTREMES)
+    first = samples_of(op, dtype, None)[0]
+    if isinstance(op, ReductionOpInfo):
+        keywords = {key: value for key, value in first.kwargs.items() if key != "mask"}
+        sample = SampleInput(pairs, args=first.args, kwargs=keywords | {"dim": 1})
+    elif isinstance(op, BinaryUfuncInfo):
+        sample = SampleInput(pairs[:, 0], args=(pairs[:, 1],), kwargs=first.kwargs)
+    else:
+        sample = SampleInput(EXTREMES, args=first.args, kwargs=first.kwargs)
+    check_all(op, dtype, [sample], functools.partial(values, op), is_optional=True)
 
 
 def variants(op, dtype, limit):
@@ -135,10 +161,11 @@ def variants(op, dtype, limit):
         return unique_part(op, sample, out)
 
     samples = samples_of(op, dtype, FEW)
-    if op.inplace_variant:  # Eager refuses it for samples that broadcast their input.
+    # Eager refuses these for some samples, such as those that broadcast their input.
+    if op.inplace_variant:
         check_all(op, dtype, samples, in_place, is_optional=True)
     if op.supports_out:
-        check_all(op, dtype, samples, into_out)
+        check_all(op, dtype, samples, into_out, is_optional=True)
 
 
 @contextlib.contextmanager
