@@ -8,10 +8,6 @@ from types import FrameType
 
 import torch
 import torch._tensor_str
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.utils import backend_registration
 
 from wholeop import (
@@ -21,6 +17,7 @@ from wholeop import (
     _environment,
     _native,
     _options,
+    _steps,
     _storage,
     engine,
     integrations,
@@ -46,28 +43,11 @@ def register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend()
     _native.install(start_engine, _user_line, _decompositions.define_body)
     _device_module.manual_seed(torch.initial_seed())
-    register_optimizer_step_pre_hook(_begin_step)
-    register_optimizer_step_post_hook(_end_step)
+    _steps.install()
     _print_from_host()
     _storage.install()
     _autocast.install()
     integrations.install()
-
-
-def _is_on_device(optimizer: torch.optim.Optimizer) -> bool:
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    return any(parameter.device.type == _NAME for parameter in parameters)
-
-
-def _begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if _is_on_device(optimizer):
-        _native.set_in_optimizer(True)
-
-
-def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if _is_on_device(optimizer):
-        _native.set_in_optimizer(False)
-        _native.sync(False)
 
 
 def _user_line() -> str:

@@ -77,7 +77,25 @@ def manual_seed(seed: int) -> None:
     _native.set_random_state(int(seed) % 2**64, 0)
 
 
+def seed() -> None:
+    manual_seed(torch.Generator().seed())
+
+
 manual_seed_all = manual_seed
+seed_all = seed
+
+
+def initial_seed() -> int:
+    return _native.random_state()[0]
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    (state,) = new_states
+    set_rng_state(state)
 
 
 def get_rng_state(device: object = None) -> torch.Tensor:

@@ -93,8 +93,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());
-  module.def(
-      "set_in_optimizer", [](bool inside) { trace::recording().in_optimizer = inside; }, Locked());
+  module.def("set_in_optimizer", [](bool inside) { trace::in_optimizer() = inside; });
   module.def("metrics", &metrics, Locked());
   module.def("reset_metrics", [] { trace::metrics() = {}; }, Locked());
   module.def(

@@ -7,6 +7,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "device/pacing.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
 #include "ops/catalogue.h"
@@ -47,7 +48,7 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking
               source.sizes(), " cannot be broadcast to the shape ", self.sizes());
   if (self.numel() > 0) {
     locked([&] {
-      trace::sync_if_large();
+      before_write(self, &source);
       write(self, read(source));
     });
   }
@@ -58,7 +59,7 @@ at::Tensor& fill_with_scalar(at::Tensor& self, const at::Scalar& value) {
   // Eager's own fill rejects a value that overflows the dtype.
   const at::Tensor element = at::empty({}, at::dtype(self.scalar_type())).fill_(value);
   locked([&] {
-    trace::sync_if_large();
+    before_write(self);
     const ir::DType dtype = dtype_of(self.scalar_type());
     write(self, self.is_complex() || self.scalar_type() == at::kUInt64
                     ? trace::upload(type_of(element), element.const_data_ptr())
@@ -73,12 +74,18 @@ at::Tensor& fill_with_tensor(at::Tensor& self, const at::Tensor& value) {
   if (!is_ours(self)) return self.fill_(to_host(value));
   if (!is_ours(value)) return fill_with_scalar(self, value.item());
   const at::Tensor element = value.to(self.scalar_type());
-  locked([&] { write(self, read(element)); });
+  locked([&] {
+    before_write(self, &element);
+    write(self, read(element));
+  });
   return self;
 }
 
 at::Tensor& zero(at::Tensor& self) {
-  locked([&] { write(self, trace::zeros(type_of(self))); });
+  locked([&] {
+    before_write(self);
+    write(self, trace::zeros(type_of(self)));
+  });
   return self;
 }
 
@@ -97,7 +104,10 @@ at::Tensor& arange(const at::Scalar& start, const at::Scalar& end, const at::Sca
   const ops::CallRef call = ops::intern({.entry = &ops::entry("arange"),
                                          .operands = {{"start", scalar}, {"step", scalar}},
                                          .results = {{0, type_of(out)}}});
-  locked([&] { write(out, trace::record(call, {operand(start), operand(step)}).front()); });
+  locked([&] {
+    before_write(out);
+    write(out, trace::record(call, {operand(start), operand(step)}).front());
+  });
   return out;
 }
 

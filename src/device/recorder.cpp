@@ -1,17 +1,14 @@
 #include "device/recorder.h"
 
-#include <ATen/MemoryOverlap.h>
-#include <ATen/core/grad_mode.h>
-#include <ATen/native/Resize.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "device/arguments.h"
-#include "device/eager_metadata.h"
 #include "device/fallback.h"
+#include "device/pacing.h"
 #include "device/signature.h"
 #include "device/sync_points.h"
+#include "device/targets.h"
 #include "device/tensor.h"
 #include "trace/checks.h"
 #include "trace/execute.h"
@@ -35,25 +32,13 @@ trace::ValueRef operand_value(const ops::Operand& operand, const c10::IValue& va
                        tensor.contiguous().const_data_ptr());  // Indices may be on the CPU.
 }
 
-void sync_if_due(const Plan& plan, Arguments arguments) {
-  using enum trace::LoopFinder::Phase;
-  c10::SmallVector<std::uint64_t, 8> reads;
-  bool needs_gradient = false;
+void announce(const Plan& plan, Arguments arguments) {
+  c10::SmallVector<const at::Tensor*, 8> tensors;
   for (const Plan::Source& source : plan.sources) {
     const c10::IValue& value = source.in(arguments);
-    if (!value.isTensor() || !is_ours(value.toTensor())) continue;
-    needs_gradient = needs_gradient || value.toTensor().requires_grad();
-    if (const auto& held = storage_of(value.toTensor().storage()).value())
-      reads.push_back(held->id);
+    if (value.isTensor() && is_ours(value.toTensor())) tensors.push_back(&value.toTensor());
   }
-  const trace::Recording& state = trace::recording();
-  auto phase = needs_gradient && at::GradMode::is_enabled() ? Tracked : Untracked;
-  if (state.in_backward()) {
-    phase = at::GradMode::is_enabled() ? Recomputation : Backward;
-  } else if (state.in_optimizer) {
-    phase = Optimizer;
-  }
-  trace::sync_if_due({plan.call->entry, reads, phase});
+  before_op(*plan.call->entry, tensors);
 }
 
 /// `targets` has a tensor for each result of the call that is returned.
@@ -62,7 +47,7 @@ void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
   if (plan.is_empty) return;
   const ops::Call& call = *plan.call;
   locked([&] {
-    sync_if_due(plan, arguments);
+    announce(plan, arguments);
     std::vector<trace::ValueRef> operands;
     operands.reserve(call.operands.size());
     for (const Plan::Source& source : plan.sources) {
@@ -80,63 +65,6 @@ void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
     for (const size_t argument : plan.updated)
       write(arguments[argument].toTensor(), std::move(*result++));
   });
-}
-
-void require_no_overlap(const at::Tensor& target, Arguments arguments) {
-  at::assert_no_internal_overlap(target);
-  for (const c10::IValue& argument : arguments) {
-    if (holds_tensor(argument)) at::assert_no_partial_overlap(target, argument.toTensor());
-  }
-}
-
-/// Whether two of the arguments are the same memory as a target. One is the target itself.
-bool reads_a_target(const Tensors& targets, Arguments all) {
-  return std::ranges::any_of(targets, [&](const at::Tensor& target) {
-    int count = 0;
-    for (const c10::IValue& argument : all) {
-      map_tensors(argument, [&](const at::Tensor& tensor) {
-        const at::MemOverlapStatus status = at::get_overlap_status(target, tensor);
-        if (status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial)
-          ++count;
-        return tensor;
-      });
-    }
-    return count > 1;
-  });
-}
-
-// These two give false where eager either refuses a target or lets its dtype change the
-// computation.
-bool takes_in_place(const Plan& plan, Arguments arguments, Tensors& targets) {
-  const at::Tensor& self = arguments.front().toTensor();
-  require_ours(self);
-  const ir::Type& result = plan.call->result();
-  if (!c10::canCast(scalar_type_of(result.dtype), self.scalar_type()) ||
-      self.sizes() != at::IntArrayRef(result.shape)) {
-    return false;
-  }
-  require_no_overlap(self, arguments);
-  targets.push_back(self);
-  return true;
-}
-
-bool takes_outs(const Plan& plan, Arguments arguments, Arguments outs, Tensors& targets) {
-  for (size_t i = 0; i < outs.size(); ++i) {
-    const std::optional<Plan::Result>& result = plan.results[i];
-    require_ours(outs[i].toTensor());
-    if (!result || result->dtype != outs[i].toTensor().scalar_type()) return false;
-  }
-  for (size_t i = 0; i < outs.size(); ++i) {
-    const at::Tensor& out = outs[i].toTensor();
-    const std::optional<Plan::Result>& result = plan.results[i];
-    at::assert_no_internal_overlap(out);
-    if (result && at::native::resize_output(out, result->sizes)) {
-      out.unsafeGetTensorImpl()->set_sizes_and_strides(result->sizes, result->strides);
-    }
-    require_no_overlap(out, arguments);
-    targets.push_back(out);
-  }
-  return true;
 }
 
 /// The arguments of a factory, from those of its `out=` variant.
@@ -193,14 +121,14 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
     for (const auto& result : plan->results) {
       if (result) targets.push_back(empty_strided(result->sizes, result->strides, result->dtype));
     }
-  } else if (variant_ == Variant::Out ? !takes_outs(*plan, arguments, all.slice(count), targets)
-                                      : !takes_in_place(*plan, arguments, targets)) {
+  } else if (variant_ == Variant::Out ? prepare_outs(binding, *plan, arguments, all.slice(count))
+                                      : prepare_in_place(binding, *plan, arguments)) {
+    for (const c10::IValue& target : variant_ == Variant::Out ? all.slice(count) : all.slice(0, 1))
+      targets.push_back(target.toTensor());
+    check_aliasing(binding, op, targets, all);
+  } else {
     fall_back(op, stack, "its result differs in type from the tensor that takes it");
     return;
-  }
-  if (variant_ != Variant::Functional && !binding.entry.traits.random &&
-      !binding.op.hasTag(at::Tag::pointwise) && reads_a_target(targets, all)) {
-    require_eager_takes_overlap(op, all);
   }
   record_into(binding, *plan, arguments, targets);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -15,12 +16,13 @@
 namespace wholeop::device {
 namespace {
 
-/// Eager rejects a scalar that overflows a dtype, so a plan holds between two of these limits.
+/// Eager rejects a scalar that overflows a dtype or is no probability, so a plan holds between two
+/// of these limits.
 std::int64_t magnitude_class(double value) {
   constexpr double kFloat = std::numeric_limits<float>::max();
   constexpr double kLargest = std::numeric_limits<double>::max();
-  constexpr std::array kPositive{127.0,  255.0,      32767.0, 65504.0, 0x1p31 - 1,
-                                 0x1p63, 0x1.fep127, kFloat,  kLargest};
+  constexpr std::array kPositive{1.0,        127.0,  255.0,      32767.0, 65504.0,
+                                 0x1p31 - 1, 0x1p63, 0x1.fep127, kFloat,  kLargest};
   constexpr std::array kNegative{128.0,  255.0,      32768.0, 65504.0, 0x1p31,
                                  0x1p63, 0x1.fep127, kFloat,  kLargest};
   if (std::isnan(value)) return std::numeric_limits<std::int64_t>::max();
@@ -31,8 +33,12 @@ std::int64_t magnitude_class(double value) {
 void add_scalar_operand(ir::ByteKey& key, const at::Scalar& scalar) {
   const c10::complex<double> value = scalar.toComplexDouble();
   key.add('s', scalar.type(), magnitude_class(value.real()), magnitude_class(value.imag()));
-  // As a divisor of integers, zero is refused. A schedule's floats pass through it.
-  key.add(scalar.isIntegral(/*includeBool=*/true) && value.real() == 0);
+  // A divisor of integers is refused if it is zero in their width.
+  if (scalar.isIntegral(/*includeBool=*/true) && std::abs(value.real()) < 0x1p63) {
+    key.add(std::bit_floor(static_cast<unsigned>(
+                std::countr_zero(static_cast<std::uint64_t>(scalar.toLong())))) /
+            8);
+  }
 }
 
 void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host) {

@@ -36,7 +36,8 @@ at::Tensor& masked_select_out(const at::Tensor& self, const at::Tensor& mask, at
   at::assert_no_overlap(out, mask);
   const at::Tensor result = device::masked_select(self, mask);
   at::native::resize_output(out, result.sizes());
-  return out.copy_(result);
+  out.copy_(result);
+  return out;
 }
 
 // These two give no tensor. They are reads, as `item` is.
@@ -79,7 +80,7 @@ void replace_masks(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   }
   const bool assigns = count > 2 && op.schema().arguments()[2].name() == "values";
   if (assigns && assigns_one_value(subscript, torch::jit::peek(stack, 2, count))) return;
-  c10::List<std::optional<at::Tensor>> indices;
+  const c10::List<std::optional<at::Tensor>> indices;
   for (const at::Tensor& index :
        at::native::expandTensors(self.toTensor(), subscript.toOptionalTensorList())) {
     indices.push_back(index.defined() ? std::optional(index) : std::nullopt);

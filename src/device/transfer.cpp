@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
+#include "device/pacing.h"
 #include "device/tensor.h"
 #include "trace/execute.h"
 
@@ -65,7 +66,10 @@ void copy_from_host(const at::Tensor& tensor, const at::Tensor& source) {
     staged.copy_(source);
   }
   if (tensor.numel() == 0) return;
-  locked([&] { write(tensor, trace::upload(type_of(tensor), staged.const_data_ptr())); });
+  locked([&] {
+    before_write(tensor);
+    write(tensor, trace::upload(type_of(tensor), staged.const_data_ptr()));
+  });
 }
 
 }  // namespace wholeop::device

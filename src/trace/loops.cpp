@@ -19,7 +19,7 @@ constexpr std::int64_t kPendingWithWeights = 48;
 constexpr std::int64_t kPendingWithoutWeights = 512;
 /// A recurrent layer in training, which takes no new data, should stay in its step's program.
 constexpr std::int64_t kPendingWithGradients = 2048;
-constexpr std::int64_t kUploadedBytes = std::int64_t{64} << 20;
+constexpr std::int64_t kUploadedBytes = 64L * 1024 * 1024;
 
 // The hash of a run of ops is a polynomial, so that any part of the log is compared at once. A
 // collision only moves a cut.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "ir/byte_key.h"
+#include "passes/keep_roundings.h"
 #include "trace/metrics.h"
 
 namespace wholeop::trace {
@@ -59,6 +60,7 @@ Cached compile(const passes::Graph& graph) {
   const std::string emitted = print(lowered.module);
   Program program{.arguments = std::move(lowered.arguments), .checks = std::move(lowered.checks)};
   program.outcomes = select_kernels(lowered.module, graph, engine().kernels(), engine().platform());
+  passes::keep_roundings(lowered.module);
   program.executable = engine().compile(print(lowered.module), emitted);
   ++metrics().compiles;
 

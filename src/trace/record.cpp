@@ -26,7 +26,16 @@ Recording& recording() {
   return state;
 }
 
+bool& in_optimizer() {
+  thread_local bool inside = false;
+  return inside;
+}
+
 std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands) {
+  // A node that cannot be lowered would fail every sync for as long as its result lives.
+  if (!std::ranges::equal(call->operands, operands, {}, &ops::Operand::type, &Value::type)) {
+    throw Error(call->entry->name + ": an operand changed its shape during the call");
+  }
   Recording& state = recording();
   const auto node = std::make_shared<Node>();
   node->call = call;
@@ -57,7 +66,7 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
 ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies) {
   auto value = std::make_shared<Value>(ir::Type{dtype, {}});
   value->number = number;
-  value->varies = varies || recording().in_optimizer;
+  value->varies = varies || in_optimizer();
   return value;
 }
 

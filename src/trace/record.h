@@ -13,8 +13,6 @@ struct Recording {
   std::shared_ptr<const passes::Options> options = std::make_shared<passes::Options>();
   /// Tells whether the calling thread is in a backward pass.
   bool (*in_backward)() = nullptr;
-  /// An optimizer's scalars follow a schedule, so they are arguments from the start.
-  bool in_optimizer = false;
   /// The longest chain recorded since the last sync.
   std::int64_t depth = 0;
   /// Since the process began.
@@ -22,6 +20,10 @@ struct Recording {
 };
 
 Recording& recording();
+
+/// Whether the calling thread is in an optimizer's step. Its scalars follow a schedule, so they are
+/// arguments from the start.
+bool& in_optimizer();
 
 /// Gives one value for each result. Throws if an operand holds an error.
 std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands);

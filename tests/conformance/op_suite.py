@@ -141,6 +141,9 @@ def extremes(op, dtype, limit):
         sample = SampleInput(pairs, args=first.args, kwargs=keywords | {"dim": 1})
     elif isinstance(op, BinaryUfuncInfo):
         sample = SampleInput(pairs[:, 0], args=(pairs[:, 1],), kwargs=first.kwargs)
+    elif op.name in ("byte", "char", "short", "int", "long"):
+        # For NaN and infinity, eager's integers depend on the processor.
+        sample = SampleInput(EXTREMES[EXTREMES.isfinite()])
     else:
         sample = SampleInput(EXTREMES, args=first.args, kwargs=first.kwargs)
     check_all(op, dtype, [sample], functools.partial(values, op), is_optional=True)

@@ -138,3 +138,9 @@ def test_logarithms_of_exact_powers_are_whole(dtype, count):
         return [tens.log10(), twos.log2(), twos.log2().exp2()]
 
     assert_parity(function, tens, twos, differentiate=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_std_survives_squares_out_of_range(scale):
+    x = torch.tensor([[1.0, 2, 4], [-3, 0, 1]]) * scale
+    assert_parity(lambda x: x.std(1), x, differentiate=False, rtol=1e-6, atol=0)

@@ -49,6 +49,19 @@ def add_up_without_weights(model, data, device):
     return sum(row.to(device).abs() for row in data)
 
 
+def fill_a_ring_buffer(model, data, device):
+    ring = torch.zeros(16, 8, device=device)
+    for i, row in enumerate(data.repeat(2, 1)):
+        ring[i % 16] = row
+    return ring
+
+
+def evaluate_after_an_interrupted_step(model, data, device):
+    with pytest.raises(ZeroDivisionError):
+        torch.optim.SGD(model.parameters()).step(lambda: 1 / 0)
+    return evaluate(model, data, device)
+
+
 @pytest.mark.parametrize(
     "loop",
     [
@@ -56,7 +69,9 @@ def add_up_without_weights(model, data, device):
         evaluate_slices,
         evaluate_into_rows,
         evaluate_with_gradients_on,
+        evaluate_after_an_interrupted_step,
         accumulate,
+        fill_a_ring_buffer,
         add_up_without_weights,
     ],
 )
@@ -68,7 +83,7 @@ def test_a_loop_with_no_sync_reuses_small_programs(loop):
         found = loop(model.to(DEVICE), data, DEVICE).cpu()
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
     assert wholeop.metrics().compiles <= 5
-    assert wholeop.metrics().executions >= 30  # Ten batches each, at most.
+    assert wholeop.metrics().executions >= 30
 
 
 def test_a_loop_that_reads_each_turn_is_not_cut_elsewhere():

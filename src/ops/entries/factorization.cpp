@@ -36,7 +36,7 @@ linalg::Qr given_reflections(Context& op, std::string_view vectors, std::string_
 }
 
 /// Leaves out the values of results that eager gives as empty placeholders.
-Values wanted(Context& op, Values values) {
+Values wanted(const Context& op, Values values) {
   for (const Result& result : op.call().results) {
     if (result.type.elements() == 0) values.at(result.index) = op.constant(false);
   }

@@ -23,7 +23,12 @@ Values smallest(Value like) {
   constexpr auto kLast = std::numeric_limits<std::int64_t>::max();
   const DType dtype = like.dtype();
   ir::Number lowest = -std::numeric_limits<double>::infinity();
-  if (!is_float(dtype)) lowest = is_unsigned(dtype) ? 0 : ~(kLast >> (64 - 8 * byte_width(dtype)));
+  if (!is_float(dtype))
+    lowest =
+        is_unsigned(dtype)
+            ? 0
+            : -1 - static_cast<std::int64_t>(std::uint64_t{kLast} >>
+                                             static_cast<unsigned>(64 - 8 * byte_width(dtype)));
   return {scalar_like(like, lowest), constant(*like.builder, {DType::I64, {}}, kLast)};
 }
 

@@ -45,8 +45,18 @@ Results moments(Context& op, bool takes_root) {
   const Value centred = nearly_centred - mean(nearly_centred, dims, true);
   const auto count = static_cast<double>(ir::element_count(ir::pick(x.shape(), dims)));
   const double correction = op.has("correction") ? op.number("correction") : 1;
-  const Value variance = sum(squared_magnitude(centred), dims) / std::max(count - correction, 0.0);
-  return {takes_root ? sqrt(variance) : variance, centre};
+  const auto variance = [&](Value deviations) {
+    return sum(squared_magnitude(deviations), dims, true) / std::max(count - correction, 0.0);
+  };
+  if (real_type(x.dtype()) != DType::F32) {
+    return {takes_root ? sqrt(variance(centred)) : variance(centred), centre};
+  }
+  // Eager squares in float64. A power of two keeps our squares in range, and changes no bit.
+  const Value peak = reduce("maximum", abs(centred), dims, true);
+  const Value scale =
+      select(peak > 0x1p40, 0x1p-80, select(peak < 0x1p-40, 0x1p80, scalar_like(peak, 1.0)));
+  const Value scaled = variance(centred * convert(scale, x.dtype()));
+  return {takes_root ? sqrt(scaled) / scale : scaled / scale / scale, centre};
 }
 
 }  // namespace

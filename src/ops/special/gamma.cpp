@@ -102,7 +102,9 @@ Value zeta(Value s, Value q) {
   const Value sign = select(is_whole(s / 2), 1, scalar_like(s, -1.0));
   const Value across = (right + sign * from(1 - fraction)) - sign * from(1 - q);
   const Value left = select(is_whole(q), kInfinity, select(is_whole(s), across, kNaN));
-  return select(equal(s, 1), kInfinity, select(s < 1, kNaN, select(q <= 0, left, right)));
+  // Where every term is 0, eager divides 0 by 0.
+  const Value is_undefined = (s < 1) | equal(q, kInfinity) | (equal(s, kInfinity) & (q > 1));
+  return select(equal(s, 1), kInfinity, select(is_undefined, kNaN, select(q <= 0, left, right)));
 }
 
 }  // namespace wholeop::ops::special

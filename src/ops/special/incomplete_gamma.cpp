@@ -91,8 +91,11 @@ GammaTails incomplete_gamma(Value a, Value x) {
   const Value tail = select(is_uniform, uniform, iterated);
   const Value upper = select(is_lower, select(a < 1, upper_series(a, x), 1 - tail), tail);
 
-  const Value is_defined = (a >= 0) & (x >= 0) & not_equal(a, x);
-  const Value limit = select(is_defined, convert(x > a, a.dtype()), floats::kNaN);
+  // Eager lets a limit in one argument decide even where the other is NaN.
+  const Value is_decided = equal(x, 0) | equal(x, kInfinity) | equal(a, kInfinity) | (x > a);
+  const Value is_defined = is_decided & ~(a < 0) & ~(x < 0) & not_equal(a, x);
+  const Value limit =
+      select(is_defined, convert((x > a) | equal(x, kInfinity), a.dtype()), floats::kNaN);
   return {select(is_ordinary, select(is_lower, tail, 1 - tail), limit),
           select(is_ordinary, upper, 1 - limit)};
 }
