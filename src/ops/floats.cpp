@@ -19,8 +19,8 @@ Value bits_of(Value x) {
 }
 
 Value sign_mask(Value bits) {
-  return scalar_like(
-      bits, static_cast<std::int64_t>(~std::uint64_t{0} << (8 * byte_width(bits.dtype()) - 1)));
+  return scalar_like(bits, static_cast<std::int64_t>(~std::uint64_t{0} << static_cast<unsigned>(
+                                                         8 * byte_width(bits.dtype()) - 1)));
 }
 
 /// The exponent must be that of a normal number.
@@ -57,7 +57,8 @@ Value nextafter(Value from, Value towards) {
 
 Split frexp(Value x) {
   const auto [fraction_bits, bias] = format_of(x);
-  const std::int64_t unit = std::int64_t{1} << fraction_bits;
+  const auto unit =
+      static_cast<std::int64_t>(std::uint64_t{1} << static_cast<unsigned>(fraction_bits));
   const Value size = bits_of(copysign(x, scalar_like(x, 1.0)));
   // A denormal's bits, read as an integer, are its value in units of the smallest one.
   const Value is_denormal = size < scalar_like(size, unit);

@@ -68,8 +68,8 @@ std::vector<Tap> antialiased(const Resize& resize, std::int64_t i, double (*filt
   const T step = step_of<T>(resize);
   const T stretch = std::max<T>(step, 1);
   const T centre = step * (static_cast<T>(i) + T{0.5});
-  const auto first = static_cast<std::int64_t>(centre - radius * stretch + 0.5);
-  const auto end = static_cast<std::int64_t>(centre + radius * stretch + 0.5);
+  const auto first = static_cast<std::int64_t>(std::trunc(centre - radius * stretch + 0.5));
+  const auto end = static_cast<std::int64_t>(std::trunc(centre + radius * stretch + 0.5));
   std::vector<Tap> taps;
   double total = 0;
   for (std::int64_t j = std::max<std::int64_t>(first, 0); j < std::min(end, resize.from); ++j) {
