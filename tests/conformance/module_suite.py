@@ -37,7 +37,7 @@ def check(info, training, limit):
         info, device="cpu", dtype=torch.float32, requires_grad=True, training=training
     )
     samples = [sample for sample in samples if sample.forward_input is not None]
-    count = min(len(samples), limit or MOST_SAMPLES)
+    count = min(len(samples), limit, MOST_SAMPLES)
     for sample in random.Random(info.name).sample(samples, count):
         made, given = sample.constructor_input, sample.forward_input
         module = info.module_cls(*made.args, **made.kwargs).float().train(training)

@@ -212,7 +212,7 @@ def large(op, dtype, limit):
         ]
 
     is_differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    for sample in samples_of(op, dtype, limit or 3 * FEW, is_differentiable):
+    for sample in samples_of(op, dtype, min(limit, 3 * FEW), is_differentiable):
         for arrange in (None, reversed_strides, channels_last) if is_dense(sample) else ():
             try:
                 expected = layouts(sample, arrange)

@@ -39,7 +39,7 @@ def train(info, settings, device, change=lambda tree: tree):
 
 def check(info, kind, limit):
     inputs = info.optim_inputs_func(device="cpu", dtype=torch.float32)
-    for given in random.Random(info.name).sample(inputs, min(len(inputs), limit or len(inputs))):
+    for given in random.Random(info.name).sample(inputs, min(len(inputs), limit)):
         settings = dict(given.kwargs)
         if kind != "single":
             settings[kind] = True

@@ -14,7 +14,8 @@ import wholeop
 
 SUITES = {"op": op_suite, "module": module_suite, "optim": optimizer_suite}
 DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "bool", "complex64"]
-# Float32 takes every sample. The others take this many, chosen by a seed.
+# Each sample costs a compile, and a few entries have hundreds, so a seed chooses this many.
+FLOAT32_SAMPLES = 32
 OTHER_DTYPE_SAMPLES = 4
 
 
@@ -33,7 +34,7 @@ class Case:
     def run(self, samples=None):
         """Gives a status and a detail. Only "pass" would pass in strict mode."""
         wholeop.reset_metrics()
-        limit = samples or (None if self.dtype == "float32" else OTHER_DTYPE_SAMPLES)
+        limit = samples or (FLOAT32_SAMPLES if self.dtype == "float32" else OTHER_DTYPE_SAMPLES)
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.function(limit)
