@@ -121,14 +121,16 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
     for (const auto& result : plan->results) {
       if (result) targets.push_back(empty_strided(result->sizes, result->strides, result->dtype));
     }
-  } else if (variant_ == Variant::Out ? prepare_outs(binding, *plan, arguments, all.slice(count))
-                                      : prepare_in_place(binding, *plan, arguments)) {
-    for (const c10::IValue& target : variant_ == Variant::Out ? all.slice(count) : all.slice(0, 1))
+  } else {
+    const bool is_out = variant_ == Variant::Out;
+    for (const c10::IValue& target : is_out ? all.slice(count) : all.slice(0, 1))
       targets.push_back(target.toTensor());
     check_aliasing(binding, op, targets, all);
-  } else {
-    fall_back(op, stack, "its result differs in type from the tensor that takes it");
-    return;
+    if (is_out ? !prepare_outs(binding, *plan, arguments, all.slice(count))
+               : !prepare_in_place(binding, *plan, arguments)) {
+      fall_back(op, stack, "its result differs in type from the tensor that takes it");
+      return;
+    }
   }
   record_into(binding, *plan, arguments, targets);
 
