@@ -40,7 +40,9 @@ SELECTIONS = [
 ]
 
 
-@pytest.mark.parametrize(("selection", "selected"), SELECTIONS, ids=str)
+@pytest.mark.parametrize(
+    ("selection", "selected"), SELECTIONS, ids=[str(given) for given, _ in SELECTIONS]
+)
 def test_selections(selection, selected):
     grad = gradient()
     with wholeop.options(composites=selection):
