@@ -92,6 +92,10 @@ Value dot(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) {
   Shape shape = pick(a.shape(), batch);
   shape.push_back(a.size(other(a_dim)));
   shape.push_back(b.size(other(b_dim)));
+  // XLA's compiler divides by zero on some empty products.
+  if (a.elements() == 0 || b.elements() == 0) {
+    return constant(*a.builder, {widened(a.dtype()), shape}, false);
+  }
   if (fold_transpose(a)) a_dim = other(a_dim);
   if (fold_transpose(b)) b_dim = other(b_dim);
   const Verbatim numbers{"#stablehlo.dot<" + field("lhs_batching_dimensions", batch) +

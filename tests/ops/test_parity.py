@@ -94,3 +94,7 @@ def test_variance_survives_a_large_mean():
     with wholeop.options(kernels=False, strict=True):
         found = torch.layer_norm(x.to(DEVICE), (8,)).cpu()
     torch.testing.assert_close(found, torch.layer_norm(x.double(), (8,)).float())
+
+
+def test_a_product_over_no_elements_is_zero():
+    assert_parity(lambda a, b: (a @ b).isnan(), sample(1, 3, 0), sample(1, 0, 50))
