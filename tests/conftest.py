@@ -1,10 +1,13 @@
 import os
+import signal
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # The tests set the options that they need.
 for variable in list(os.environ):
     if variable.startswith(("XLA_COMPOSITE_", "WHOLEOP_")):
         del os.environ[variable]
+# A process that was started in the background ignores Ctrl-C, and so do its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -139,7 +139,10 @@ bool LoopFinder::repeats_since(std::size_t start) {
   for (const std::uint64_t value : reads(second, last)) {
     if (value < first.next_id) ++(before.contains(value) ? shared : own);
   }
-  if (own > shared || (shared == 0 && last.pending_nodes < kPendingWithoutWeights && !holds_much)) {
+  // So do the turns of a loop over gradients, such as clipping, which belongs to its step.
+  const bool is_over_parts = own > 0 && (own >= shared || backward_end_ > 0);
+  if (is_over_parts ||
+      (shared == 0 && last.pending_nodes < kPendingWithoutWeights && !holds_much)) {
     retry_at_[period] = end + period;
     return false;
   }

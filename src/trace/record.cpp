@@ -1,6 +1,7 @@
 #include "trace/record.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ops/catalogue.h"
@@ -13,7 +14,9 @@ std::optional<ops::IndexRange> range_of_result(const Node& node) {
   ops::IndexRanges ranges;
   for (const ValueRef& operand : node.operands) {
     ranges.push_back(operand->range);
-    if (const auto& number = operand->number; number && !is_float(operand->type.dtype))
+    // Padding takes its value as a float even for integers.
+    if (const auto& number = operand->number;
+        number && std::abs(ir::number_as<double>(*number)) < 0x1p62)
       ranges.back().emplace().add(ir::number_as<std::int64_t>(*number));
   }
   return range_of_last_result(*node.call, std::move(ranges));

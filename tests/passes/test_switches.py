@@ -106,9 +106,9 @@ def test_a_block_ends_with_its_exception():
 @pytest.mark.parametrize(
     ("selection", "error", "message"),
     [
-        ("gleu", ValueError, "'gleu'. Did you mean 'gelu'"),
+        ("gellu", ValueError, "'gellu'. Did you mean 'gelu'"),
         ("gelu,-layernorm", ValueError, "Did you mean 'layer_norm'"),
-        ("conv*", ValueError, "no composite is named"),
+        ("quantum*", ValueError, "no composite is named"),
         ("add", ValueError, "always plain StableHLO"),
         ("x" * 1000, ValueError, "at most 200"),
         (2, ValueError, "0, 1 or a selection"),

@@ -144,10 +144,10 @@ def test_checkpointing_lowers_peak_memory_and_keeps_the_masks(use_reentrant, mon
     needs = []
     run = xla.Engine.run
 
-    def measured(self, executable, *rest):
-        sizes = executable.get_compiled_memory_stats()
+    def measured(self, program, *rest):
+        sizes = program.execute.__self__.get_compiled_memory_stats()
         needs.append(sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
-        run(self, executable, *rest)
+        run(self, program, *rest)
 
     monkeypatch.setattr(xla.Engine, "run", measured)
     blocks = [
