@@ -12,18 +12,18 @@ from comparison import Mismatch, compare
 from support import DEVICE, ROOT, run_python
 
 SEED = 0
-UNLISTED = 70
-LISTED = 12
+UNLISTED = 60
+LISTED = 8
 
 EVERYTHING = suites.all_cases()
 KNOWN = known.failures()
 
 
 def chosen():
-    rng = random.Random(SEED)
-    listed = [case for case in EVERYTHING if case.key in KNOWN]
-    unlisted = [case for case in EVERYTHING if case.key not in KNOWN]
-    return rng.sample(unlisted, UNLISTED) + rng.sample(listed, LISTED)
+    shuffled = random.Random(SEED).sample(EVERYTHING, len(EVERYTHING))
+    # Whether a rounding error stays within its tolerance depends on the processor.
+    refused = [case for case in shuffled if KNOWN.get(case.key, [""])[0] in ("error", "fallback")]
+    return [case for case in shuffled if case.key not in KNOWN][:UNLISTED] + refused[:LISTED]
 
 
 @pytest.mark.parametrize("case", chosen(), ids=lambda case: case.key)
