@@ -202,14 +202,18 @@ std::int64_t set_trial_limit(std::int64_t elements) { return limit.exchange(elem
 void require_eager_takes_overlap(const c10::OperatorHandle& op, Arguments arguments) {
   const c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
   std::map<const c10::StorageImpl*, at::Tensor> storages;
-  const auto twin = [&](const at::Tensor& tensor) {
+  std::map<const c10::TensorImpl*, at::Tensor> twins;
+  const auto twin = [&](const at::Tensor& tensor) -> at::Tensor {
     if (tensor.is_cpu()) return tensor;
+    at::Tensor& made = twins[tensor.unsafeGetTensorImpl()];
+    if (made.defined()) return made;
     at::Tensor& bytes = storages[tensor.storage().unsafeGetStorageImpl()];
     if (!bytes.defined()) {
       bytes = at::full({static_cast<std::int64_t>(tensor.storage().nbytes())}, 0, at::kByte);
     }
-    return at::full({0}, 0, tensor.scalar_type())
-        .set_(bytes.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
+    made = at::full({0}, 0, tensor.scalar_type())
+               .set_(bytes.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
+    return made;
   };
   Stack stack;
   for (const c10::IValue& argument : arguments) stack.push_back(map_tensors(argument, twin));
