@@ -216,11 +216,7 @@ def large(op, dtype, limit):
         for arrange in (None, reversed_strides, channels_last) if is_dense(sample) else ():
             try:
                 expected = layouts(sample, arrange)
-            except (
-                RuntimeError,
-                IndexError,
-                AssertionError,
-            ):  # The other checks judge the small plan.
+            except (RuntimeError, IndexError):  # The other checks judge the small plan.
                 continue
             with planned_as_large():
                 found = layouts(sample, arrange)
