@@ -12,10 +12,11 @@ ROUNDINGS = 32
 
 
 @pytest.fixture(autouse=True)
-def _reference_setup(monkeypatch):
-    torch.manual_seed(0)
-    # oneDNN's results for infinities depend on the instruction set; ATen's own do not.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def _without_onednn():
+    # oneDNN's results for infinities depend on the instruction set; ATen's own do not. The flag
+    # cannot be assigned in a process that has imported PyTorch's test suites.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        yield
 
 
 @pytest.fixture
