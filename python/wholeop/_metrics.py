@@ -15,13 +15,17 @@ class Metrics:
     composites: Counter[str]
     """Times run, for each composite that survived the decompose pass."""
     kernels: Counter[str]
-    """Of those, the times that a kernel ran in its place."""
+    """Times that a kernel ran in place of one of those, or of ``mm``."""
     declined: dict[str, str]
     """Why a composite was last left to its decomposition."""
     fallbacks: Counter[str]
     """Times that an ATen op ran on the CPU."""
     sync_points: Counter[str] = field(default_factory=Counter)
     """Times that an op read the device because the shape of its result depends on the data."""
+    execution_seconds: float = 0.0
+    """Time spent running programs, without compiling them."""
+    kernel_seconds: dict[str, float] = field(default_factory=dict)
+    """Of that, the time in each kernel. Kernels that run side by side each count in full."""
 
 
 def metrics() -> Metrics:

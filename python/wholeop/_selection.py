@@ -9,7 +9,8 @@ from wholeop import _decompositions, _environment
 Selection = bool | int | str | Iterable[str]
 
 _CATALOGUE = _decompositions.complete_catalogue()
-COMPOSITES = frozenset(name for name, entry in _CATALOGUE.items() if entry["version"] > 0)
+# With ``mm``, which is never a composite, but has a kernel that the options must be able to name.
+COMPOSITES = frozenset(name for name, entry in _CATALOGUE.items() if entry["selectable"])
 _LONGEST_TERM = 200
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -27,7 +28,7 @@ def install() -> None:
             try:
                 return hooked(*arguments, **keywords)
             except BaseException:
-                _native.set_in_optimizer(False)
+                _native.set_optimizer(None)
                 raise
 
         return cleaned_up
@@ -40,12 +41,18 @@ def _is_on_device(optimizer: Optimizer) -> bool:
     return any(parameter.device.type == "wholeop" for parameter in parameters)
 
 
+def _name_of(optimizer: Optimizer) -> str:
+    # AdamW is a subclass of Adam.
+    names = {AdamW: "adamw", Adam: "adam", SGD: "sgd"}
+    return next((name for kind, name in names.items() if isinstance(optimizer, kind)), "other")
+
+
 def _begin_step(optimizer: Optimizer, *_: object) -> None:
     if _is_on_device(optimizer):
-        _native.set_in_optimizer(True)
+        _native.set_optimizer(_name_of(optimizer))
 
 
 def _end_step(optimizer: Optimizer, *_: object) -> None:
     if _is_on_device(optimizer):
-        _native.set_in_optimizer(False)
+        _native.set_optimizer(None)
         _native.sync(False)

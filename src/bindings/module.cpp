@@ -7,6 +7,7 @@
 #include "bindings/python_engine.h"
 #include "device/device.h"
 #include "kernels/registry.h"
+#include "kernels/timing.h"
 #include "ops/body.h"
 #include "ops/catalogue.h"
 #include "trace/execute.h"
@@ -39,6 +40,14 @@ void set_options(const Selection& composites, const Selection& decompose, const 
       passes::Options{resolved(composites), resolved(decompose), resolved(kernels), strict});
 }
 
+void set_optimizer(const std::optional<std::string>& name) {
+  using enum passes::Optimizer;
+  passes::Optimizer& optimizer = trace::stepping_optimizer();
+  optimizer = name ? Other : None;
+  if (name == "adam") optimizer = Adam;
+  if (name == "sgd") optimizer = Sgd;
+}
+
 void sync(bool wait) {
   trace::sync();
   if (wait) trace::engine().wait();
@@ -49,17 +58,25 @@ py::dict metrics() {
   return py::dict("compiles"_a = counts.compiles, "executions"_a = counts.executions,
                   "composites"_a = counts.outcomes.composites,
                   "kernels"_a = counts.outcomes.kernels, "declined"_a = counts.outcomes.declined,
-                  "fallbacks"_a = counts.fallbacks, "sync_points"_a = counts.sync_points);
+                  "fallbacks"_a = counts.fallbacks, "sync_points"_a = counts.sync_points,
+                  "execution_seconds"_a = counts.execution_seconds,
+                  "kernel_seconds"_a = kernels::kernel_seconds());
+}
+
+void reset_metrics() {
+  trace::metrics() = {};
+  kernels::reset_kernel_seconds();
 }
 
 py::dict catalogue() {
   py::dict entries;
   for (const auto& [name, entry] : ops::catalogue()) {
     const ops::Traits& traits = entry.traits;
-    entries[name.c_str()] = py::dict(
-        "version"_a = entry.version, "aten"_a = traits.aten, "signature"_a = traits.signature,
-        "scalar_operands"_a = traits.scalar_operands, "result_names"_a = traits.result_names,
-        "random"_a = traits.random, "recorded"_a = is_recorded(entry));
+    entries[name.c_str()] =
+        py::dict("version"_a = entry.version, "aten"_a = traits.aten,
+                 "signature"_a = traits.signature, "scalar_operands"_a = traits.scalar_operands,
+                 "result_names"_a = traits.result_names, "random"_a = traits.random,
+                 "selectable"_a = entry.is_selectable(), "recorded"_a = is_recorded(entry));
   }
   return entries;
 }
@@ -93,9 +110,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());
-  module.def("set_in_optimizer", [](bool inside) { trace::in_optimizer() = inside; });
+  module.def("set_optimizer", &set_optimizer);
   module.def("metrics", &metrics, Locked());
-  module.def("reset_metrics", [] { trace::metrics() = {}; }, Locked());
+  module.def("reset_metrics", &reset_metrics, Locked());
   module.def(
       "random_state",
       [] { return std::pair(device::random_state().seed, device::random_state().offset); },

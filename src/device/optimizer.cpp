@@ -144,9 +144,8 @@ bool adam(const Named& arguments) {
                 : arguments.list("max_exp_avg_sqs").empty())) {
     return false;
   }
-  const bool is_plain = (kIsDecoupled || arguments["weight_decay"].toDouble() == 0) && !amsgrad &&
-                        !arguments.flag("maximize") && !arguments.has("grad_scale") &&
-                        !arguments.has("found_inf");
+  const bool is_plain = kIsDecoupled && !amsgrad && !arguments.flag("maximize") &&
+                        !arguments.has("grad_scale") && !arguments.has("found_inf");
   const ir::Attributes form{{"decoupled_weight_decay", kIsDecoupled},
                             {"maximize", arguments.flag("maximize")}};
   step_each(arguments, is_plain ? "adamw" : "adam", is_plain ? ir::Attributes() : form,

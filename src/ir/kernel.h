@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -12,11 +13,25 @@
 
 namespace wholeop::ir {
 
-/// One use of a composite.
+/// Where a tensor's elements lie in a buffer, counted in elements.
+struct Placement {
+  std::int64_t offset = 0;
+  Dims strides;
+};
+
+/// One use of a composite, and what its surroundings offer to a kernel.
 struct Signature {
   std::vector<Type> operands;
   std::vector<Type> results;
   Attributes attributes;
+  /// Where each operand lies in the value that it is a transpose, slice or broadcast of.
+  std::vector<Placement> placements;
+  /// For each result, its dimensions in the order that its reader will transpose them to.
+  std::vector<Dims> result_orders;
+  /// The first result is only ever added to a tensor of its own type.
+  bool offers_addend = false;
+  /// An elementwise composite that reads the first result, by bare name, with its attributes.
+  std::optional<NamedAttribute> activation;
 };
 
 /// Why a kernel leaves a composite to its decomposition. Users read it.
@@ -24,19 +39,28 @@ struct Declined {
   std::string reason;
 };
 
-/// The custom call takes the composite's operands and gives its results, all in row-major order.
+/// The custom call takes the composite's operands and gives its results, in row-major order unless
+/// it says otherwise. An operand may arrive with another shape.
 struct KernelCall {
   struct Alias {
     std::int64_t result;
     std::int64_t operand;
   };
 
-  /// The handler's attributes: bools, integers, floats and strings.
+  /// The handler's attributes: bools, integers, floats, strings and dense arrays.
   Attributes config;
   /// Results that the handler writes over an operand.
   std::vector<Alias> aliases;
   /// If positive, the call has one more result, of this many bytes, as working memory.
   std::int64_t scratch_bytes = 0;
+  /// Operands that the handler reads through their placements.
+  std::vector<std::int64_t> placed_operands;
+  /// Results that it writes in their readers' order.
+  std::vector<std::int64_t> ordered_results;
+  /// The addend is one more operand, and the first result is the sum.
+  bool takes_addend = false;
+  /// The activation's result is one more result, before the working memory.
+  bool takes_activation = false;
 };
 
 using KernelPlan = std::variant<KernelCall, Declined>;

@@ -41,6 +41,12 @@ std::int64_t element_count(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
 }
 
+Dims row_major_strides(const Shape& shape) {
+  Dims strides(shape.size(), 1);
+  for (size_t dim = shape.size(); dim-- > 1;) strides[dim - 1] = strides[dim] * shape[dim];
+  return strides;
+}
+
 std::string to_string(const Type& type) {
   std::string text = "tensor<";
   for (const std::int64_t size : type.shape) text += std::to_string(size) + 'x';

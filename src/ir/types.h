@@ -49,6 +49,7 @@ using Shape = std::vector<std::int64_t>;
 using Dims = std::vector<std::int64_t>;
 
 std::int64_t element_count(const Shape& shape);
+Dims row_major_strides(const Shape& shape);
 
 struct Type {
   DType dtype = DType::F32;

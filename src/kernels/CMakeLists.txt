@@ -1,15 +1,19 @@
-# Every file in cpu/ is compiled once per variant. The portable build goes into the extension
+# Every file in cpu/ and matrix/ is compiled once per variant. The portable build goes into the extension
 # module. Each other variant is a library of its own that nothing links against: the registry opens
 # it after checking the CPU, so neither its code nor its initialisers can be reached before then.
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS cpu/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS cpu/*.cpp matrix/*.cpp)
 list(APPEND kernel_sources definition.cpp)
 
 # Multiplies and adds fuse only where the source says so. Without errno, a square root is one
 # instruction.
 set(kernel_options -ffp-contract=off -fno-math-errno)
 
-add_library(wholeop_kernels OBJECT ${kernel_sources} handler.cpp registry.cpp variants.cpp)
+add_library(wholeop_kernel_plans OBJECT plan.cpp)
+wholeop_see_layers(wholeop_kernel_plans kernels ir)
+
+add_library(wholeop_kernels OBJECT
+  ${kernel_sources} handler.cpp registry.cpp timing.cpp variants.cpp)
 wholeop_see_layers(wholeop_kernels kernels ir)
 target_compile_options(wholeop_kernels PRIVATE ${kernel_options})
 target_link_libraries(wholeop_kernels PRIVATE xla_ffi_headers ${CMAKE_DL_LIBS})
@@ -23,7 +27,7 @@ function(wholeop_kernel_variant name)
   wholeop_see_layers(${target} kernels ir)
   target_compile_definitions(${target} PRIVATE WHOLEOP_${macro})
   target_compile_options(${target} PRIVATE ${kernel_options} ${ARGN})
-  target_link_libraries(${target} PRIVATE wholeop_ir)
+  target_link_libraries(${target} PRIVATE wholeop_ir wholeop_kernel_plans)
   target_link_options(${target} PRIVATE
     LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:--gc-sections)
   # Tools that read compile_commands.json see each source once, in its portable build.

@@ -5,14 +5,21 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <span>
+#include <string>
 #include <string_view>
 
-#include "ir/kernel.h"
+#include "kernels/array.h"
+#include "kernels/plan.h"
 
 namespace wholeop::kernels {
 
 constexpr std::int64_t divide_up(std::int64_t count, std::int64_t size) {
   return (count + size - 1) / size;
+}
+
+constexpr std::int64_t round_up(std::int64_t count, std::int64_t size) {
+  return divide_up(count, size) * size;
 }
 
 /// How many items of this many elements make a chunk that is worth handing to another thread.
@@ -21,27 +28,40 @@ constexpr std::int64_t grain_for(std::int64_t item_elements) {
   return divide_up(kChunkElements, item_elements);
 }
 
-/// One execution of a custom call. Scratch memory, if the plan asked for any, is the last result.
+/// The plan's config says under these keys which buffer has which name.
+inline std::string operand_key(std::string_view name) { return "operand_" + std::string(name); }
+inline std::string result_key(std::string_view name) { return "result_" + std::string(name); }
+
+/// One execution of a custom call. Operands and results go by the names that the plan gave them,
+/// and are null if it left them out.
 class Call {
  public:
   virtual ~Call() = default;
 
-  template <typename T = float>
-  [[nodiscard]] const T* operand(int index) const {
-    return static_cast<const T*>(operand_data(index));
+  [[nodiscard]] virtual Input input(std::string_view name) const = 0;
+  [[nodiscard]] virtual Output output(std::string_view name) const = 0;
+  /// For other element types.
+  template <typename T>
+  [[nodiscard]] const T* operand(std::string_view name) const {
+    return static_cast<const T*>(input(name).data);
   }
-  template <typename T = float>
-  [[nodiscard]] T* result(int index) const {
-    return static_cast<T*>(result_data(index));
+  template <typename T>
+  [[nodiscard]] T* result(std::string_view name) const {
+    return static_cast<T*>(output(name).data);
   }
+  [[nodiscard]] float* scratch() const { return result<float>("scratch"); }
 
   /// These read the plan's config.
   [[nodiscard]] virtual bool flag(std::string_view name) const = 0;
   [[nodiscard]] virtual std::int64_t integer(std::string_view name) const = 0;
   [[nodiscard]] virtual double real(std::string_view name) const = 0;
+  [[nodiscard]] virtual std::span<const std::int64_t> integers(std::string_view name) const = 0;
 
-  /// Calls `body(begin, end)`, which must not throw, on consecutive chunks of `grain` items. The
-  /// chunks do not depend on the number of threads, and a single one stays on the calling thread.
+  /// Work may be divided by this, but only in ways that change no result.
+  [[nodiscard]] virtual std::int64_t threads() const = 0;
+
+  /// Calls `body(begin, end)`, which may throw only std::bad_alloc, on consecutive chunks of
+  /// `grain` items. A single chunk stays on the calling thread.
   template <typename Body>
   void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) const {
     run_chunks(divide_up(count, grain), [&](std::int64_t chunk) {
@@ -52,15 +72,13 @@ class Call {
  protected:
   using ChunkFunction = std::function<void(std::int64_t)>;
 
-  [[nodiscard]] virtual const void* operand_data(int index) const = 0;
-  [[nodiscard]] virtual void* result_data(int index) const = 0;
   virtual void run_chunks(std::int64_t chunks, const ChunkFunction& function) const = 0;
 };
 
 struct Definition {
   /// The version of the composite that the kernel implements.
   int version;
-  ir::KernelPlan (*plan)(const ir::Signature&);
+  void (*plan)(Plan&);
   void (*run)(const Call&);
 };
 

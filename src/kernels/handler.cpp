@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "kernels/definition.h"
+#include "kernels/timing.h"
 #include "kernels/variants.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -19,6 +20,10 @@ template <typename T>
 T checked(ffi::ErrorOr<T> value) {
   if (value.has_error()) throw std::invalid_argument(value.error().message());
   return *value;
+}
+
+Output array_of(const ffi::AnyBuffer& buffer) {
+  return {buffer.untyped_data(), buffer.element_type() == ffi::DataType::BF16};
 }
 
 class XlaCall final : public Call {
@@ -36,15 +41,27 @@ class XlaCall final : public Call {
   [[nodiscard]] double real(std::string_view name) const override {
     return checked(config_.get<double>(name));
   }
+  [[nodiscard]] std::span<const std::int64_t> integers(std::string_view name) const override {
+    const auto values = checked(config_.get<ffi::Span<const std::int64_t>>(name));
+    return {values.begin(), values.size()};
+  }
+  [[nodiscard]] std::int64_t threads() const override {
+    return std::max<std::int64_t>(pool_.num_threads(), 1);
+  }
+
+  [[nodiscard]] Input input(std::string_view name) const override {
+    const std::string key = operand_key(name);
+    if (!config_.contains(key)) return {};
+    const auto place = integers(key);
+    return array_of(checked(operands_.get<ffi::AnyBuffer>(place[0]))) + place[1];
+  }
+  [[nodiscard]] Output output(std::string_view name) const override {
+    const std::string key = result_key(name);
+    if (!config_.contains(key)) return {};
+    return array_of(*checked(results_.get<ffi::AnyBuffer>(integer(key))));
+  }
 
  protected:
-  [[nodiscard]] const void* operand_data(int index) const override {
-    return checked(operands_.get<ffi::AnyBuffer>(index)).untyped_data();
-  }
-  [[nodiscard]] void* result_data(int index) const override {
-    return checked(results_.get<ffi::AnyBuffer>(index))->untyped_data();
-  }
-
   // Every thread of the pool may be inside a kernel, so a scheduled task may not start until this
   // call has returned. The caller therefore claims chunks too, and waits only for chunks that a
   // running thread has claimed. A late task finds none left and never touches `function`.
@@ -56,19 +73,25 @@ class XlaCall final : public Call {
     struct Progress {
       std::atomic<std::int64_t> claimed = 0;
       std::atomic<std::int64_t> finished = 0;
+      std::atomic<bool> is_out_of_memory = false;
     };
     const auto progress = std::make_shared<Progress>();
     const auto work = [progress, chunks, &function] {
       for (auto chunk = progress->claimed++; chunk < chunks; chunk = progress->claimed++) {
-        function(chunk);
+        try {
+          function(chunk);
+        } catch (const std::bad_alloc&) {
+          progress->is_out_of_memory = true;
+        }
         ++progress->finished;
       }
     };
     const std::int64_t threads = std::min(chunks, pool_.num_threads());
     for (std::int64_t thread = 1; thread < threads; ++thread) pool_.Schedule([work] { work(); });
     work();
-    // At most one chunk's time remains, which is about what it takes to sleep and be woken.
+    // At most one chunk's time remains, and waking from a sleep would add to it.
     while (progress->finished < chunks) std::this_thread::yield();
+    if (progress->is_out_of_memory) throw std::bad_alloc();
   }
 
  private:
@@ -87,6 +110,7 @@ ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remaining
     if (found == definitions.end()) {
       return ffi::Error::InvalidArgument("wholeop has no kernel named " + std::string(name));
     }
+    const Stopwatch stopwatch(name);
     found->second.run(XlaCall(pool, operands, results, config));
     return ffi::Error::Success();
   } catch (const std::exception& error) {

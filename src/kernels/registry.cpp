@@ -11,13 +11,18 @@ namespace {
 ir::Kernel describe(const std::string& name, const Definition& definition) {
   const auto plan = [name, definition](const ir::Signature& signature) -> ir::KernelPlan {
     const auto is_empty = [](const ir::Type& type) { return type.elements() == 0; };
-    if (std::ranges::any_of(signature.operands, is_empty))
-      return ir::Declined{"an operand is empty"};
-    ir::KernelPlan planned = definition.plan(signature);
-    if (auto* call = std::get_if<ir::KernelCall>(&planned)) {
-      call->config.push_back({kKernelAttribute, name});
+    if (std::ranges::any_of(signature.operands, is_empty) ||
+        std::ranges::any_of(signature.results, is_empty)) {
+      return ir::Declined{"an operand or a result is empty"};
     }
-    return planned;
+    try {
+      Plan planned(signature);
+      definition.plan(planned);
+      planned.set(kKernelAttribute, name);
+      return std::move(planned).finish();
+    } catch (const Unfit& unfit) {
+      return ir::Declined{unfit.what()};
+    }
   };
   return {.composite = "composite." + name,
           .version = definition.version,

@@ -44,6 +44,8 @@ struct Traits {
   bool any_dtype = false;
   /// PyTorch's meta kernel gives other strides than the CPU's, or takes shapes that it refuses.
   bool unfit_meta = false;
+  /// A primitive that a kernel may replace. The options name it as they do a composite.
+  bool has_kernel = false;
   /// Calls for which this is false run on the CPU.
   bool (*accepts)(const Call&) = nullptr;
   /// For operands that hold indices.
@@ -70,6 +72,7 @@ struct Entry {
   Results (*body)(Context& op) = nullptr;
 
   [[nodiscard]] bool is_composite() const { return version > 0; }
+  [[nodiscard]] bool is_selectable() const { return is_composite() || traits.has_kernel; }
 };
 
 inline constexpr std::string_view kCompositePrefix = "composite.";

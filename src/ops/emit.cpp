@@ -30,9 +30,12 @@ ir::Attributes composite_attributes(const Call& call) {
 
 Values emit(ir::Builder& builder, const Call& call, const Values& operands,
             std::map<std::size_t, ir::Number> constants) {
-  const Entry& entry = *call.entry;
-  if (!entry.is_composite()) return Context(builder, call, operands, std::move(constants)).lower();
+  if (call.entry->is_composite()) return emit_whole(builder, call, operands);
+  return Context(builder, call, operands, std::move(constants)).lower();
+}
 
+Values emit_whole(ir::Builder& builder, const Call& call, const Values& operands) {
+  const Entry& entry = *call.entry;
   std::vector<ir::Type> types;
   types.reserve(call.results.size());
   for (const Result& result : call.results) types.push_back(result.type);

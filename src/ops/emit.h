@@ -11,6 +11,10 @@ namespace wholeop::ops {
 Values emit(ir::Builder& builder, const Call& call, const Values& operands,
             std::map<std::size_t, ir::Number> constants = {});
 
+/// As a composite, even if it is a primitive. That has version 0, and only kernel selection sees
+/// it.
+Values emit_whole(ir::Builder& builder, const Call& call, const Values& operands);
+
 /// A module whose main function is `call` alone. Throws std::logic_error if the call is ill formed.
 ir::Module emit_alone(const Call& call);
 

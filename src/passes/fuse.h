@@ -1,17 +1,16 @@
 // Replaces chains of calls by the catalogue op that they spell out.
 #pragma once
 
-#include <vector>
-
 #include "passes/graph.h"
 
 namespace wholeop::passes {
 
-/// Finds the update of one parameter, as torch.optim's for-loop and foreach AdamW record it.
-void fuse_adamw(Graph& graph);
+/// Finds the update of one parameter, as the for-loop and foreach paths of torch.optim's AdamW,
+/// Adam and SGD record it.
+void fuse_optimizers(Graph& graph);
 
-/// The call of `adamw` for a parameter of this type. Its operands are param, grad, exp_avg and
-/// exp_avg_sq, then lr, beta1, beta2, eps, weight_decay and step as float64 scalars.
-ops::CallRef adamw_call(const ir::Type& parameter);
+/// Finds a linear layer whose logits go only to a cross entropy, with as much of their backward
+/// pass as the graph holds.
+void fuse_linear_cross_entropy(Graph& graph);
 
 }  // namespace wholeop::passes

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -12,6 +13,10 @@
 #include "passes/options.h"
 
 namespace wholeop::passes {
+
+/// Whose `step()` recorded an op. A sum alone does not say that it is SGD's update, and without
+/// weight decay Adam records the same ops as AdamW.
+enum class Optimizer : std::uint8_t { None, Other, Adam, Sgd };
 
 struct Graph {
   /// The result of a node, a scalar, or else an input tensor.
@@ -30,6 +35,7 @@ struct Graph {
     Treatment treatment = Treatment::Inline;
     /// Set if the program must check the node's operands: the user's line, for the error.
     const std::string* checked_at = nullptr;
+    Optimizer optimizer = Optimizer::None;
   };
 
   std::vector<Value> values;

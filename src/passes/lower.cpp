@@ -12,8 +12,12 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, Lowered& lowered)
-      : graph_(graph), lowered_(lowered), builder_(lowered.module), values_(graph.values.size()) {}
+  Lowering(const Graph& graph, Lowered& lowered, bool is_for_kernels)
+      : graph_(graph),
+        lowered_(lowered),
+        is_for_kernels_(is_for_kernels),
+        builder_(lowered.module),
+        values_(graph.values.size()) {}
 
   void run() {
     for (size_t i = 0; i < graph_.nodes.size(); ++i) lower_node(i);
@@ -45,7 +49,9 @@ class Lowering {
         lowered_.checks.push_back({index, std::move(check)});
       }
     }
-    const ir::Values results = emit(builder_, *node.call, operands, std::move(constants));
+    const ir::Values results = is_for_kernels_ && node.treatment == Treatment::Kernel
+                                   ? emit_whole(builder_, *node.call, operands)
+                                   : emit(builder_, *node.call, operands, std::move(constants));
     for (size_t i = 0; i < results.size(); ++i) values_[node.results[i]] = results[i];
   }
 
@@ -61,21 +67,25 @@ class Lowering {
 
   const Graph& graph_;
   Lowered& lowered_;
+  bool is_for_kernels_;
   ir::Builder builder_;
   ir::Values values_;
   ir::Values flags_;
 };
 
-}  // namespace
-
-Lowered lower(const Graph& graph) {
+Lowered lower_as(const Graph& graph, bool is_for_kernels) {
   Lowered lowered;
-  Lowering(graph, lowered).run();
+  Lowering(graph, lowered, is_for_kernels).run();
   decompose(lowered.module, lowered.module.main, [&](const ir::Op& op) {
     return graph.nodes[op.origin].treatment == Treatment::Inline;
   });
   clean_up(lowered.module);
   return lowered;
 }
+
+}  // namespace
+
+Lowered lower(const Graph& graph) { return lower_as(graph, false); }
+Lowered lower_for_kernels(const Graph& graph) { return lower_as(graph, true); }
 
 }  // namespace wholeop::passes

@@ -27,4 +27,7 @@ struct Lowered {
 /// Also runs the decompose pass, on the nodes whose treatment is Inline.
 Lowered lower(const Graph& graph);
 
+/// What `select_kernels` takes: the same, but primitives that a kernel may replace are whole too.
+Lowered lower_for_kernels(const Graph& graph);
+
 }  // namespace wholeop::passes

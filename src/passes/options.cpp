@@ -8,10 +8,11 @@ Treatment treatment(const ops::Entry& entry, const Options& recorded, const Opti
     const Selection& now = current.*option;
     return (then.stamp > now.stamp ? then : now).names.contains(entry.name);
   };
-  if (!entry.is_composite() || !selects(&Options::composites) || selects(&Options::decompose)) {
+  if (!entry.is_selectable() || !selects(&Options::composites) || selects(&Options::decompose)) {
     return Treatment::Inline;
   }
-  return selects(&Options::kernels) ? Treatment::Kernel : Treatment::Keep;
+  if (selects(&Options::kernels)) return Treatment::Kernel;
+  return entry.is_composite() ? Treatment::Keep : Treatment::Inline;
 }
 
 }  // namespace wholeop::passes

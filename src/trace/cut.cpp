@@ -67,7 +67,8 @@ class CutBuilder {
   }
 
   Cut finish() && {
-    fuse_adamw(cut_.graph);
+    fuse_optimizers(cut_.graph);
+    fuse_linear_cross_entropy(cut_.graph);
     for (passes::Graph::Node& node : cut_.graph.nodes) {
       node.treatment = treatment(*node.call->entry, *node.options, *recording().options);
     }
@@ -78,7 +79,8 @@ class CutBuilder {
   void add_node(const Node& node) {
     passes::Graph::Node added{.call = node.call,
                               .options = node.options.get(),
-                              .checked_at = node.checked_at ? &*node.checked_at : nullptr};
+                              .checked_at = node.checked_at ? &*node.checked_at : nullptr,
+                              .optimizer = node.optimizer};
     for (const ValueRef& operand : node.operands) {
       added.operands.push_back(index_of(operand));
       ++readers_[added.operands.back()];

@@ -1,6 +1,7 @@
 #include "trace/execute.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <map>
 #include <span>
@@ -151,6 +152,7 @@ void run(const std::vector<ValueRef>& roots) {
   const std::vector<Handle> arguments = arguments_of(cut, *program);
 
   Engine::Run run;
+  const auto start = std::chrono::steady_clock::now();
   try {
     run = engine().run(program->executable, arguments);
   } catch (const Error& failure) {
@@ -158,7 +160,7 @@ void run(const std::vector<ValueRef>& roots) {
     for (const size_t output : cut.graph.outputs) poison(*cut.values[output], error);
     throw;
   }
-  metrics().count_execution(program->outcomes);
+  metrics().count_execution(program->outcomes, std::chrono::steady_clock::now() - start);
   for (size_t i = 0; i < cut.graph.outputs.size(); ++i) {
     Value& output = *cut.values[cut.graph.outputs[i]];
     output.buffer = std::move(run.results[i]);
@@ -222,7 +224,7 @@ void download(const ValueRef& value, void* data) {
 
 std::string program_text(const std::vector<ValueRef>& values, bool with_kernels) {
   const Cut cut = cut_to_show(values);
-  passes::Lowered lowered = lower(cut.graph);
+  passes::Lowered lowered = with_kernels ? lower_for_kernels(cut.graph) : lower(cut.graph);
   if (with_kernels) {
     select_kernels(lowered.module, cut.graph, engine().kernels(), engine().platform());
   }

@@ -1,6 +1,7 @@
 // What has run since the last reset. The caller holds the Lock.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -12,12 +13,14 @@ namespace wholeop::trace {
 struct Metrics {
   std::int64_t compiles = 0;
   std::int64_t executions = 0;
+  double execution_seconds = 0;
   passes::Outcomes outcomes;
   std::map<std::string, std::int64_t> fallbacks;
   std::map<std::string, std::int64_t> sync_points;
 
-  void count_execution(const passes::Outcomes& program) {
+  void count_execution(const passes::Outcomes& program, std::chrono::duration<double> time) {
     ++executions;
+    execution_seconds += time.count();
     for (const auto& [name, count] : program.composites) outcomes.composites[name] += count;
     for (const auto& [name, count] : program.kernels) outcomes.kernels[name] += count;
     for (const auto& [name, reason] : program.declined) outcomes.declined[name] = reason;

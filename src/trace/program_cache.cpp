@@ -56,8 +56,8 @@ bool still_holds(const passes::Graph& graph, const std::pair<const size_t, ir::N
 }
 
 Cached compile(const passes::Graph& graph) {
-  passes::Lowered lowered = lower(graph);
-  const std::string emitted = print(lowered.module);
+  const std::string emitted = print(lower(graph).module);
+  passes::Lowered lowered = lower_for_kernels(graph);
   Program program{.arguments = std::move(lowered.arguments), .checks = std::move(lowered.checks)};
   program.outcomes = select_kernels(lowered.module, graph, engine().kernels(), engine().platform());
   passes::keep_roundings(lowered.module);

@@ -29,9 +29,9 @@ Recording& recording() {
   return state;
 }
 
-bool& in_optimizer() {
-  thread_local bool inside = false;
-  return inside;
+passes::Optimizer& stepping_optimizer() {
+  thread_local passes::Optimizer optimizer = passes::Optimizer::None;
+  return optimizer;
 }
 
 std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands) {
@@ -44,6 +44,7 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
   node->call = call;
   node->operands = std::move(operands);
   node->options = state.options;
+  node->optimizer = stepping_optimizer();
   node->needs_floats = is_float(real_type(call->result().dtype));
   node->is_backward = state.in_backward != nullptr && state.in_backward();
   for (const ValueRef& operand : node->operands) {

@@ -23,7 +23,8 @@ Recording& recording();
 
 /// Whether the calling thread is in an optimizer's step. Its scalars follow a schedule, so they are
 /// arguments from the start.
-bool& in_optimizer();
+passes::Optimizer& stepping_optimizer();
+inline bool in_optimizer() { return stepping_optimizer() != passes::Optimizer::None; }
 
 /// Gives one value for each result. Throws if an operand holds an error.
 std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands);

@@ -10,6 +10,7 @@
 #include "ir/stablehlo.h"
 #include "ops/call.h"
 #include "ops/index_range.h"
+#include "passes/graph.h"
 #include "passes/options.h"
 #include "trace/engine.h"
 #include "trace/error.h"
@@ -58,6 +59,7 @@ struct Node {
   std::uint64_t sequence;
   std::int64_t depth = 1;
   bool is_backward = false;
+  passes::Optimizer optimizer = passes::Optimizer::None;
   /// Whether it, or a pending op that it depends on, gives floats.
   bool needs_floats = false;
   /// Whether it, or a pending op that it depends on, has `checked_at`.

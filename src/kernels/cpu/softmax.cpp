@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "kernels/definition.h"
-#include "kernels/planning.h"
 #include "kernels/simd/loops.h"
 #include "kernels/simd/math.h"
 
@@ -50,20 +49,19 @@ struct Columns {
 float logarithm(float x) { return std::log(x); }
 auto logarithm(const auto& x) { return simd::log_positive(x); }
 
-template <int Operands>
-ir::KernelPlan plan(const ir::Signature& signature) {
-  const ir::Type type = float32_like_first(signature);
-  if (auto declined = mismatch(signature, std::vector(Operands, type), {type})) return *declined;
-  const ir::Shape shape = type.shape.empty() ? ir::Shape{1} : type.shape;
+template <bool IsBackward>
+void plan_lines(Plan& plan) {
+  const ir::Shape given = plan.floats(IsBackward ? "gradient" : "input");
+  if (IsBackward) plan.floats("output", given);
+  plan.float_result("result", given);
+  const ir::Shape shape = given.empty() ? ir::Shape{1} : given;
   const std::int64_t rank = std::ssize(shape);
-  const auto dim = ir::get(signature.attributes, "dim").as<std::int64_t>();
-  if (dim < -rank || dim >= rank) {
-    return ir::Declined{"dim " + std::to_string(dim) + " is out of range for " + to_string(type)};
-  }
+  const auto dim = plan.attribute("dim").as<std::int64_t>();
+  require(dim >= -rank && dim < rank, "dim is out of range");
   const auto axis = shape.begin() + (dim + rank) % rank;
-  return ir::KernelCall{.config = {{"outer", ir::element_count({shape.begin(), axis})},
-                                   {"width", *axis},
-                                   {"inner", ir::element_count({axis + 1, shape.end()})}}};
+  plan.set("outer", ir::element_count({shape.begin(), axis}));
+  plan.set("width", *axis);
+  plan.set("inner", ir::element_count({axis + 1, shape.end()}));
 }
 
 /// Flattened, since calls between the passes would dominate narrow rows.
@@ -99,22 +97,26 @@ void for_each_line(const Call& call, auto formula) {
 // +inf or only -inf. Either makes the whole line NaN, as in PyTorch.
 
 void softmax(const Call& call) {
-  const float* input = call.operand(0);
-  float* output = call.result(0);
+  const Input input = call.input("input");
+  const Output output = call.output("result");
   for_each_line(call, [=](auto line) {
     const auto peak = line.reduce(Maximum{}, [=](auto at) { return at.load(input); });
+    const auto weight = [=](auto at) { return simd::exp_bounded(at.load(input) - peak); };
     const auto scale = 1.0F / line.reduce(Sum{}, [=](auto at) {
-      const auto weight = simd::exp_bounded(at.load(input) - peak);
-      at.store(output, weight);
-      return weight;
+      const auto kept = weight(at);
+      if (!output.is_half) at.store(output.floats(), kept);
+      return kept;
     });
-    line.for_each([=](auto at) { at.store(output, at.load(output) * scale); });
+    // A bfloat16 output cannot hold the weights in between, since they would be rounded twice.
+    line.for_each([=](auto at) {
+      at.store(output, (output.is_half ? weight(at) : at.load(output.floats())) * scale);
+    });
   });
 }
 
 void log_softmax(const Call& call) {
-  const float* input = call.operand(0);
-  float* output = call.result(0);
+  const Input input = call.input("input");
+  const Output output = call.output("result");
   for_each_line(call, [=](auto line) {
     const auto peak = line.reduce(Maximum{}, [=](auto at) { return at.load(input); });
     const auto weight = [=](auto at) { return simd::exp_bounded(at.load(input) - peak); };
@@ -125,9 +127,9 @@ void log_softmax(const Call& call) {
 }
 
 void softmax_backward(const Call& call) {
-  const float* gradient = call.operand(0);
-  const float* output = call.operand(1);
-  float* result = call.result(0);
+  const Input gradient = call.input("gradient");
+  const Input output = call.input("output");
+  const Output result = call.output("result");
   for_each_line(call, [=](auto line) {
     const auto mean =
         line.reduce(Sum{}, [=](auto at) { return at.load(gradient) * at.load(output); });
@@ -136,9 +138,9 @@ void softmax_backward(const Call& call) {
 }
 
 void log_softmax_backward(const Call& call) {
-  const float* gradient = call.operand(0);
-  const float* output = call.operand(1);
-  float* result = call.result(0);
+  const Input gradient = call.input("gradient");
+  const Input output = call.input("output");
+  const Output result = call.output("result");
   for_each_line(call, [=](auto line) {
     const auto total = line.reduce(Sum{}, [=](auto at) { return at.load(gradient); });
     line.for_each(
@@ -146,12 +148,14 @@ void log_softmax_backward(const Call& call) {
   });
 }
 
-const Registration kSoftmax("softmax", {.version = 1, .plan = plan<1>, .run = softmax});
-const Registration kLogSoftmax("log_softmax", {.version = 1, .plan = plan<1>, .run = log_softmax});
-const Registration kSoftmaxBackward("softmax_backward",
-                                    {.version = 1, .plan = plan<2>, .run = softmax_backward});
+const Registration kSoftmax("softmax", {.version = 1, .plan = plan_lines<false>, .run = softmax});
+const Registration kLogSoftmax("log_softmax",
+                               {.version = 1, .plan = plan_lines<false>, .run = log_softmax});
+const Registration kSoftmaxBackward("softmax_backward", {.version = 1,
+                                                         .plan = plan_lines<true>,
+                                                         .run = softmax_backward});
 const Registration kLogSoftmaxBackward("log_softmax_backward", {.version = 1,
-                                                                .plan = plan<2>,
+                                                                .plan = plan_lines<true>,
                                                                 .run = log_softmax_backward});
 
 }  // namespace

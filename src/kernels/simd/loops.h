@@ -2,10 +2,13 @@
 // uses `at.load(array)` and `at.store(array, vector)`; the loop takes care of the ragged end.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <limits>
+#include <utility>
 
+#include "kernels/array.h"
+#include "kernels/simd/halves.h"
 #include "kernels/simd/vector.h"
 
 namespace wholeop::kernels::simd {
@@ -14,20 +17,28 @@ namespace wholeop::kernels::simd {
 template <int Registers>
 struct Full {
   using Value = Vector<Registers>;
+  static constexpr int count = native::kLanes;  ///< Lanes in use in each register.
   std::int64_t offset;
 
+  [[nodiscard]] std::int64_t place(std::int64_t part) const { return offset + part * count; }
+
   [[nodiscard]] Value load(const float* array) const {
-    return Value::generate([&](std::int64_t part) {
-      native::Floats x;
-      std::memcpy(&x, array + offset + part * native::kLanes, sizeof x);
-      return x;
-    });
+    return Value::generate([&](int part) { return native::load(array + place(part)); });
+  }
+  [[nodiscard]] Value load(Input array) const {
+    if (!array.is_half) return load(array.floats());
+    return Value::generate(
+        [&](int part) { return load_halves(array.halves() + place(part), count); });
   }
   void store(float* array, const Value& x) const {
 #pragma GCC unroll 4
-    for (std::int64_t part = 0; part < Registers; ++part) {
-      const native::Floats floats = x.parts[part];
-      std::memcpy(array + offset + part * native::kLanes, &floats, sizeof floats);
+    for (int part = 0; part < Registers; ++part) native::store(array + place(part), x.parts[part]);
+  }
+  void store(Output array, const Value& x) const {
+    if (!array.is_half) return store(array.floats(), x);
+#pragma GCC unroll 4
+    for (int part = 0; part < Registers; ++part) {
+      store_halves(array.halves() + place(part), count, x.parts[part]);
     }
   }
   [[nodiscard]] Value padded(const Value& x, float /*padding*/) const { return x; }
@@ -39,11 +50,21 @@ struct Partial {
   std::int64_t offset;
   int count;
 
+  [[nodiscard]] std::int64_t place(std::int64_t /*part*/) const { return offset; }
+
   [[nodiscard]] Value load(const float* array) const {
     return Value::generate([&](int) { return native::load_first(array + offset, count); });
   }
+  [[nodiscard]] Value load(Input array) const {
+    if (!array.is_half) return load(array.floats());
+    return Value::generate([&](int) { return load_halves(array.halves() + offset, count); });
+  }
   void store(float* array, const Value& x) const {
     native::store_first(array + offset, count, x.parts[0]);
+  }
+  void store(Output array, const Value& x) const {
+    if (!array.is_half) return store(array.floats(), x);
+    store_halves(array.halves() + offset, count, x.parts[0]);
   }
   /// `x` with the lanes past the end replaced.
   [[nodiscard]] Value padded(const Value& x, float padding) const {
@@ -61,6 +82,32 @@ template <typename Body>
   for (; offset + kStep <= end; offset += kStep) body(Full<kRegisters>{offset});
   for (; offset + native::kLanes <= end; offset += native::kLanes) body(Full<1>{offset});
   if (offset < end) body(Partial{offset, static_cast<int>(end - offset)});
+}
+
+/// `count` floats that are `step` apart. Nothing past the last is read.
+inline native::Floats load_strided(const float* source, std::int64_t step, int count) {
+  using native::kLanes;
+  if (step == 1) return native::load_first(source, count);
+  if (step == 2) {
+    const int span = 2 * count - 1;
+    const native::Floats low = native::load_first(source, std::min(span, kLanes));
+    const native::Floats high =
+        span > kLanes ? native::load_first(source + kLanes, span - kLanes) : low;
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+      return __builtin_shufflevector(low, high, 2 * Lane...);
+    }(std::make_integer_sequence<int, kLanes>{});
+  }
+  native::Floats x{};
+  for (int lane = 0; lane < count; ++lane) x[lane] = source[lane * step];
+  return x;
+}
+
+inline void copy(Input source, std::int64_t count, Output target) {
+  for_each(0, count, [=](auto at) { at.store(target, at.load(source)); });
+}
+
+inline void fill(Output target, std::int64_t count, float value) {
+  for_each(0, count, [=](auto at) { at.store(target, value); });
 }
 
 struct Sum {

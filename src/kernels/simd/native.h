@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #if defined(WHOLEOP_AVX512) || defined(WHOLEOP_AVX2)
 #include <immintrin.h>
@@ -21,6 +22,12 @@ inline constexpr int kLanes = 8;
 inline constexpr int kLanes = 4;
 #endif
 
+#if defined(WHOLEOP_AVX512) || defined(WHOLEOP_NEON)
+inline constexpr int kRegisterCount = 32;
+#else
+inline constexpr int kRegisterCount = 16;
+#endif
+
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Integers [[gnu::vector_size(4 * kLanes)]] = std::int32_t;
 using Bits [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
@@ -28,16 +35,26 @@ using Bits [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
 /// Subtracting zero keeps the sign of a zero, so the compiler drops the subtraction.
 inline Floats broadcast(float value) { return value - Floats{}; }
 
-/// All ones in the first `count` lanes.
-inline Integers first_lanes(int count) {
+inline Integers lane_numbers() {
   Integers index{};
 #pragma GCC unroll 16
   for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
-  return index < count;
+  return index;
 }
 
+/// All ones in the first `count` lanes.
+inline Integers first_lanes(int count) { return lane_numbers() < count; }
+
+inline Floats load(const float* source) {
+  Floats x;
+  std::memcpy(&x, source, sizeof x);
+  return x;
+}
+inline void store(float* target, Floats x) { std::memcpy(target, &x, sizeof x); }
+
 // `larger` and `smaller` give NaN if their second argument is NaN. `load_first` and `store_first`
-// touch only `count` floats of memory, and the other lanes load as zero.
+// touch only `count` floats of memory, and the other lanes load as zero. `widen` and `narrow` do
+// the same for unsigned numbers of 8 or 16 bits, with one in each lane.
 
 #if defined(WHOLEOP_AVX512)
 
@@ -57,6 +74,24 @@ inline Floats load_first(const float* source, int count) {
 inline void store_first(float* target, int count, Floats x) {
   _mm512_mask_storeu_ps(target, mask_of(count), x);
 }
+inline Bits widen(const std::uint16_t* source, int count) {
+  const __m256i narrow = count == kLanes ? _mm256_loadu_epi16(source)
+                                         : _mm256_maskz_loadu_epi16(mask_of(count), source);
+  return reinterpret_cast<Bits>(_mm512_maskz_cvtepu16_epi32(kAll, narrow));
+}
+inline Bits widen(const std::uint8_t* source, int count) {
+  const __m128i narrow = _mm_maskz_loadu_epi8(mask_of(count), source);
+  return reinterpret_cast<Bits>(_mm512_maskz_cvtepu8_epi32(kAll, narrow));
+}
+inline void narrow(std::uint16_t* target, int count, Bits x) {
+  const __m256i low = _mm512_maskz_cvtepi32_epi16(kAll, reinterpret_cast<__m512i>(x));
+  count == kLanes ? _mm256_storeu_epi16(target, low)
+                  : _mm256_mask_storeu_epi16(target, mask_of(count), low);
+}
+inline void narrow(std::uint8_t* target, int count, Bits x) {
+  const __m128i low = _mm512_maskz_cvtepi32_epi8(kAll, reinterpret_cast<__m512i>(x));
+  _mm_mask_storeu_epi8(target, mask_of(count), low);
+}
 
 #elif defined(WHOLEOP_AVX2)
 
@@ -71,6 +106,20 @@ inline Floats load_first(const float* source, int count) {
 }
 inline void store_first(float* target, int count, Floats x) {
   _mm256_maskstore_ps(target, mask_of(count), x);
+}
+template <typename Small>
+Bits widen(const Small* source, int count) {
+  __m128i narrow{};
+  std::memcpy(&narrow, source, count * sizeof(Small));
+  return reinterpret_cast<Bits>(sizeof(Small) == 1 ? _mm256_cvtepu8_epi32(narrow)
+                                                   : _mm256_cvtepu16_epi32(narrow));
+}
+template <typename Small>
+void narrow(Small* target, int count, Bits x) {
+  const auto wide = reinterpret_cast<__m256i>(x);
+  __m128i low = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  if (sizeof(Small) == 1) low = _mm_packus_epi16(low, low);
+  std::memcpy(target, &low, count * sizeof(Small));
 }
 
 #else
@@ -103,6 +152,16 @@ inline void store_first(float* target, int count, Floats x) {
   for (int lane = 0; lane < kLanes; ++lane) {
     if (lane < count) target[lane] = x[lane];
   }
+}
+template <typename Small>
+Bits widen(const Small* source, int count) {
+  Bits x{};
+  for (int lane = 0; lane < count; ++lane) x[lane] = source[lane];
+  return x;
+}
+template <typename Small>
+void narrow(Small* target, int count, Bits x) {
+  for (int lane = 0; lane < count; ++lane) target[lane] = static_cast<Small>(x[lane]);
 }
 
 #endif

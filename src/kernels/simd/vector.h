@@ -49,6 +49,11 @@ struct Vector {
   friend Vector larger(const Vector& a, const Vector& b) {
     return map([](auto... x) { return native::larger(x...); }, a, b);
   }
+  /// NaN if either is.
+  friend Vector larger_or_nan(const Vector& a, const Vector& b) {
+    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN alone.
+    return map([](auto x, auto y) { return x != x ? x : native::larger(x, y); }, a, b);
+  }
   /// Treats NaN as `larger` does.
   friend Vector smaller(const Vector& a, const Vector& b) {
     return map([](auto... x) { return native::smaller(x...); }, a, b);

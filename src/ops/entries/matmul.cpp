@@ -28,7 +28,7 @@ Value accumulated(Context& op, Value products) {
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(mm, .aten = {"mm", "bmm"}, .complex = true) {
+WHOLEOP_PRIMITIVE(mm, .aten = {"mm", "bmm"}, .complex = true, .has_kernel = true) {
   return product(op.raw("self"), op.raw("mat2"));
 }
 

@@ -1,0 +1,150 @@
+// Keeps cross_entropy whole. PyTorch splits it into log_softmax and nll_loss above autograd, so it
+// is taken over there, with a gradient of our own.
+#include <ATen/TensorOperators.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/cross_entropy_loss_native.h>
+#include <ATen/ops/where.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "device/own_call.h"
+#include "device/tensor.h"
+#include "trace/record.h"
+
+namespace wholeop::device {
+namespace {
+
+using at::Tensor;
+using torch::autograd::AutogradContext;
+
+struct Settings {
+  std::int64_t reduction;
+  std::int64_t ignore_index;
+  double label_smoothing;
+
+  [[nodiscard]] ir::Attributes attributes() const {
+    return {{"reduction", reduction},
+            {"ignore_index", ignore_index},
+            {"label_smoothing", label_smoothing}};
+  }
+};
+
+/// Not batched, dual, negated or otherwise in need of dispatch keys that a call of our own skips,
+/// and with no dispatch mode that should see the call.
+bool is_plain(const Tensor& tensor) {
+  return is_ours(tensor) && !at::isTensorSubclassLike(tensor) && !tensor.is_nested() &&
+         !tensor.is_neg() && !tensor._is_zerotensor() && !tensor._fw_grad(0).defined() &&
+         !c10::impl::tls_local_dispatch_key_set().included_.has(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+/// From ops that autograd can differentiate again.
+Tensor differentiable_gradient(const Tensor& grad, const Tensor& logits, const Tensor& target,
+                               const Tensor& weight, const Settings& settings) {
+  const std::int64_t classes = logits.size(1);
+  const Tensor counted = target.ne(settings.ignore_index);
+  const Tensor class_weights = weight.defined() ? weight : logits.new_ones({classes});
+  const Tensor own = logits.new_zeros(logits.sizes())
+                         .scatter(1, (target * counted).unsqueeze(1),
+                                  counted.unsqueeze(1).to(logits.scalar_type())) *
+                     class_weights;
+  const Tensor total = settings.reduction == at::Reduction::Mean ? own.sum() : logits.new_ones({});
+  const Tensor upstream = at::where(counted, grad, 0) / at::where(counted, total, 1);
+  const double smoothing = settings.label_smoothing;
+  const Tensor wanted =
+      upstream.unsqueeze(1) *
+      (own * (1 - smoothing) + class_weights * (smoothing / static_cast<double>(classes)));
+  return logits.softmax(1) * wanted.sum(1, true) - wanted;
+}
+
+struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
+  static Tensor forward(AutogradContext* context, const Tensor& logits, const Tensor& target,
+                        const std::optional<Tensor>& given, const Settings& settings) {
+    const Tensor weight = given.value_or(Tensor());
+    context->save_for_backward({logits, target, weight});
+    context->saved_data["reduction"] = settings.reduction;
+    context->saved_data["ignore_index"] = settings.ignore_index;
+    context->saved_data["label_smoothing"] = settings.label_smoothing;
+    context->set_materialize_grads(false);
+    Tensor loss = empty(target.sizes().slice(0, settings.reduction == at::Reduction::None ? 1 : 0),
+                        logits.scalar_type());
+    record_own({"cross_entropy",
+                {{"self", logits}, {"target", target}, {"weight", weight}},
+                settings.attributes(),
+                {loss}});
+    return loss;
+  }
+
+  static torch::autograd::variable_list backward(AutogradContext* context,
+                                                 const torch::autograd::variable_list& grads) {
+    torch::autograd::variable_list results(4);
+    if (!grads[0].defined()) return results;
+    const auto saved = context->get_saved_variables();
+    const Settings settings{context->saved_data["reduction"].toInt(),
+                            context->saved_data["ignore_index"].toInt(),
+                            context->saved_data["label_smoothing"].toDouble()};
+    if (at::GradMode::is_enabled() || !is_plain(grads[0])) {
+      results[0] = differentiable_gradient(grads[0], saved[0], saved[1], saved[2], settings);
+      return results;
+    }
+    results[0] = empty(saved[0].sizes(), saved[0].scalar_type());
+    record_own({"cross_entropy_backward",
+                {{"grad_output", grads[0]},
+                 {"self", saved[0]},
+                 {"target", saved[1]},
+                 {"weight", saved[2]}},
+                settings.attributes(),
+                {results[0]}});
+    return results;
+  }
+};
+
+/// Whoever leaves cross_entropy out of the composites gets its two halves, if those are in.
+bool is_split_by_options() {
+  return locked([] {
+    const auto& names = trace::recording().options->composites.names;
+    return !names.contains("cross_entropy") &&
+           (names.contains("log_softmax") || names.contains("nll_loss"));
+  });
+}
+
+/// Anything else takes PyTorch's path, which also raises eager's errors.
+bool is_whole(const Tensor& logits, const Tensor& target, const Tensor& weight,
+              const Settings& settings) {
+  if (!is_plain(logits) || logits.dim() != 2 || logits.numel() == 0 || !logits.is_floating_point())
+    return false;
+  if (!is_plain(target) || target.scalar_type() != at::kLong ||
+      target.sizes() != logits.sizes().slice(0, 1))
+    return false;
+  if (weight.defined() &&
+      (!is_plain(weight) || weight.requires_grad() ||
+       weight.scalar_type() != logits.scalar_type() || weight.sizes() != logits.sizes().slice(1))) {
+    return false;
+  }
+  return settings.reduction >= 0 && settings.reduction < at::Reduction::END &&
+         settings.label_smoothing >= 0 && settings.label_smoothing <= 1 && !is_split_by_options();
+}
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& target,
+                     const std::optional<Tensor>& weight, std::int64_t reduction,
+                     c10::SymInt ignore_index, double label_smoothing) {
+  if (const auto ignored = ignore_index.maybe_as_int()) {
+    const Settings settings{reduction, *ignored, label_smoothing};
+    if (is_whole(logits, target, weight.value_or(Tensor()), settings))
+      return CrossEntropy::apply(logits, target, weight, settings);
+  }
+  return at::native::cross_entropy_loss_symint(logits, target, weight, reduction,
+                                               std::move(ignore_index), label_smoothing);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("cross_entropy_loss", &cross_entropy);
+}
+// Inference mode skips the key above.
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("cross_entropy_loss", &cross_entropy);
+}
+
+}  // namespace wholeop::device

@@ -1,0 +1,114 @@
+// Cross entropy of a matrix of logits against class numbers, alone and with the linear layer that
+// gives the logits. `reduction` is 0 for none, 1 for the mean and 2 for the sum.
+#include <string>
+
+#include "ops/catalogue.h"
+#include "ops/loss_reduction.h"
+#include "ops/ordering.h"
+
+namespace wholeop::ops {
+namespace {
+
+std::vector<Bound> target_bounds(const Call& call) {
+  const std::int64_t classes =
+      call.find("self") ? call.type("self").shape.at(1) : call.type("weight").shape.at(0);
+  return {{.operand = call.index_of("target"),
+           .end = classes,
+           .ignored = get(call.attributes, "ignore_index").as<std::int64_t>(),
+           .extent = std::to_string(classes) + " classes"}};
+}
+
+/// A row's loss is the negative log-probability of its target, or with label smoothing a mix of
+/// that and the mean over all classes. Each class's term is multiplied by its weight.
+class CrossEntropy {
+ public:
+  CrossEntropy(Context& op, Value logits, std::string_view weight_name)
+      : op_(op), target_(op.raw("target")), smoothing_(op.number("label_smoothing")) {
+    const Value x = convert(logits, widened(logits.dtype()));
+    const Value shifted = x - reduce("maximum", x, {1}, true);
+    log_probabilities_ = shifted - log(sum(exp(shifted), {1}, true));
+    counted_ = not_equal(target_, scalar_like(target_, op.integer("ignore_index")));
+    class_weights_ = op.has(weight_name) ? op.tensor(weight_name) : op.constant(1.0, {x.size(1)});
+    target_weights_ = op.has(weight_name) ? gather(class_weights_, {0}, {target_})
+                                          : op.constant(1.0, target_.shape());
+  }
+
+  [[nodiscard]] Value loss() const {
+    const Value picked = gather(log_probabilities_, {0, 1}, {places_along(target_, 0), target_});
+    Value losses = -picked * target_weights_;
+    if (smoothing_ != 0) {
+      losses =
+          losses * (1 - smoothing_) - sum(log_probabilities_ * class_weights_, {1}) * each_class();
+    }
+    losses = select(counted_, losses, 0);
+    return reduction_of(op_) == Reduction::None ? losses : averaged(sum(losses, {0}));
+  }
+
+  [[nodiscard]] Value gradient() const {
+    const Value upstream = unsqueezed(select(counted_, averaged(op_.tensor("grad_output")), 0), 1);
+    const Value own = upstream * unsqueezed(target_weights_, 1);
+    const Value is_target = equal(places_along(log_probabilities_, 1), unsqueezed(target_, 1));
+    const Value probabilities = exp(log_probabilities_);
+    if (smoothing_ == 0) return probabilities * own - select(is_target, own, 0);
+    const Value wanted =
+        select(is_target, own * (1 - smoothing_), 0) + upstream * each_class() * class_weights_;
+    return probabilities * sum(wanted, {1}, true) - wanted;
+  }
+
+ private:
+  [[nodiscard]] double each_class() const {
+    return smoothing_ / static_cast<double>(log_probabilities_.size(1));
+  }
+
+  [[nodiscard]] Value averaged(Value x) const {
+    return reduction_of(op_) == Reduction::Mean ? x / sum(select(counted_, target_weights_, 0), {0})
+                                                : x;
+  }
+
+  Context& op_;
+  Value target_;
+  double smoothing_;
+  Value log_probabilities_;
+  Value counted_;
+  Value class_weights_;
+  Value target_weights_;
+};
+
+}  // namespace
+
+WHOLEOP_COMPOSITE(
+    cross_entropy, 1,
+    .signature =
+        "(self, target, weight?){reduction: i64, ignore_index: i64, label_smoothing: f64} -> 1",
+    .bounds = target_bounds) {
+  return CrossEntropy(op, op.raw("self"), "weight").loss();
+}
+
+WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
+                  .signature =
+                      "(grad_output, self, target, weight?){reduction: i64, ignore_index: i64, "
+                      "label_smoothing: f64} -> 1",
+                  .bounds = target_bounds) {
+  return CrossEntropy(op, op.raw("self"), "weight").gradient();
+}
+
+// The logits and their gradient are rounded to the input's type, as between separate ops.
+WHOLEOP_COMPOSITE(
+    linear_cross_entropy, 1,
+    .signature =
+        "(input, weight, bias?, target, class_weight?, grad_output?){reduction: i64, ignore_index: "
+        "i64, label_smoothing: f64} -> (loss, grad_input, grad_weight, grad_bias)",
+    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias"}, .bounds = target_bounds) {
+  const Value x = op.raw("input");
+  const Value weight = op.raw("weight");
+  const Value products = dot(x, 1, weight, 1);
+  const CrossEntropy entropy(
+      op, convert(op.has("bias") ? products + op.tensor("bias") : products, x.dtype()),
+      "class_weight");
+  if (!op.has("grad_output")) return entropy.loss();
+  const Value grad = convert(entropy.gradient(), x.dtype());
+  return {entropy.loss(), dot(grad, 1, weight, 0), dot(grad, 0, x, 0),
+          sum(convert(grad, products.dtype()), {0})};
+}
+
+}  // namespace wholeop::ops
