@@ -16,6 +16,7 @@ def from_environment() -> Callable[[], object]:
     """Reads the settings now, and returns what starts the engine."""
     platform = _environment.text("WHOLEOP_PLATFORM") or "cpu"
     keep_freed_memory = _environment.flag("WHOLEOP_KEEP_FREED_MEMORY", True)
+    huge_pages = _environment.flag("WHOLEOP_HUGE_PAGES", True)
 
     def start() -> object:
         shutdown.note_thread()
@@ -24,7 +25,7 @@ def from_environment() -> Callable[[], object]:
 
         started = xla.Engine(platform, observers)
         if keep_freed_memory and started.platform == "cpu":
-            allocator.keep_freed_memory()
+            allocator.keep_freed_memory(huge_pages)
         return started
 
     return start

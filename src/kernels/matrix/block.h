@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/array.h"
 #include "kernels/simd/native.h"
@@ -68,7 +69,10 @@ struct Sums {
   bool accumulates = false;
 };
 
+/// Cache lines that the next product will read. They are fetched in the shadow of this one.
+using Ahead = std::span<const char* const>;
+
 /// Uses the first `columns` columns of `right`, and as much of its depth as `left` has.
-void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums);
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums, Ahead ahead = {});
 
 }  // namespace wholeop::kernels::matrix

@@ -19,7 +19,7 @@ using Square = std::array<Floats, kLanes>;
 
 /// Exchanges the off-diagonal blocks of each size in turn.
 template <int Distance = kLanes / 2>
-void transpose(Square& square) {
+[[gnu::always_inline]] inline void transpose(Square& square) {
   if constexpr (Distance > 0) {
     const auto exchange = []<int... Lane>(Floats& a, Floats& b,
                                           std::integer_sequence<int, Lane...>) {
