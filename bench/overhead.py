@@ -2,7 +2,6 @@
 
 import resource
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -10,12 +9,14 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from contenders import CONTENDERS
+from models import gpt2, training_step
+from timing import seconds
 from wholeop.engine import xla
-from workloads import CONTENDERS, Run, gpt2_step
 
 # So small that eager's time is Python, autograd and dispatch, with next to no arithmetic.
-TINY = {"batch": (1, 2), "n_layer": 6, "n_embd": 2, "n_head": 1, "vocab_size": 4, "n_positions": 2}
-SMALL = {"batch": (4, 64), "n_layer": 2, "n_embd": 128, "n_head": 4, "vocab_size": 2000}
+TINY = {"shape": (1, 2), "n_layer": 6, "n_embd": 2, "n_head": 1, "vocab_size": 4, "n_positions": 2}
+SMALL = {"shape": (4, 64), "n_layer": 2, "n_embd": 128, "n_head": 4, "vocab_size": 2000}
 
 
 class OpCounter(TorchDispatchMode):
@@ -32,14 +33,8 @@ class OpCounter(TorchDispatchMode):
         return result
 
 
-def seconds(run: Run) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
 def report_recording(rounds: int = 200) -> None:
-    ours, eager = (gpt2_step(CONTENDERS[name], **TINY) for name in ("wholeop", "eager"))
+    ours, eager = (training_step(CONTENDERS[name], gpt2(**TINY)) for name in ("wholeop", "eager"))
     for _ in range(4):
         ours()
         eager()
@@ -56,7 +51,7 @@ def report_recording(rounds: int = 200) -> None:
             excess.append(host[-1] - seconds(eager))
     each, extra = (1e6 * statistics.median(times) / counter.count for times in (host, excess))
     print(
-        f"Recording a cached step of {counter.count} ops: {extra:+.1f} us an op over eager on tiny "
+        f"\nRecording a cached step of {counter.count} ops: {extra:+.1f} us an op over eager on tiny "
         f"tensors ({each:.1f} us with the model's Python, autograd and dispatch)"
     )
 
@@ -67,10 +62,10 @@ def resident_mib() -> float:
 
 
 def report_memory() -> None:
-    step = gpt2_step(CONTENDERS["wholeop"], **SMALL)
+    step = training_step(CONTENDERS["wholeop"], gpt2(**SMALL))
     marks = []
     for number in range(1, 501):
         step()
         if number in (10, 100, 250, 500):
             marks.append(f"{resident_mib():.1f} MiB after step {number}")
-    print("Resident memory:", ", ".join(marks))
+    print("\nResident memory:", ", ".join(marks))

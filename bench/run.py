@@ -1,12 +1,14 @@
-"""Times a training step and each kernel beside eager PyTorch, Inductor and our decomposed path."""
+"""Times training steps and each kernel beside eager PyTorch and Inductor, and measures memory."""
 
 import argparse
+import os
 import platform
+from pathlib import Path
 
 import torch
 
-import timing
-from workloads import WORKLOADS
+import ops
+import reports
 
 
 def main() -> None:
@@ -14,25 +16,37 @@ def main() -> None:
     import overhead
     from wholeop import _native
 
-    reports = {"memory": overhead.report_memory, "recording": overhead.report_recording}
-    everything = [*WORKLOADS, *reports]
+    tables = {
+        "steps": reports.steps,
+        "bfloat16": reports.bfloat16,
+        "long": reports.long,
+        "kernels": reports.kernels,
+        "products": reports.products,
+        "memory": lambda _: overhead.report_memory(),
+        "recording": lambda _: overhead.report_recording(),
+    }
+    # A row may be named alone, and then chooses its tables.
+    rows = dict.fromkeys(reports.TIMED, "steps") | dict.fromkeys(ops.OPS, "kernels")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--only", nargs="+", choices=[*tables, *rows], default=list(tables), metavar="NAME",
+        help=f"tables ({', '.join(tables)}) and rows ({'; '.join(rows)})",
+    )
+    parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"), help="where to draw the steps")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    arguments.rows = [name for name in arguments.only if name in rows]
+    wanted = set(arguments.only) & tables.keys() or {rows[name] for name in arguments.rows}
 
     print(
-        f"{platform.machine()}, {torch.get_num_threads()} threads, "
+        f"{platform.machine()}, {len(os.sched_getaffinity(0))} threads, "
         f"{_native.active_variant()} kernels, torch {torch.__version__}"
     )
-    if timed := [name for name in arguments.only if name in WORKLOADS]:
-        timing.report(timed, arguments.rounds)
-    print()
-    for name, report in reports.items():
-        if name in arguments.only:
-            report()
+    for name, report in tables.items():
+        if name in wanted:
+            report(arguments)
 
 
 if __name__ == "__main__":

@@ -1,81 +1,136 @@
-"""Times each workload with every contender in a process of its own, in interleaved rounds."""
+"""Runs each contender in a process of its own, and has them take turns."""
 
 import contextlib
 import multiprocessing
+import os
+import re
 import statistics
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
-from workloads import CONTENDERS, WORKLOADS
+from contenders import CONTENDERS, Contender, Run
 
-# wholeop compiles in its first three steps.
-WARM_UP_RUNS = 4
+# wholeop compiles in its first two steps, and grows its heap in the third.
+WARM_UP_RUNS = 3
 SHORTEST_ROUND = 0.1
 # Idle thread pools spin for a while, and would slow the next contender.
 SETTLING_TIME = 0.05
 
+Rounds = list[dict[str, float]]
+
+
+def seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+class Session:
+    """What a contender's process does."""
+
+    def __init__(self, contender: Contender) -> None:
+        self.contender = contender
+        self.run: Run = lambda: None
+
+    def prepare(self, build: Callable[..., Run], *arguments: Any) -> float:
+        """Gives the time of the first run."""
+        torch.manual_seed(0)
+        self.run = build(self.contender, *arguments)
+        return [seconds(self.run) for _ in range(WARM_UP_RUNS)][0]  # noqa: RUF015
+
+    def time_round(self) -> float:
+        times = [seconds(self.run)]
+        while sum(times) < SHORTEST_ROUND:
+            times.append(seconds(self.run))
+        return statistics.mean(times)
+
+    def peak_mib(self) -> float:
+        # getrusage would count the parent's peak too.
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+    def metrics(self) -> Any:
+        """Of one more run."""
+        import wholeop
+
+        wholeop.reset_metrics()
+        self.run()
+        return wholeop.metrics()
+
 
 def serve(name: str, connection: Connection) -> None:
-    """Prepares a workload on getting its name, and times a round on getting None."""
-    contender = CONTENDERS[name]
-    with contextlib.ExitStack() as stack:
-        if contender.device != "cpu" or contender.tuned:
-            import wholeop.engine.allocator
-
-            stack.enter_context(wholeop.options(**contender.options))
-            if contender.tuned:
-                wholeop.engine.allocator.keep_freed_memory()
-        stack.enter_context(contextlib.suppress(EOFError))
+    # XLA's pool has a thread for each CPU that the process may use.
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    session = Session(CONTENDERS[name])
+    with session.contender.settings(), contextlib.suppress(EOFError):
         while True:
-            if workload := connection.recv():
-                torch.manual_seed(0)
-                torch.compiler.reset()  # It stops compiling after a few versions of a function.
-                run = WORKLOADS[workload](contender)
-                for _ in range(WARM_UP_RUNS):
-                    run()
-                connection.send(None)
-                continue
-            start, runs = time.perf_counter(), 0
-            while time.perf_counter() - start < SHORTEST_ROUND:
-                run()
-                runs += 1
-            connection.send((time.perf_counter() - start) / runs)
+            method, arguments = connection.recv()
+            connection.send(method(session, *arguments))
+
+
+class Worker:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __call__(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of the process's Session."""
+        time.sleep(SETTLING_TIME)
+        self._connection.send((method, arguments))
+        return self._connection.recv()
 
 
 @contextlib.contextmanager
-def workers() -> Iterator[dict[str, Connection]]:
+def workers(names: Iterable[str]) -> Iterator[dict[str, Worker]]:
+    """Fresh processes, with an empty Inductor cache that they share."""
     context = multiprocessing.get_context("spawn")
-    connections = {}
     with contextlib.ExitStack() as stack:
-        for name in CONTENDERS:
-            connections[name], theirs = context.Pipe()
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache))
+        started = {}
+        for name in names:
+            ours, theirs = context.Pipe()
             process = context.Process(target=serve, args=(name, theirs))
             process.start()
             theirs.close()
             stack.callback(process.join)
-            stack.callback(connections[name].close)
-        yield connections
+            stack.callback(ours.close)
+            started[name] = Worker(ours)
+        # Nothing is timed until all have finished their imports.
+        for worker in started.values():
+            worker(Session.peak_mib)
+        yield started
 
 
-def ask(connection: Connection, request: str | None) -> float:
-    time.sleep(SETTLING_TIME)
-    connection.send(request)
-    return connection.recv()
+def take_turns(started: dict[str, Worker], rounds: int, **others: Callable[[], float]) -> Rounds:
+    """`others` are measured once in each round too."""
+    return [
+        {name: worker(Session.time_round) for name, worker in started.items()}
+        | {name: measure() for name, measure in others.items()}
+        for _ in range(rounds)
+    ]
 
 
-def report(names: list[str], rounds: int) -> None:
-    ours, *peers = CONTENDERS
-    print("Each ratio is that contender's time over wholeop's: the median of the rounds.\n")
-    print(f"{'':<22}{ours + ' ms':>12}" + "".join(f"{peer:>13}" for peer in peers))
-    with workers() as connections:
-        for workload in names:
-            for connection in connections.values():
-                ask(connection, workload)
-            times = [{name: ask(c, None) for name, c in connections.items()} for _ in range(rounds)]
-            ratios = [statistics.median(t[peer] / t[ours] for t in times) for peer in peers]
-            milliseconds = 1e3 * statistics.median(t[ours] for t in times)
-            row = "".join(f"{ratio:>12.2f}x" for ratio in ratios)
-            print(f"{workload:<22}{milliseconds:>12.2f}{row}", flush=True)
+def ratio(rounds: Rounds, name: str) -> float:
+    """That contender's time over wholeop's."""
+    return statistics.median(times[name] / times["wholeop"] for times in rounds)
+
+
+def milliseconds(rounds: Rounds) -> float:
+    return 1e3 * statistics.median(times["wholeop"] for times in rounds)
+
+
+def print_row(*cells: object) -> None:
+    """Of a Markdown table."""
+    print("|", " | ".join(f"{x:,.2f}" if isinstance(x, float) else str(x) for x in cells), "|", flush=True)
+
+
+def print_head(title: str, *names: str) -> None:
+    print(f"\n## {title}\n")
+    print_row(*names)
+    print_row("---", *["---:"] * (len(names) - 1))

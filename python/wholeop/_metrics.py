@@ -27,6 +27,16 @@ class Metrics:
     kernel_seconds: dict[str, float] = field(default_factory=dict)
     """Of that, the time in each kernel. Kernels that run side by side each count in full."""
 
+    def profile(self) -> str:
+        """A table of the kernels, from the one that took longest."""
+        total = self.execution_seconds
+        rows = [f"{'Kernel':<40}{'Calls':>8}{'ms':>12}{'Share':>8}"]
+        for name, seconds in sorted(self.kernel_seconds.items(), key=lambda item: -item[1]):
+            share = f"{seconds / total:.1%}" if total else ""
+            rows.append(f"{name:<40}{self.kernels[name]:>8}{1e3 * seconds:>12.2f}{share:>8}")
+        rows.append(f"{'Whole programs':<40}{self.executions:>8}{1e3 * total:>12.2f}")
+        return "\n".join(rows)
+
 
 def metrics() -> Metrics:
     """Returns the counts since the last ``reset_metrics()``. Pending work is not in them."""

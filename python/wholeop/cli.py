@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from wholeop import engine, signatures
+from wholeop import engine, metrics, signatures
 
 
 def main() -> None:
@@ -16,6 +16,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a script, with torch_xla standing for wholeop")
     run.add_argument("--dump", type=Path, metavar="DIR", help="write each program there as .mlir")
+    run.add_argument("--profile", action="store_true", help="print the time of each kernel at the end")
     run.add_argument("script", type=Path)
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     commands.add_parser("ops", help="list the composites and their signatures")
@@ -31,7 +32,11 @@ def main() -> None:
             engine.observers.append(_dumper(arguments.dump))
         except OSError as error:
             run.error(f"cannot dump to {arguments.dump}: {error.strerror}")
-    _run_script(arguments.script, arguments.arguments)
+    try:
+        _run_script(arguments.script, arguments.arguments)
+    finally:
+        if arguments.profile:
+            print(metrics().profile(), file=sys.stderr)
 
 
 def _dumper(folder: Path) -> Callable[[str], None]:

@@ -80,6 +80,8 @@ struct Definition {
   int version;
   void (*plan)(Plan&);
   void (*run)(const Call&);
+  /// Otherwise an empty operand or result is declined before the plan is asked.
+  bool plans_empty_tensors = false;
 };
 
 /// By the composite's bare name.

@@ -11,8 +11,8 @@ namespace {
 ir::Kernel describe(const std::string& name, const Definition& definition) {
   const auto plan = [name, definition](const ir::Signature& signature) -> ir::KernelPlan {
     const auto is_empty = [](const ir::Type& type) { return type.elements() == 0; };
-    if (std::ranges::any_of(signature.operands, is_empty) ||
-        std::ranges::any_of(signature.results, is_empty)) {
+    if (!definition.plans_empty_tensors && (std::ranges::any_of(signature.operands, is_empty) ||
+                                            std::ranges::any_of(signature.results, is_empty))) {
       return ir::Declined{"an operand or a result is empty"};
     }
     try {

@@ -95,6 +95,10 @@ class Fuser {
     Node* corrected = link(shifted, 0, "div");
     Node* root = link(corrected, 0, "sqrt");
     Node* largest = link(root, 0, "maximum", true);
+    // The foreach path spells that as a lower bound.
+    if (Node* clamped = link(root, 0, "clamp", true);
+        clamped != nullptr && !clamped->call->find("max"))
+      largest = clamped;
     Node* square =
         largest != nullptr ? link(largest, 1, "addcmul", true) : link(root, 0, "addcmul", true);
     Node* faded = link(square, 0, "mul");

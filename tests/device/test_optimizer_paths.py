@@ -103,8 +103,8 @@ def test_fused_is_one_composite_a_parameter(name, composite, rate):
     assert [(step.compiles, step.executions) for step in metrics[2:]] == [(0, 1)] * 3
 
 
-def test_fused_adam_with_no_decay_is_adamw():
-    assert check("Adam", fused=True, weight_decay=0, lr_device="cpu")[-1].composites["adamw"] == 1
+def test_fused_adam_with_no_decay_is_adam():
+    assert check("Adam", fused=True, weight_decay=0, lr_device="cpu")[-1].composites["adam"] == 1
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import wholeop
 from wholeop import _native
 
 # A sum's rounding error follows the size of its terms, not of each result. So the bound is this
-# many float32 roundings of the largest result, which stays tight for tiny probabilities too.
-ROUNDINGS = 32
+# many roundings of the largest result, which stays tight for tiny probabilities too. Bfloat16 is
+# summed in float32, and so is rounded only where it is stored.
+ROUNDINGS = {torch.float32: 32, torch.bfloat16: 2}
 
 
 @pytest.fixture(autouse=True)
@@ -35,11 +36,12 @@ def variant(request, select_variant):
 @pytest.fixture
 def with_gradients():
     """Turns `function(*inputs)` into a function of (output gradient, *inputs) that gives the output
-    and the gradients of the inputs at the positions in `wanted`, by default all."""
+    and the gradients of the inputs at the positions in `wanted`, by default all floats."""
 
     def wrap(function, wanted=None):
         def run(gradient, *inputs):
-            leaves = [inputs[index].requires_grad_() for index in wanted or range(len(inputs))]
+            floats = [index for index, x in enumerate(inputs) if x.is_floating_point()]
+            leaves = [inputs[index].requires_grad_() for index in wanted or floats]
             output = function(*inputs)
             output.backward(gradient)
             return [output.detach(), *(leaf.grad for leaf in leaves)]
@@ -65,17 +67,36 @@ def on_device():
     return run
 
 
-@pytest.fixture
-def check_accuracy(variant, on_device):
-    """Holds the kernels and the decomposition to eager PyTorch's result in float64."""
+def cast(tensors, dtype):
+    return [x.to(dtype, copy=True) if x.is_floating_point() else x for x in tensors]
 
-    def check(function, inputs, kernels):
-        expected = function(*(tensor.double() for tensor in inputs))
-        for path in (kernels, set()):
-            for actual, exact in zip(on_device(function, inputs, path), expected, strict=True):
-                assert actual.dtype == torch.float32
-                bound = ROUNDINGS * torch.finfo(torch.float32).eps * exact.abs().max().item()
-                torch.testing.assert_close(actual.double(), exact, rtol=0, atol=bound)
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def check_accuracy(select_variant, on_device):
+    """Holds the decomposition, and the kernels of every variant, to eager PyTorch in float64."""
+
+    def check(function, inputs, kernels, dtype=torch.float32):
+        inputs = cast(inputs, dtype)
+        expected = function(*cast(inputs, torch.float64))
+        for name in [None, *_native.available_variants()]:
+            if name:
+                select_variant(name)
+            results = on_device(function, inputs, kernels if name else set())
+            for actual, exact in zip(results, expected, strict=True):
+                assert actual.dtype == (dtype if exact.is_floating_point() else exact.dtype)
+                bound = ROUNDINGS[dtype] * torch.finfo(dtype).eps * exact.abs().max().item()
+                torch.testing.assert_close(
+                    actual.to(exact.dtype),
+                    exact,
+                    rtol=0,
+                    atol=bound if exact.is_floating_point() else 0,
+                    msg=lambda text, name=name: f"{name or 'decomposed'}: {text}",
+                )
 
     return check
 

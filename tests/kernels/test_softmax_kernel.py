@@ -29,8 +29,8 @@ def kernels(name):
     ],
     ids=str,
 )
-def test_softmax_is_accurate(along, kernels, shape, dim, check_accuracy):
-    check_accuracy(along(dim), [torch.randn(shape), torch.randn(shape)], kernels)
+def test_softmax_is_accurate(along, kernels, shape, dim, dtype, check_accuracy):
+    check_accuracy(along(dim), [torch.randn(shape), torch.randn(shape)], kernels, dtype)
 
 
 @pytest.mark.parametrize("shift", [-1e4, 1e4])

@@ -87,7 +87,8 @@ def test_trains_as_eager_does(name, kernels):
     assert last.composites["adamw"] == len(list(model.parameters()))
     if kernels:
         assert last.kernels["adamw"] == last.composites["adamw"]
-        assert last.kernels["log_softmax_backward"] == 1
+        assert last.kernels["scaled_dot_product_attention_backward"] == LAYERS
+        assert last.kernels["linear_cross_entropy"] == 1
     else:
         assert not last.kernels
 

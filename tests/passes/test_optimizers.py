@@ -1,4 +1,4 @@
-"""Optimizer steps: AdamW fuses, the others stay right, and no schedule recompiles."""
+"""Optimizer steps: AdamW, Adam and SGD fuse, the others stay right, and no schedule recompiles."""
 
 import pytest
 import torch
@@ -7,6 +7,10 @@ import wholeop
 from support import DEVICE, sample
 
 RATES = [0.0, 0.1, 0.5, 0.5, 0.5, 0.25, 0.0, 0.01]
+
+
+def states(optimizer):
+    return [t for s in optimizer.state.values() for t in s.values() if torch.is_tensor(t)]
 
 
 def train(device, make, first_step=0):
@@ -26,8 +30,7 @@ def train(device, make, first_step=0):
         if len(history) == 1 and first_step:
             for state in optimizer.state.values():
                 state["step"] += first_step
-    state = [t for s in optimizer.state.values() for t in s.values() if torch.is_tensor(t)]
-    return [tensor.detach().cpu() for tensor in params + state], history
+    return [tensor.detach().cpu() for tensor in params + states(optimizer)], history
 
 
 def check(make, **arguments):
@@ -47,7 +50,6 @@ def check(make, **arguments):
         {"foreach": False},
         {"fused": True},
         {"weight_decay": 0},
-        {"maximize": True},
         {"betas": (0.0, 0.0)},
         {"betas": (0.999, 0.5), "eps": 1e-3, "weight_decay": 0.3},
     ],
@@ -58,6 +60,53 @@ def test_adamw_is_one_composite_a_parameter(settings, kernels):
         history = check(lambda params: torch.optim.AdamW(params, **settings))
     assert [step.composites["adamw"] for step in history] == [2] * len(RATES)
     assert [step.kernels.get("adamw", 0) for step in history] == [2 * kernels] * len(RATES)
+
+
+@pytest.mark.parametrize("path", [{"foreach": True}, {"foreach": False}, {"fused": True}], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "settings", "name"),
+    [
+        ("AdamW", {"maximize": True}, "adam"),
+        ("AdamW", {"amsgrad": True}, "adam"),
+        ("Adam", {}, "adam"),
+        ("Adam", {"weight_decay": 0.3, "amsgrad": True, "maximize": True}, "adam"),
+        ("SGD", {}, "sgd"),
+        ("SGD", {"weight_decay": 0.3, "maximize": True}, "sgd"),
+        ("SGD", {"momentum": 0.5, "dampening": 0.25}, "sgd"),
+        ("SGD", {"momentum": 0.5, "weight_decay": 0.25, "nesterov": True}, "sgd"),
+    ],
+    ids=str,
+)
+def test_an_update_is_one_kernel_and_nothing_else(kind, settings, name, path):
+    params = [sample(3, 4).to(DEVICE).requires_grad_() for _ in range(2)]
+    optimizer = getattr(torch.optim, kind)(params, **settings, **path)
+    texts = []
+    on_device = lambda optimizer: [x for x in states(optimizer) if x.dim() > 0]  # noqa: E731
+    # An optimizer's own hooks run before the one that ends the step.
+    optimizer.register_step_post_hook(
+        lambda *_: texts.append(wholeop.stablehlo(params, on_device(optimizer), stage="final"))
+    )
+    for _ in range(2):
+        for param in params:
+            param.grad = sample(3, 4).to(DEVICE)
+        optimizer.step()
+    on_tensors = [line for line in texts[-1].splitlines() if " = " in line and "3x4" in line]
+    assert [f"@wholeop_{name}(" in line for line in on_tensors if "func" not in line] == [True] * 2
+
+    history = check(lambda params: getattr(torch.optim, kind)(params, **settings, **path))
+    assert [step.kernels[name] for step in history] == [2] * len(RATES)
+
+
+def test_nesterov_leaves_in_the_gradient_what_eager_leaves():
+    def run(device):
+        param = torch.ones(3, device=device, requires_grad=True)
+        optimizer = torch.optim.SGD([param], 0.1, momentum=0.5, nesterov=True, foreach=True)
+        for _ in range(3):
+            param.grad = param.detach() * 2
+            optimizer.step()
+        return [x.detach().cpu() for x in (param, param.grad, *states(optimizer))]
+
+    torch.testing.assert_close(run(DEVICE), run("cpu"))
 
 
 @pytest.mark.parametrize("first_step", [700, 30_000, 10**6])
@@ -79,15 +128,13 @@ def test_adamw_updates_in_place(programs):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda params: torch.optim.AdamW(params, amsgrad=True),
-        lambda params: torch.optim.SGD(params, momentum=0.5, weight_decay=0.25, nesterov=True),
         lambda params: torch.optim.RMSprop(params, momentum=0.1),
         lambda params: torch.optim.Adagrad(params),
     ],
-    ids=["amsgrad", "sgd", "rmsprop", "adagrad"],
+    ids=["rmsprop", "adagrad"],
 )
-def test_other_optimizers_are_not_taken_for_adamw(make):
-    assert all("adamw" not in step.composites for step in check(make))
+def test_other_optimizers_are_not_taken_for_these(make):
+    assert not any({"adamw", "adam", "sgd"} & step.composites.keys() for step in check(make))
 
 
 def spelled_out(device, square_weight, keep):

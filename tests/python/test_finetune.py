@@ -67,6 +67,7 @@ def test_the_demo():
     assert float(after) < float(before) - 0.1
     assert "12/12" in result.stderr
     assert re.search(r"adamw +76 +kernel", result.stdout)
-    assert re.search(r"dropout +13 +decomposed", result.stdout)
+    assert re.search(r"dropout +13 +kernel", result.stdout)
+    assert re.search(r"embedding +2 +decomposed", result.stdout)
     assert "Fallbacks to the CPU: 0" in result.stdout
     assert re.search(r"wholeop \d+ ms, eager PyTorch \d+ ms", result.stdout)

@@ -9,7 +9,8 @@ from support import DEVICE, sample
 
 USES = {
     "embedding": lambda x, i: F.embedding(i, x),
-    "nll_loss": lambda x, i: F.cross_entropy(x[:2], i),
+    "nll_loss": lambda x, i: F.nll_loss(x[:2], i),
+    "cross_entropy": lambda x, i: F.cross_entropy(x[:2], i),
     "gather": lambda x, i: x.gather(1, i[None]),
     "scatter_add": lambda x, i: x.scatter_add(1, i[None], x),
     "index_select": lambda x, i: x.index_select(0, i),

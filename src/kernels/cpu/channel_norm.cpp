@@ -24,7 +24,7 @@ struct Sizes {
 
 ir::Shape plan_planes(Plan& plan, const char* first) {
   ir::Shape shape = plan.floats(first);
-  require(shape.size() >= 2, "the input has no channels");
+  require(shape.size() >= 2 && ir::element_count(shape) > 0, "the input has no channels");
   const std::int64_t plane = ir::element_count({shape.begin() + 2, shape.end()});
   require(plane >= 4, "XLA is faster with under 4 elements for each sample and channel");
   plan.set("sizes", ir::dense_array({shape[0], shape[1], plane}));
@@ -127,6 +127,7 @@ void plan_batch_norm_backward(Plan& plan) {
   plan.floats("input", shape);
   for (const char* name : {"weight", "running_mean", "running_var"})
     plan.optional_floats(name, {shape[1]});
+  // In evaluation these two are empty.
   for (const char* name : {"save_mean", "save_invstd"}) {
     if (plan.has(name))
       plan.floats(name, is_training ? ir::Shape{shape[1]} : plan.next_operand().shape);
@@ -289,7 +290,8 @@ void group_norm_backward(const Call& call) {
 const Registration kBatch("batch_norm", {.version = 1, .plan = plan_batch_norm, .run = batch_norm});
 const Registration kBatchBackward("batch_norm_backward", {.version = 1,
                                                           .plan = plan_batch_norm_backward,
-                                                          .run = batch_norm_backward});
+                                                          .run = batch_norm_backward,
+                                                          .plans_empty_tensors = true});
 const Registration kGroup("group_norm", {.version = 1, .plan = plan_group_norm, .run = group_norm});
 const Registration kGroupBackward("group_norm_backward", {.version = 1,
                                                           .plan = plan_group_norm_backward,

@@ -7,10 +7,13 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <optional>
 #include <vector>
 
+#include "kernels/cpu/depthwise.h"
 #include "kernels/cpu/sums.h"
 #include "kernels/cpu/windows.h"
+#include "kernels/cpu/winograd.h"
 #include "kernels/definition.h"
 #include "kernels/matrix/product.h"
 #include "kernels/simd/loops.h"
@@ -65,9 +68,29 @@ class Convolution {
     s_ = {sizes[0], sizes[1], sizes[2], sizes[3], windows_.taps(), windows_.output_plane()};
     wide_plane_ = windows_.input_plane();
     wide_stride_ = s_.groups * s_.wide_channels * wide_plane_;
+    const Windows& w = windows_;
+    constexpr Windows::Triple kOnes{1, 1, 1};
+    const winograd::Shape shape{s_.batch,
+                                {s_.wide_channels, w.input[1], w.input[2]},
+                                {s_.narrow_channels, w.output[1], w.output[2]},
+                                w.padding[1],
+                                w.padding[2]};
+    if (w.size == Windows::Triple{1, 3, 3} && w.stride == kOnes && w.dilation == kOnes &&
+        w.input[0] == 1 && w.output[0] == 1 && s_.groups == 1 &&
+        w.output[1] == w.input[1] + 2 * w.padding[1] - 2 &&
+        w.output[2] == w.input[2] + 2 * w.padding[2] - 2 && unit_ != matrix::Unit::Amx &&
+        shape.is_worthwhile()) {
+      tiled_ = shape;
+    }
+    if (s_.wide_channels == 1 && s_.narrow_channels <= 4 &&
+        w.stride[0] * w.stride[1] * w.stride[2] <= 16) {
+      depthwise_.emplace(call, w, s_.batch, s_.groups, s_.narrow_channels);
+    }
   }
 
   void to_narrow(Input wide, Input weight, Input bias, Output narrow) const {
+    if (depthwise_) return depthwise_->to_narrow(wide, weight, bias, narrow);
+    if (tiled_ && convolve(call_, *tiled_, wide, weight, false, bias, narrow)) return;
     const std::int64_t step = s_.channel_step();
     const std::int64_t rows = s_.row_step();
     const std::int64_t row_blocks = divide_up(s_.narrow_channels, rows);
@@ -118,6 +141,8 @@ class Convolution {
   }
 
   void to_wide(Input narrow, Input weight, Input bias, Output wide) const {
+    if (depthwise_) return depthwise_->to_wide(narrow, weight, bias, wide);
+    if (tiled_ && convolve(call_, tiled_->reversed(), narrow, weight, true, bias, wide)) return;
     const std::int64_t step = s_.channel_step();
     const std::int64_t channel_blocks = divide_up(s_.wide_channels, step);
     const std::int64_t depth_step = s_.row_step();
@@ -179,6 +204,8 @@ class Convolution {
   }
 
   void to_weight(Input wide, Input narrow, Output weight) const {
+    if (depthwise_ && depthwise_->to_weight(wide, narrow, weight)) return;
+    if (tiled_ && weight_gradient(call_, *tiled_, wide, narrow, weight)) return;
     const std::int64_t step = s_.channel_step();
     const std::int64_t channel_blocks = divide_up(s_.wide_channels, step);
     const std::int64_t rows = s_.row_step();
@@ -295,6 +322,8 @@ class Convolution {
   Sizes s_{};
   std::int64_t wide_plane_;
   std::int64_t wide_stride_;
+  std::optional<winograd::Shape> tiled_;
+  std::optional<Depthwise> depthwise_;
 };
 
 Sizes plan_sizes(Plan& plan, const ir::Shape& input, const ir::Shape& weight,

@@ -91,13 +91,11 @@ void multiply_with_amx(const Left& left, const Right& right, std::int64_t column
     const std::int64_t height = std::min(kSide, left.rows - row);
     for (std::int64_t column = 0; column < columns; column += kSide) {
       const std::int64_t width = std::min(kSide, columns - column);
-      const std::int64_t panel = column / kPanelWidth * kPanelWidth;
       const Sums corner{sums.data + row * sums.stride + column, sums.stride, sums.accumulates};
       const bool is_whole = height == kSide && width == kSide;
       // The rows past the end of a packed left operand hold anything, and their sums are dropped.
       multiply_square(left.words + row * left.stride, left.stride,
-                      right.words + panel * right.depth + (column - panel),
-                      std::min(kPanelWidth, round_up(right.columns - panel, kAmxSide)), left.depth,
+                      right.words + right.place(0, column), right.stride(column), left.depth,
                       width <= kAmxSide, is_whole ? corner : Sums{edge.data(), kSide});
       for (std::int64_t line = 0; line < height && !is_whole; ++line) {
         float* target = corner.data + line * corner.stride;

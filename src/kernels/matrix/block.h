@@ -6,10 +6,11 @@
 // The right one is cut into panels as wide as a tile, each of them contiguous.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
-#include "kernels/array.h"
+#include "kernels/definition.h"
 #include "kernels/simd/native.h"
 
 namespace wholeop::kernels::matrix {
@@ -50,6 +51,20 @@ struct Right {
   const float* words;
   std::int64_t depth;  ///< In words.
   std::int64_t columns;
+
+  /// Between the rows of the panel that holds this column. The last panel can be narrower.
+  [[nodiscard]] std::int64_t stride(std::int64_t column) const {
+    return std::min(kPanelWidth,
+                    round_up(columns - column / kPanelWidth * kPanelWidth, simd::native::kLanes));
+  }
+  [[nodiscard]] std::int64_t place(std::int64_t word, std::int64_t column) const {
+    return column / kPanelWidth * kPanelWidth * depth + word * stride(column) +
+           column % kPanelWidth;
+  }
+  /// The columns from the start of a panel on.
+  [[nodiscard]] Right from(std::int64_t column) const {
+    return {words + column * depth, depth, columns - column};
+  }
 };
 
 /// The floats of working memory that `as_left` and `as_right` need.
@@ -73,6 +88,7 @@ struct Sums {
 using Ahead = std::span<const char* const>;
 
 /// Uses the first `columns` columns of `right`, and as much of its depth as `left` has.
-void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums, Ahead ahead = {});
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+              Ahead ahead = {});
 
 }  // namespace wholeop::kernels::matrix

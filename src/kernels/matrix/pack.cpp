@@ -126,12 +126,9 @@ template <typename Read, bool Along>
 
   const bool is_left = job.stride != 0;
   if (is_left != Along) transpose(square);
-  const std::int64_t panel = line / kPanelWidth * kPanelWidth;
-  const std::int64_t pitch =
-      is_left ? job.stride : std::min(kPanelWidth, round_up(job.lines - panel, kLanes));
-  float* target =
-      is_left ? job.target + line * pitch + word
-              : job.target + panel * round_up(job.words, kLanes) + word * pitch + (line - panel);
+  const Right panels{job.target, round_up(job.words, kLanes), job.lines};
+  const std::int64_t pitch = is_left ? job.stride : panels.stride(line);
+  float* target = job.target + (is_left ? line * pitch + word : panels.place(word, line));
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) native::store(target + i * pitch, square[i]);
 }

@@ -106,14 +106,16 @@ template <typename Words, int Rows, int Registers>
 }
 
 template <typename Words>
-void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, const Sums& sums, Ahead ahead) {
+void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+                    Ahead ahead) {
   static constexpr auto kBySize = []<int... Size>(std::integer_sequence<int, Size...>) {
     return std::array{
         &multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
   }(std::make_integer_sequence<int, kTileRows * kTileRegisters>{});
 
   const std::int64_t tiles = divide_up(left.rows, kTileRows) * divide_up(columns, kPanelWidth);
-  const std::size_t share = std::min(divide_up(std::ssize(ahead), tiles), left.depth / kStepsToALine);
+  const std::size_t share =
+      std::min(divide_up(std::ssize(ahead), tiles), left.depth / kStepsToALine);
   // A few rows of the left operand stay in the first cache while the panels pass from the second.
   for (std::int64_t row = 0; row < left.rows;) {
     // Two tiles of middling height beat a full one and a flat one.
@@ -129,11 +131,11 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
           {.left = left.words + row * left.stride,
            .left_stride = left.stride,
            .right = right.words + column * right.depth,
-           .right_stride = std::min(kPanelWidth, round_up(right.columns - column, kLanes)),
+           .right_stride = right.stride(column),
            .depth = left.depth,
            .sums = {sums.data + row * sums.stride + column, sums.stride, sums.accumulates},
            .last_lanes = static_cast<int>(width - (registers - 1) * kLanes),
- .ahead = lines});
+           .ahead = lines});
     }
     row += rows;
   }
@@ -149,10 +151,12 @@ Unit unit_for([[maybe_unused]] bool are_halves) {
   return Unit::Float32;
 }
 
-void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums, Ahead ahead) {
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+              Ahead ahead) {
 #if defined(WHOLEOP_AVX512)
   if (left.unit == Unit::Amx) return multiply_with_amx(left, right, columns, sums);
-  if (left.unit == Unit::Avx512Bfloat16) return multiply_tiles<Pairs>(left, right, columns, sums, ahead);
+  if (left.unit == Unit::Avx512Bfloat16)
+    return multiply_tiles<Pairs>(left, right, columns, sums, ahead);
 #endif
   multiply_tiles<Singles>(left, right, columns, sums, ahead);
 }

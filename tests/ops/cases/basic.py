@@ -90,6 +90,19 @@ DIFFERENTIABLE = {
     "nll_loss_1d": (nll_loss(), (4,), torch.tensor(2), (4,)),
     "nll_loss_all_ignored": (F.nll_loss, (2, 3), torch.tensor([-100, -100])),
     "cross_entropy": (F.cross_entropy, (5, 4), LABELS),
+    "cross_entropy_smoothed": (
+        lambda x, labels, w: F.cross_entropy(x, labels, w.detach().abs(), label_smoothing=0.2),
+        (5, 4),
+        LABELS,
+        (4,),
+    ),
+    "linear_cross_entropy": (
+        lambda x, w, b, labels: F.cross_entropy(F.linear(x, w, b), labels, reduction="none"),
+        (5, 3),
+        (4, 3),
+        (4,),
+        LABELS,
+    ),
     "mse_loss": (
         lambda x, y: [F.mse_loss(x, y, reduction=how) for how in ("none", "mean", "sum")],
         (3, 4),

@@ -14,8 +14,20 @@ def gelu(request, with_gradients):
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (7, 13), (257, 263)], ids=str)
-def test_gelu_is_accurate(gelu, shape, check_accuracy):
-    check_accuracy(gelu, [torch.randn(shape), 2 * torch.randn(shape) + 1], KERNELS)
+def test_gelu_is_accurate(gelu, shape, dtype, check_accuracy):
+    check_accuracy(gelu, [torch.randn(shape), 2 * torch.randn(shape) + 1], KERNELS, dtype)
+
+
+@pytest.mark.parametrize("shape", [(), (7, 13), (257, 263)], ids=str)
+def test_silu_is_accurate(shape, dtype, with_gradients, check_accuracy):
+    inputs = [torch.randn(shape), 4 * torch.randn(shape) + 1]
+    check_accuracy(with_gradients(functional.silu), inputs, {"silu", "silu_backward"}, dtype)
+
+
+def test_silu_of_extreme_values(with_gradients, check_extremes):
+    values = torch.tensor([inf, -inf, nan, 0.0, -0.0, 1e-30, 20, -20, 100, -100, 1e30, -1e30, 1])
+    inputs = [torch.ones(7, 13), values.repeat(7, 1)]
+    check_extremes(with_gradients(functional.silu), inputs, {"silu", "silu_backward"})
 
 
 def test_gelu_of_extreme_values(gelu, check_extremes):

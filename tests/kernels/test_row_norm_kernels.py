@@ -21,8 +21,24 @@ def random_inputs(rows, normalized):
     [((), (5,)), ((3, 2), (7, 13)), ((301,), (131,)), ((17,), (50257,))],
     ids=str,
 )
-def test_layer_norm_is_accurate(rows, normalized, with_gradients, check_accuracy):
-    check_accuracy(with_gradients(affine), random_inputs(rows, normalized), KERNELS)
+def test_layer_norm_is_accurate(rows, normalized, dtype, with_gradients, check_accuracy):
+    check_accuracy(with_gradients(affine), random_inputs(rows, normalized), KERNELS, dtype)
+
+
+@pytest.mark.parametrize(("rows", "normalized"), [((3, 2), (7, 13)), ((301,), (131,))], ids=str)
+@pytest.mark.parametrize("has_weight", [True, False])
+def test_rms_norm_is_accurate(rows, normalized, has_weight, dtype, with_gradients, check_accuracy):
+    function = with_gradients(lambda x, *weight: functional.rms_norm(x, normalized, *weight, eps=0.1))
+    inputs = random_inputs(rows, normalized)[: 2 + has_weight]
+    check_accuracy(function, inputs, {"rms_norm", "rms_norm_backward"}, dtype)
+
+
+def test_rms_norm_of_extreme_values(with_gradients, check_extremes):
+    gradient, x, weight, _ = random_inputs((6,), (91,))
+    x[0], x[1] = 0, x[1] * 1e-4
+    x[2, 0], x[3, -1] = inf, nan
+    function = with_gradients(lambda x, weight: functional.rms_norm(x, [91], weight), (0,))
+    check_extremes(function, [gradient * 1e-3, x, weight], {"rms_norm", "rms_norm_backward"})
 
 
 @pytest.mark.parametrize("names", [(), ("weight",), ("bias",)], ids=str)

@@ -1,0 +1,63 @@
+// Multiplies small whole numbers in every layout, and counts the sums that are wrong.
+#include <cstdio>
+#include <vector>
+
+#include "kernels/matrix/block.h"
+
+namespace {
+
+using namespace wholeop::kernels;
+using namespace wholeop::kernels::matrix;
+
+/// The right operand is larger than what is used of it, as in causal attention.
+int wrong_sums(Unit unit, std::int64_t rows, std::int64_t depth, std::int64_t columns,
+               std::int64_t spare, unsigned form) {
+  const std::int64_t full_depth = depth + spare;
+  const std::int64_t full_columns = columns + spare;
+  const auto numbers = [](std::int64_t count) {
+    std::vector<std::uint16_t> values(count);
+    for (std::int64_t i = 0; i < count; ++i)
+      values[i] = to_bfloat16(static_cast<float>(i * i % 13 - 6));
+    return values;
+  };
+  const auto a = numbers(rows * depth);
+  const auto b = numbers(full_depth * full_columns);
+  const Matrix left =
+      (form & 1U) != 0 ? Matrix{{a.data(), true}, depth, 1} : Matrix{{a.data(), true}, 1, rows};
+  const Matrix right = (form & 2U) != 0 ? Matrix{{b.data(), true}, full_columns, 1}
+                                        : Matrix{{b.data(), true}, 1, full_depth};
+  const bool accumulates = (form & 4U) != 0;
+
+  std::vector<float> left_memory(left_size(unit, rows, depth));
+  std::vector<float> right_memory(right_size(unit, full_depth, full_columns));
+  std::vector<float> sums(rows * columns, 7);
+  multiply(as_left(unit, left, rows, depth, left_memory.data()),
+           as_right(unit, right, full_depth, full_columns, right_memory.data()), columns,
+           {sums.data(), columns, accumulates});
+
+  int wrong = 0;
+  for (std::int64_t i = 0; i < rows * columns; ++i) {
+    float expected = accumulates ? 7 : 0;
+    for (std::int64_t k = 0; k < depth; ++k)
+      expected += left.from(i / columns, k).data[0] * right.from(k, i % columns).data[0];
+    wrong += sums[i] == expected ? 0 : 1;
+  }
+  return wrong;
+}
+
+}  // namespace
+
+int main() {
+  const Unit unit = unit_for(true);
+  int wrong = 0;
+  unsigned form = 0;
+  for (const std::int64_t rows : {1, 17, 32, 65}) {
+    for (const std::int64_t depth : {1, 32, 67}) {
+      for (const std::int64_t columns : {1, 16, 33, 64, 97}) {
+        for (const std::int64_t spare : {0, 5, 40})
+          wrong += wrong_sums(unit, rows, depth, columns, spare, form++);
+      }
+    }
+  }
+  std::printf("%s: %d wrong\n", unit == Unit::Amx ? "AMX" : "no AMX", wrong);
+}

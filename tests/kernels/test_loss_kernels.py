@@ -1,0 +1,71 @@
+from functools import partial
+from math import inf, nan
+
+import pytest
+import torch
+from torch.nn import functional
+
+KERNELS = {"cross_entropy", "cross_entropy_backward"}
+SETTINGS = [
+    {},
+    {"reduction": "sum", "weighted": True, "ignore_index": 2},
+    {"reduction": "none", "label_smoothing": 0.2},
+    {"weighted": True, "label_smoothing": 0.3},
+]
+
+
+def loss(logits, target, weight, weighted=False, **settings):
+    return functional.cross_entropy(logits, target, weight if weighted else None, **settings)
+
+
+def loss_inputs(rows, classes, settings):
+    """The loss's gradient, the target and the class weights."""
+    target = torch.randint(classes, (rows,))
+    target[1::5] = settings.get("ignore_index", -100)
+    shape = (rows,) if settings.get("reduction") == "none" else ()
+    return torch.rand(shape) + 0.5, target, torch.rand(classes) + 0.5
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize("shape", [(9, 5), (13, 9001)], ids=str)
+def test_cross_entropy_is_accurate(shape, settings, dtype, with_gradients, check_accuracy):
+    gradient, *rest = loss_inputs(*shape, settings)
+    function = with_gradients(partial(loss, **settings), (0,))
+    check_accuracy(function, [gradient, 3 * torch.randn(shape), *rest], KERNELS, dtype)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_cross_entropy_of_extreme_values(smoothing, with_gradients, check_extremes):
+    logits = torch.randn(9, 91)
+    logits[0, 7], logits[1, 7], logits[2, 7], logits[3, 0] = inf, nan, -inf, -inf
+    logits[4], logits[5], logits[6, 3] = -inf, logits[5] + 1e6, nan
+    target = torch.tensor([0, 0, 0, 0, 0, 0, -100, -100, 90])
+    function = partial(functional.cross_entropy, reduction="none", label_smoothing=smoothing)
+    check_extremes(with_gradients(function), [torch.randn(9), logits, target], KERNELS)
+
+
+def test_all_targets_ignored(with_gradients, check_extremes):
+    inputs = [torch.ones(()), torch.randn(4, 5), torch.full((4,), -100)]
+    check_extremes(with_gradients(functional.cross_entropy), inputs, KERNELS)
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize("sizes", [(9, 7, 5), (301, 45, 1031)], ids=str)
+def test_linear_cross_entropy_is_accurate(sizes, settings, dtype, with_gradients, check_accuracy):
+    def head(x, weight, bias, *rest):
+        return loss(functional.linear(x, weight, bias), *rest, **settings)
+
+    rows, width, classes = sizes
+    gradient, *rest = loss_inputs(rows, classes, settings)
+    layer = [torch.randn(rows, width), torch.randn(classes, width) / width**0.5, torch.randn(classes)]
+    function = with_gradients(head, (0, 1, 2))
+    check_accuracy(function, [gradient, *layer, *rest], {"linear_cross_entropy"}, dtype)
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize("sizes", [(150, 7, 33), (1, 7, 5), (9, 1, 5), (6, 6, 6)], ids=str)
+def test_a_weight_of_width_by_classes(sizes, wanted, with_gradients, check_accuracy):
+    rows, width, classes = sizes
+    function = with_gradients(lambda x, w, target: functional.cross_entropy(x @ w, target), wanted)
+    inputs = [torch.randn(rows, width), torch.randn(width, classes), torch.randint(classes, (rows,))]
+    check_accuracy(function, [torch.ones(()), *inputs], {"linear_cross_entropy"})

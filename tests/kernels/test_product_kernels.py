@@ -1,0 +1,124 @@
+import random
+from math import inf, nan
+
+import pytest
+import torch
+from torch.nn import functional
+
+import wholeop
+from support import DEVICE
+
+# Rows, depth and columns: single lines, ragged tiles and panels, and several blocks of each.
+SIZES = [(1, 1, 1), (1, 35, 7), (9, 1, 17), (7, 33, 1), (13, 19, 83), (203, 801, 331), (5, 40, 2100)]
+
+
+def final_text(function, *inputs):
+    return wholeop.stablehlo(function(*(x.to(DEVICE) for x in inputs)), stage="final")
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_products_in_every_layout(sizes, dtype, check_accuracy):
+    def products(a, a_turned, b, b_turned):
+        return [x @ y for x in (a, a_turned.T) for y in (b, b_turned.T)]
+
+    rows, depth, columns = sizes
+    shapes = [(rows, depth), (depth, rows), (depth, columns), (columns, depth)]
+    check_accuracy(products, [torch.randn(shape) for shape in shapes], {"mm"}, dtype)
+
+
+def test_views_give_exact_products(variant, dtype, on_device):
+    """Small whole numbers have exact sums, so any misplaced element shows."""
+
+    def view(base, rows, columns, rng):
+        base = base.permute(rng.sample(range(3), 3))
+        for dim, size in enumerate((3, rows, columns)):
+            step = rng.choice([1, 1, 1, 2])
+            start = rng.randrange(base.size(dim) - size * step)
+            base = base[(slice(None),) * dim + (slice(start, start + size * step, step),)]
+        if rng.random() < 0.3:
+            base = base.narrow(rng.randrange(3), 0, 1).expand(3, rows, columns)
+        return base
+
+    def products(a, b):
+        rng = random.Random(0)
+        sizes = [rng.choices(range(1, 19), k=3) for _ in range(40)]
+        return [view(a, m, k, rng) @ view(b, k, n, rng) for m, k, n in sizes]
+
+    inputs = list(torch.randint(-3, 4, (2, 41, 38, 39)).to(dtype))
+    torch.testing.assert_close(on_device(products, inputs, {"mm"}), products(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bias", [(), (83,), (13, 1), (13, 83)], ids=str)
+def test_addmm_with_any_bias(bias, dtype, with_gradients, check_accuracy):
+    function = with_gradients(lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=-2))
+    inputs = [torch.randn(shape) for shape in [(13, 83), bias, (13, 19), (19, 83)]]
+    check_accuracy(function, inputs, {"addmm", "mm"}, dtype)
+
+
+def test_baddbmm(dtype, with_gradients, check_accuracy):
+    inputs = [torch.randn(shape) for shape in [(50, 70, 21), (50, 1, 21), (50, 70, 9), (50, 9, 21)]]
+    check_accuracy(with_gradients(torch.baddbmm), inputs, {"baddbmm", "mm"}, dtype)
+
+
+def test_extreme_values_stay_in_their_rows_and_columns(dtype, check_extremes):
+    a, b = torch.randint(-3, 4, (2, 21, 21)).to(dtype)
+    a[3, -1], a[5, 0], b[-1, 7] = inf, nan, -inf
+    function = lambda a, b: [a @ b, a.T @ b.T, torch.addmm(a * nan, a, b, beta=0)]  # noqa: E731
+    check_extremes(function, [a, b], {"mm", "addmm"})
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("gelu", functional.gelu),
+        ("gelu", lambda x: functional.gelu(x, approximate="tanh")),
+        ("silu", functional.silu),
+        ("relu", functional.relu),
+    ],
+)
+def test_bias_and_activation_are_one_call(name, activation, dtype, check_accuracy):
+    def layer(x, weight, bias):
+        linear = functional.linear(x, weight, bias)
+        return [activation(linear), linear]
+
+    inputs = [torch.randn(3, 70, 900), torch.randn(150, 900) / 30, torch.randn(150)]
+    text = final_text(layer, *inputs)
+    assert text.count("custom_call") == 1
+    assert "transpose" not in text
+    check_accuracy(layer, inputs, {"addmm", name}, dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "sums_left"),
+    [
+        (lambda a, b: [a @ b + (b @ a + a)], 0),
+        (lambda a, b: [b.sin() + torch.addmm(b[0], a, b)], 0),
+        (lambda a, b: [(a @ b).T + a], 1),
+        (lambda a, b: [a @ b + a[0]], 1),
+        (lambda a, b: [(c := a @ b) + c], 1),
+        (lambda a, b: [(c := a @ b) + a, c], 1),
+        (lambda a, b: [(c := a @ b) + c.cos()], 1),
+    ],
+)
+def test_a_sum_joins_a_product_that_nothing_else_reads(function, sums_left, check_accuracy):
+    inputs = list(torch.randn(2, 21, 21))
+    assert final_text(function, *inputs).count("stablehlo.add") == sums_left
+    kernels = {"addmm" if "addmm" in final_text(function, *inputs) else "mm"}
+    check_accuracy(function, inputs, kernels)
+
+
+@pytest.mark.parametrize(
+    "options", [{"kernels": False}, {"kernels": "-mm"}, {"composites": False}, {"decompose": True}], ids=str
+)
+def test_without_its_kernel_mm_is_a_plain_dot_general(options):
+    with wholeop.options(**options):
+        text = final_text(torch.mm, *torch.randn(2, 5, 5))
+    assert "dot_general" in text
+    assert "custom_call" not in text
+    assert "composite" not in text
+
+
+@pytest.mark.parametrize("stage", ["emitted", "final"])
+def test_mm_is_never_a_composite(stage):
+    a = torch.randn(5, 5, dtype=torch.float64).to(DEVICE)
+    assert "composite" not in wholeop.stablehlo(a @ a, a.float() @ a.float(), stage=stage)
