@@ -30,8 +30,7 @@ extern "C" double multiply_and_add(std::int64_t steps, int threads, float factor
 #pragma GCC unroll 24
       for (Floats& chain : chains) chain = chain * factor + factor;
     }
-    for (const Floats chain : chains) [[maybe_unused]]
-      const volatile Floats kept = chain;
+    asm volatile("" ::"r"(chains.data()) : "memory");
   }
   return 2.0 * kLanes * kChains * threads * static_cast<double>(steps);
 }

@@ -55,12 +55,14 @@ void sync(bool wait) {
 
 py::dict metrics() {
   const trace::Metrics& counts = trace::metrics();
+  auto seconds = kernels::kernel_seconds();
+  std::erase_if(seconds,
+                [&](const auto& named) { return !counts.outcomes.kernels.contains(named.first); });
   return py::dict("compiles"_a = counts.compiles, "executions"_a = counts.executions,
                   "composites"_a = counts.outcomes.composites,
                   "kernels"_a = counts.outcomes.kernels, "declined"_a = counts.outcomes.declined,
                   "fallbacks"_a = counts.fallbacks, "sync_points"_a = counts.sync_points,
-                  "execution_seconds"_a = counts.execution_seconds,
-                  "kernel_seconds"_a = kernels::kernel_seconds());
+                  "execution_seconds"_a = counts.execution_seconds, "kernel_seconds"_a = seconds);
 }
 
 void reset_metrics() {

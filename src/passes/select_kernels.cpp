@@ -7,6 +7,7 @@
 #include "passes/clean_up.h"
 #include "passes/custom_call.h"
 #include "passes/decompose.h"
+#include "passes/hold_tables.h"
 #include "passes/views.h"
 
 namespace wholeop::passes {
@@ -263,6 +264,10 @@ Outcomes select_kernels(ir::Module& module, const Graph& graph,
               [](const Op& op) { return op.composite && op.composite->name.starts_with("chlo."); });
   }
   clean_up(module);
+  for (const ir::Kernel& kernel : kernels) {
+    const bool is_hold = kernel.composite == "composite.hold" && kernel.platform == platform;
+    if (is_hold && !outcomes.kernels.empty()) hold_tables(module.main, kernel);
+  }
   return outcomes;
 }
 

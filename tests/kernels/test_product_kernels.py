@@ -9,7 +9,7 @@ import wholeop
 from support import DEVICE
 
 # Rows, depth and columns: single lines, ragged tiles and panels, and several blocks of each.
-SIZES = [(1, 1, 1), (1, 35, 7), (9, 1, 17), (7, 33, 1), (13, 19, 83), (203, 801, 331), (5, 40, 2100)]
+SIZES = [(1, 1, 1), (1, 35, 7), (9, 1, 17), (7, 33, 1), (13, 19, 83), (203, 1101, 331), (17, 40, 2100)]
 
 
 def final_text(function, *inputs):
@@ -81,7 +81,7 @@ def test_bias_and_activation_are_one_call(name, activation, dtype, check_accurac
         linear = functional.linear(x, weight, bias)
         return [activation(linear), linear]
 
-    inputs = [torch.randn(3, 70, 900), torch.randn(150, 900) / 30, torch.randn(150)]
+    inputs = [torch.randn(3, 70, 1100), torch.randn(150, 1100) / 30, torch.randn(150)]
     text = final_text(layer, *inputs)
     assert text.count("custom_call") == 1
     assert "transpose" not in text

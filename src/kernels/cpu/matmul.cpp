@@ -40,6 +40,12 @@ void plan_product(Plan& plan) {
   const std::int64_t depth = left.back();
   const std::int64_t columns = shape.back();
 
+  // Such a product reads its large operand once, and copying that first would double the time.
+  const bool is_thin =
+      std::min(rows, columns) <= 16 && std::max(rows, columns) * depth >= (1U << 16U);
+  require(!is_thin || plan.next_result().dtype != ir::DType::F32,
+          "XLA is faster with up to 16 rows or columns and one large operand");
+
   if (HasBias) {
     plan.strided_floats("bias", {batches, rows, columns},
                         [](const ir::Dims& strides) { return strides[2] <= 1; });

@@ -6,6 +6,35 @@
 #include "kernels/simd/loops.h"
 
 namespace wholeop::kernels {
+namespace {
+
+template <typename Element>
+[[gnu::flatten]] void copy_strided(const Element* source, std::int64_t step, std::int64_t count,
+                                   Element* target) {
+  namespace native = simd::native;
+  if (step > 2 || count < native::kLanes / 2) {
+    for (std::int64_t i = 0; i < count; ++i) target[i] = source[i * step];
+    return;
+  }
+  for (std::int64_t done = 0; done < count; done += native::kLanes) {
+    const auto lanes = static_cast<int>(std::min<std::int64_t>(native::kLanes, count - done));
+    if constexpr (sizeof(Element) == sizeof(float)) {
+      const native::Floats x = simd::load_strided(source + 2 * done, 2, lanes);
+      lanes == native::kLanes ? native::store(target + done, x)
+                              : native::store_first(target + done, lanes, x);
+    } else {
+      // Each wanted number is the low half of a word. The last has no word, as that could lie
+      // outside.
+      const int words = done + lanes < count ? lanes : lanes - 1;
+      const native::Floats x =
+          native::load_first(reinterpret_cast<const float*>(source + 2 * done), words);
+      native::narrow(target + done, words, reinterpret_cast<native::Bits>(x) & 0xFFFFU);
+    }
+  }
+  target[count - 1] = source[(count - 1) * step];
+}
+
+}  // namespace
 
 void Windows::plan(Plan& plan, const ir::Shape& input, const ir::Shape& output,
                    const ir::Shape& size) {
@@ -92,10 +121,9 @@ void Taps::unfold(Input input, std::int64_t channels, Output rows, std::int64_t 
         for (const auto [position, first, count] : tap.runs) {
           if (step == 1) {
             std::memcpy(row + position, source + first, count * sizeof(Element));
-            continue;
+          } else {
+            copy_strided(source + first, step, count, row + position);
           }
-#pragma GCC unroll 4
-          for (std::int64_t i = 0; i < count; ++i) row[position + i] = source[first + i * step];
         }
         for (const std::int32_t hole : tap.holes) row[hole] = 0;
         row += row_stride;

@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <span>
 
 #include "kernels/definition.h"
 #include "kernels/simd/native.h"
@@ -84,11 +83,7 @@ struct Sums {
   bool accumulates = false;
 };
 
-/// Cache lines that the next product will read. They are fetched in the shadow of this one.
-using Ahead = std::span<const char* const>;
-
 /// Uses the first `columns` columns of `right`, and as much of its depth as `left` has.
-void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
-              Ahead ahead = {});
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums);
 
 }  // namespace wholeop::kernels::matrix

@@ -42,10 +42,4 @@ struct Product {
 /// Each sum is taken in an order that depends on the depth alone.
 void compute(const Call& call, const Product& product);
 
-/// The largest right operand, in words, that stays in a core's own cache beside everything else.
-std::int64_t cached_words();
-
-/// Cuts `depth` into equal parts that suit the first-level cache, and gives their size.
-std::int64_t depth_step(Unit unit, std::int64_t depth);
-
 }  // namespace wholeop::kernels::matrix

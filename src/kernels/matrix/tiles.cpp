@@ -15,8 +15,6 @@ using native::Floats;
 using native::kLanes;
 
 constexpr int kTileRows = 6;
-/// A tile fetches one line ahead in this many steps, so that few are ever on their way at once.
-constexpr int kStepsToALine = 3;
 
 struct Tile {
   const float* left;
@@ -26,7 +24,6 @@ struct Tile {
   std::int64_t depth;
   Sums sums;
   int last_lanes;  ///< How much of each row's last register counts.
-  Ahead ahead;
 };
 
 struct Singles {
@@ -48,7 +45,7 @@ struct Pairs {
 template <typename Words, int Rows, int Registers>
 [[gnu::flatten]] void multiply_tile(const Tile& tile) {
   // Copied, since a store of floats could otherwise change them.
-  const auto [left, left_stride, first, right_stride, depth, sums, last_lanes, ahead] = tile;
+  const auto [left, left_stride, first, right_stride, depth, sums, last_lanes] = tile;
   std::array<std::array<Floats, Registers>, Rows> totals;
 #pragma GCC unroll 6
   for (std::int64_t row = 0; row < Rows; ++row) {
@@ -61,7 +58,8 @@ template <typename Words, int Rows, int Registers>
   }
 
   const float* right = first;
-  const auto add_step = [&](std::int64_t step) {
+#pragma GCC unroll 2
+  for (std::int64_t step = 0; step < depth; ++step, right += right_stride) {
     std::array<Floats, Registers> columns;
 #pragma GCC unroll 4
     for (std::int64_t part = 0; part < Registers; ++part)
@@ -77,16 +75,7 @@ template <typename Words, int Rows, int Registers>
         totals[row][part] = Words::add_product(factor, columns[part], totals[row][part]);
       }
     }
-    right += right_stride;
-  };
-  std::int64_t step = 0;
-  for (const char* line : ahead) {
-    __builtin_prefetch(line, 0, 2);
-#pragma GCC unroll 4
-    for (int i = 0; i < kStepsToALine; ++i) add_step(step++);
   }
-#pragma GCC unroll 2
-  for (; step < depth; ++step) add_step(step);
 
 #pragma GCC unroll 6
   for (std::int64_t row = 0; row < Rows; ++row) {
@@ -106,16 +95,12 @@ template <typename Words, int Rows, int Registers>
 }
 
 template <typename Words>
-void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
-                    Ahead ahead) {
+void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, const Sums& sums) {
   static constexpr auto kBySize = []<int... Size>(std::integer_sequence<int, Size...>) {
     return std::array{
         &multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
   }(std::make_integer_sequence<int, kTileRows * kTileRegisters>{});
 
-  const std::int64_t tiles = divide_up(left.rows, kTileRows) * divide_up(columns, kPanelWidth);
-  const std::size_t share =
-      std::min(divide_up(std::ssize(ahead), tiles), left.depth / kStepsToALine);
   // A few rows of the left operand stay in the first cache while the panels pass from the second.
   for (std::int64_t row = 0; row < left.rows;) {
     // Two tiles of middling height beat a full one and a flat one.
@@ -125,8 +110,6 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
     for (std::int64_t column = 0; column < columns; column += kPanelWidth) {
       const std::int64_t width = std::min(kPanelWidth, columns - column);
       const std::int64_t registers = divide_up(width, kLanes);
-      const Ahead lines = ahead.first(std::min(share, ahead.size()));
-      ahead = ahead.subspan(lines.size());
       kBySize[(rows - 1) * kTileRegisters + registers - 1](
           {.left = left.words + row * left.stride,
            .left_stride = left.stride,
@@ -134,8 +117,7 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
            .right_stride = right.stride(column),
            .depth = left.depth,
            .sums = {sums.data + row * sums.stride + column, sums.stride, sums.accumulates},
-           .last_lanes = static_cast<int>(width - (registers - 1) * kLanes),
-           .ahead = lines});
+           .last_lanes = static_cast<int>(width - (registers - 1) * kLanes)});
     }
     row += rows;
   }
@@ -151,14 +133,12 @@ Unit unit_for([[maybe_unused]] bool are_halves) {
   return Unit::Float32;
 }
 
-void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
-              Ahead ahead) {
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums) {
 #if defined(WHOLEOP_AVX512)
   if (left.unit == Unit::Amx) return multiply_with_amx(left, right, columns, sums);
-  if (left.unit == Unit::Avx512Bfloat16)
-    return multiply_tiles<Pairs>(left, right, columns, sums, ahead);
+  if (left.unit == Unit::Avx512Bfloat16) return multiply_tiles<Pairs>(left, right, columns, sums);
 #endif
-  multiply_tiles<Singles>(left, right, columns, sums, ahead);
+  multiply_tiles<Singles>(left, right, columns, sums);
 }
 
 }  // namespace wholeop::kernels::matrix

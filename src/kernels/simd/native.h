@@ -143,7 +143,10 @@ inline Floats load_first(const float* source, int count) {
   Floats x{};
 #pragma GCC unroll 16
   for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < count) x[lane] = source[lane];
+    // As bytes, since the source may be pairs of bfloat16.
+    float value = 0;
+    if (lane < count) std::memcpy(&value, source + lane, sizeof value);
+    x[lane] = value;
   }
   return x;
 }
