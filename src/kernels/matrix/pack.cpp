@@ -115,6 +115,11 @@ template <typename Read, bool Along>
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     const std::int64_t step = Along ? i : i * Read::kInWord;
+    // The rows of a source are short and far apart, so the processor does not see these coming.
+    constexpr std::int64_t kInSquare = Along ? 1 : Read::kInWord;
+#pragma GCC unroll 2
+    for (std::int64_t row = 0; row < kInSquare; ++row)
+      __builtin_prefetch(source + (step + row + 16 * kInSquare) * stride, 0, 2);
     if (step >= (Along ? lines : depth)) {
       square[i] = Floats{};
     } else if constexpr (Along) {
