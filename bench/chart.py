@@ -3,7 +3,12 @@
 import math
 from xml.sax.saxutils import escape
 
-COLOURS = {"eager": "#9aa3ad", "Inductor": "#e0a030", "kernels off": "#9cc3e6", "wholeop": "#1f6fc4"}
+COLOURS = {
+    "eager": "#9aa3ad",
+    "Inductor": "#e0a030",
+    "kernels off": "#9cc3e6",
+    "wholeop": "#1f6fc4",
+}
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 90, 50, 64, 16, 14
 
 
@@ -25,12 +30,19 @@ def draw(title: str, speeds: dict[str, dict[str, float]]) -> str:
     ]
     for index, (name, colour) in enumerate(COLOURS.items()):
         x = LEFT + 110 * index
-        parts += [f'<rect x="{x}" y="36" width="12" height="12" fill="{colour}"/>', text(x + 17, 47, name)]
+        parts += [
+            f'<rect x="{x}" y="36" width="12" height="12" fill="{colour}"/>',
+            text(x + 17, 47, name),
+        ]
     for row, (workload, group) in enumerate(speeds.items()):
         top = TOP + row * pitch
-        parts.append(text(LEFT - 10, top + len(COLOURS) * BAR / 2 + 4, workload, ' text-anchor="end"'))
+        parts.append(
+            text(LEFT - 10, top + len(COLOURS) * BAR / 2 + 4, workload, ' text-anchor="end"')
+        )
         for index, (name, colour) in enumerate(COLOURS.items()):
             y, length = top + index * BAR, unit * group[name]
-            parts.append(f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="{BAR - 2}" fill="{colour}"/>')
+            parts.append(
+                f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="{BAR - 2}" fill="{colour}"/>'
+            )
             parts.append(text(LEFT + length + 5, y + BAR - 5, f"{group[name]:.2f}x"))
     return "\n".join([*parts, "</svg>\n"])

@@ -31,7 +31,9 @@ def op(function: Callable[..., Any], *sources: Source, wanted: int = 0) -> Workl
         calls = [inputs()]
         elements = max(x.numel() for x in calls[0])
         calls += [inputs() for _ in range(math.ceil(ELEMENTS_IN_A_RUN / elements) - 1)]
-        upstream = torch.randn(function(*calls[0]).shape).to(contender.device, dtype) if wanted else None
+        upstream = (
+            torch.randn(function(*calls[0]).shape).to(contender.device, dtype) if wanted else None
+        )
 
         def call(arguments: list[torch.Tensor]) -> object:
             result = function(*arguments)
@@ -76,7 +78,9 @@ def attention(query: Shape, key: Shape, **settings: Any) -> Workload:
     return op(function, query, key, key, wanted=3)
 
 
-def linear_cross_entropy(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+def linear_cross_entropy(
+    x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor
+) -> torch.Tensor:
     return functional.cross_entropy(functional.linear(x, weight), target)
 
 
@@ -90,23 +94,35 @@ OPS: dict[str, Workload] = {
     "mm, odd sizes": op(lambda a, b: a @ b.T, (333, 1001), (777, 1001)),
     "mm, one row": op(lambda a, b: a @ b.T, (1, 768), (3072, 768)),
     "bmm": op(torch.bmm, (48, 128, 64), (48, 64, 128)),
-    "addmm and gelu": op(lambda *x: functional.gelu(functional.linear(*x)), HIDDEN, (3072, 768), (3072,)),
-    "attention, causal": attention((1, 6, 1024, 64), (1, 2, 1024, 64), is_causal=True, enable_gqa=True),
+    "addmm and gelu": op(
+        lambda *x: functional.gelu(functional.linear(*x)), HIDDEN, (3072, 768), (3072,)
+    ),
+    "attention, causal": attention(
+        (1, 6, 1024, 64), (1, 2, 1024, 64), is_causal=True, enable_gqa=True
+    ),
     "attention, dropout": attention((16, 12, 128, 32), (16, 12, 128, 32), dropout_p=0.1),
     "cross_entropy": op(functional.cross_entropy, (512, 16000), classes(16000, 512), wanted=1),
-    "linear_cross_entropy": op(linear_cross_entropy, (1024, 384), (16000, 384), classes(16000, 1024), wanted=2),
+    "linear_cross_entropy": op(
+        linear_cross_entropy, (1024, 384), (16000, 384), classes(16000, 1024), wanted=2
+    ),
     "gelu": op(functional.gelu, MLP, wanted=1),
     "gelu, tanh": op(partial(functional.gelu, approximate="tanh"), MLP, wanted=1),
     "silu": op(functional.silu, MLP, wanted=1),
     "dropout": op(partial(functional.dropout, p=0.1), MLP, wanted=1),
     "softmax": op(lambda x: x.softmax(-1), SCORES, wanted=1),
     "log_softmax": op(lambda x: x.log_softmax(-1), (512, 16000), wanted=1),
-    "layer_norm": op(lambda x, *p: functional.layer_norm(x, [768], *p), (2048, 768), (768,), (768,), wanted=3),
+    "layer_norm": op(
+        lambda x, *p: functional.layer_norm(x, [768], *p), (2048, 768), (768,), (768,), wanted=3
+    ),
     "rms_norm": op(lambda x, w: functional.rms_norm(x, [768], w), (2048, 768), (768,), wanted=2),
-    "batch_norm": op(lambda x, *p: functional.batch_norm(x, None, None, *p, True), IMAGES, (64,), (64,), wanted=3),
+    "batch_norm": op(
+        lambda x, *p: functional.batch_norm(x, None, None, *p, True), IMAGES, (64,), (64,), wanted=3
+    ),
     "group_norm": op(lambda x, *p: functional.group_norm(x, 8, *p), IMAGES, (64,), (64,), wanted=3),
     "embedding_backward": op(
-        lambda g, ids: aten.embedding_dense_backward(g, ids, 16000, -1, False), (8192, 384), classes(16000, 8192)
+        lambda g, ids: aten.embedding_dense_backward(g, ids, 16000, -1, False),
+        (8192, 384),
+        classes(16000, 8192),
     ),
     "convolution, 3x3": convolution(IMAGES, (64, 64, 3, 3), padding=1),
     "convolution, 1x1": convolution(IMAGES, (256, 64, 1, 1)),

@@ -53,13 +53,17 @@ def steps(arguments: Namespace) -> None:
     firsts, profiles = {}, {}
     for name in chosen(TIMED, arguments):
         with workers(CONTENDERS) as started:
-            firsts[name] = {key: worker(Session.prepare, step_of, name) for key, worker in started.items()}
+            firsts[name] = {
+                key: worker(Session.prepare, step_of, name) for key, worker in started.items()
+            }
             rounds = results[name] = take_turns(started, arguments.rounds, peak=yardsticks.peak)
             profiles[name] = started["wholeop"](Session.metrics)
             operations = started["eager"](operations_in)
         share = statistics.median(operations / times["wholeop"] / times["peak"] for times in rounds)
         ratios = (ratio(rounds, other) for other in others)
-        print_row(name, f"{milliseconds(rounds):,.0f}", over_best_peer(rounds), *ratios, f"{share:.0%}")
+        print_row(
+            name, f"{milliseconds(rounds):,.0f}", over_best_peer(rounds), *ratios, f"{share:.0%}"
+        )
     if not results:
         return
     peak = statistics.median(times["peak"] for rounds in results.values() for times in rounds)
@@ -70,7 +74,9 @@ def steps(arguments: Namespace) -> None:
 
     print_head("First step", "Workload", "wholeop, s", "Inductor, s", "Share")
     for name, first in firsts.items():
-        print_row(name, first["wholeop"], first["Inductor"], f"{first['wholeop'] / first['Inductor']:.0%}")
+        print_row(
+            name, first["wholeop"], first["Inductor"], f"{first['wholeop'] / first['Inductor']:.0%}"
+        )
     print_profiles(profiles)
 
     speeds = {
@@ -85,7 +91,10 @@ def print_profiles(profiles: dict[str, Any]) -> None:
     print_head("Profile", "Workload", "Largest kernels, as shares of the time in XLA")
     for name, metrics in profiles.items():
         largest = sorted(metrics.kernel_seconds.items(), key=lambda item: -item[1])[:5]
-        print_row(name, ", ".join(f"`{key}` {time / metrics.execution_seconds:.0%}" for key, time in largest))
+        print_row(
+            name,
+            ", ".join(f"`{key}` {time / metrics.execution_seconds:.0%}" for key, time in largest),
+        )
 
 
 def bfloat16(arguments: Namespace) -> None:
@@ -104,7 +113,9 @@ def long(_: Namespace) -> None:
             started[name](Session.prepare, step_of, "long", False, length)
             return started[name](Session.peak_mib)
 
-    print_head("Peak resident memory on long", "Contender", "Tokens", "MiB", "Share of eager's at 4,096")
+    print_head(
+        "Peak resident memory on long", "Contender", "Tokens", "MiB", "Share of eager's at 4,096"
+    )
     eager = peak_mib("eager", 4096)
     print_row("eager", "4,096", f"{eager:,.0f}", "100%")
     for length in (2048, 4096, 8192):

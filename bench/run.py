@@ -30,10 +30,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--only", nargs="+", choices=[*tables, *rows], default=list(tables), metavar="NAME",
+        "--only",
+        nargs="+",
+        choices=[*tables, *rows],
+        default=list(tables),
+        metavar="NAME",
         help=f"tables ({', '.join(tables)}) and rows ({'; '.join(rows)})",
     )
-    parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"), help="where to draw the steps")
+    parser.add_argument(
+        "--chart", type=Path, default=Path("build/speed.svg"), help="where to draw the steps"
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")

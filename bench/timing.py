@@ -127,7 +127,12 @@ def milliseconds(rounds: Rounds) -> float:
 
 def print_row(*cells: object) -> None:
     """Of a Markdown table."""
-    print("|", " | ".join(f"{x:,.2f}" if isinstance(x, float) else str(x) for x in cells), "|", flush=True)
+    print(
+        "|",
+        " | ".join(f"{x:,.2f}" if isinstance(x, float) else str(x) for x in cells),
+        "|",
+        flush=True,
+    )
 
 
 def print_head(title: str, *names: str) -> None:

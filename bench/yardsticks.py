@@ -16,7 +16,15 @@ from timing import SETTLING_TIME, seconds
 @functools.cache
 def library() -> ctypes.CDLL:
     root = Path(torch.__file__).parent
-    flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    flags = [
+        "-std=c++20",
+        "-O2",
+        "-march=native",
+        "-ffp-contract=fast",
+        "-fopenmp",
+        "-shared",
+        "-fPIC",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "yardsticks.so")
         source = Path(__file__).with_suffix(".cpp")

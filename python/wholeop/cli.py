@@ -16,7 +16,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a script, with torch_xla standing for wholeop")
     run.add_argument("--dump", type=Path, metavar="DIR", help="write each program there as .mlir")
-    run.add_argument("--profile", action="store_true", help="print the time of each kernel at the end")
+    run.add_argument(
+        "--profile", action="store_true", help="print the time of each kernel at the end"
+    )
     run.add_argument("script", type=Path)
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     commands.add_parser("ops", help="list the composites and their signatures")

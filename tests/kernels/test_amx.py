@@ -14,14 +14,25 @@ MATRIX = ROOT / "src/kernels/matrix"
 
 @pytest.mark.skipif("avx512" not in _native.available_variants(), reason="packing needs AVX-512")
 def test_amx_products_are_exact(tmp_path):
-    sources = [MODEL / "products.cpp", *(MATRIX / f"{name}.cpp" for name in ("amx", "pack", "tiles"))]
+    sources = [
+        MODEL / "products.cpp",
+        *(MATRIX / f"{name}.cpp" for name in ("amx", "pack", "tiles")),
+    ]
     flags = ["-std=c++20", "-fsanitize=address", "-DWHOLEOP_AVX512", "-march=skylake-avx512"]
     program = tmp_path / "products"
     compiler = os.environ.get("CXX", "g++")
-    subprocess.run([compiler, *flags, f"-I{MODEL}", f"-I{ROOT / 'src'}", *sources, "-o", program], check=True)
+    subprocess.run(
+        [compiler, *flags, f"-I{MODEL}", f"-I{ROOT / 'src'}", *sources, "-o", program], check=True
+    )
 
     def run(**environment):
-        return subprocess.run([program], env={"ASAN_OPTIONS": "detect_leaks=0", **environment}, check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            [program],
+            env={"ASAN_OPTIONS": "detect_leaks=0", **environment},
+            check=True,
+            capture_output=True,
+            text=True,
+        ).stdout
 
     assert run() == "AMX: 0 wrong\n"
     assert run(WHOLEOP_AMX="0") == "no AMX: 0 wrong\n"

@@ -42,7 +42,10 @@ def test_a_tied_table_is_added_to_in_place(with_gradients, check_accuracy):
 
 def test_an_addend_that_lives_on_is_not_overwritten(check_accuracy):
     def total(addend, gradient, ids):
-        return [addend + torch.ops.aten.embedding_dense_backward(gradient, ids, 5, -1, False), addend]
+        return [
+            addend + torch.ops.aten.embedding_dense_backward(gradient, ids, 5, -1, False),
+            addend,
+        ]
 
     inputs = [torch.randn(5, 7), torch.randn(9, 7), torch.randint(5, (9,))]
     check_accuracy(total, inputs, {"embedding_backward"})

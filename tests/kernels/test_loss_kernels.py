@@ -57,7 +57,11 @@ def test_linear_cross_entropy_is_accurate(sizes, settings, dtype, with_gradients
 
     rows, width, classes = sizes
     gradient, *rest = loss_inputs(rows, classes, settings)
-    layer = [torch.randn(rows, width), torch.randn(classes, width) / width**0.5, torch.randn(classes)]
+    layer = [
+        torch.randn(rows, width),
+        torch.randn(classes, width) / width**0.5,
+        torch.randn(classes),
+    ]
     function = with_gradients(head, (0, 1, 2))
     check_accuracy(function, [gradient, *layer, *rest], {"linear_cross_entropy"}, dtype)
 
@@ -67,5 +71,9 @@ def test_linear_cross_entropy_is_accurate(sizes, settings, dtype, with_gradients
 def test_a_weight_of_width_by_classes(sizes, wanted, with_gradients, check_accuracy):
     rows, width, classes = sizes
     function = with_gradients(lambda x, w, target: functional.cross_entropy(x @ w, target), wanted)
-    inputs = [torch.randn(rows, width), torch.randn(width, classes), torch.randint(classes, (rows,))]
+    inputs = [
+        torch.randn(rows, width),
+        torch.randn(width, classes),
+        torch.randint(classes, (rows,)),
+    ]
     check_accuracy(function, [torch.ones(()), *inputs], {"linear_cross_entropy"})

@@ -9,7 +9,15 @@ import wholeop
 from support import DEVICE
 
 # Rows, depth and columns: single lines, ragged tiles and panels, and several blocks of each.
-SIZES = [(1, 1, 1), (1, 35, 7), (9, 1, 17), (7, 33, 1), (13, 19, 83), (203, 1101, 331), (17, 40, 2100)]
+SIZES = [
+    (1, 1, 1),
+    (1, 35, 7),
+    (9, 1, 17),
+    (7, 33, 1),
+    (13, 19, 83),
+    (203, 1101, 331),
+    (17, 40, 2100),
+]
 
 
 def final_text(function, *inputs):
@@ -45,7 +53,9 @@ def test_views_give_exact_products(variant, dtype, on_device):
         return [view(a, m, k, rng) @ view(b, k, n, rng) for m, k, n in sizes]
 
     inputs = list(torch.randint(-3, 4, (2, 41, 38, 39)).to(dtype))
-    torch.testing.assert_close(on_device(products, inputs, {"mm"}), products(*inputs), rtol=0, atol=0)
+    torch.testing.assert_close(
+        on_device(products, inputs, {"mm"}), products(*inputs), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("bias", [(), (83,), (13, 1), (13, 83)], ids=str)
@@ -108,7 +118,9 @@ def test_a_sum_joins_a_product_that_nothing_else_reads(function, sums_left, chec
 
 
 @pytest.mark.parametrize(
-    "options", [{"kernels": False}, {"kernels": "-mm"}, {"composites": False}, {"decompose": True}], ids=str
+    "options",
+    [{"kernels": False}, {"kernels": "-mm"}, {"composites": False}, {"decompose": True}],
+    ids=str,
 )
 def test_without_its_kernel_mm_is_a_plain_dot_general(options):
     with wholeop.options(**options):

@@ -28,7 +28,9 @@ def test_layer_norm_is_accurate(rows, normalized, dtype, with_gradients, check_a
 @pytest.mark.parametrize(("rows", "normalized"), [((3, 2), (7, 13)), ((301,), (131,))], ids=str)
 @pytest.mark.parametrize("has_weight", [True, False])
 def test_rms_norm_is_accurate(rows, normalized, has_weight, dtype, with_gradients, check_accuracy):
-    function = with_gradients(lambda x, *weight: functional.rms_norm(x, normalized, *weight, eps=0.1))
+    function = with_gradients(
+        lambda x, *weight: functional.rms_norm(x, normalized, *weight, eps=0.1)
+    )
     inputs = random_inputs(rows, normalized)[: 2 + has_weight]
     check_accuracy(function, inputs, {"rms_norm", "rms_norm_backward"}, dtype)
 

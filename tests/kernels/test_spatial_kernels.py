@@ -25,7 +25,11 @@ CONVOLUTIONS = {
     "tiled, uneven padding": ((2, 16, 9, 210), (17, 16, 3, 3), {"padding": (2, 0)}),
 }
 TRANSPOSED = {
-    "plane": ((2, 6, 7, 9), (6, 4, 3, 4), {"stride": 2, "padding": 1, "output_padding": 1, "groups": 2}),
+    "plane": (
+        (2, 6, 7, 9),
+        (6, 4, 3, 4),
+        {"stride": 2, "padding": 1, "output_padding": 1, "groups": 2},
+    ),
     "line": ((2, 3, 30), (3, 5, 2), {"dilation": 3, "output_padding": 2}),
     "depthwise": ((2, 4, 7, 9), (4, 1, 4, 4), {"stride": 2, "padding": 1, "groups": 4}),
     "tiled": ((2, 17, 9, 11), (17, 20, 3, 3), {}),
@@ -41,7 +45,10 @@ def convolution_inputs(function, shape, weight_shape):
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [*(("conv", name) for name in CONVOLUTIONS), *(("conv_transpose", name) for name in TRANSPOSED)],
+    [
+        *(("conv", name) for name in CONVOLUTIONS),
+        *(("conv_transpose", name) for name in TRANSPOSED),
+    ],
 )
 def test_convolution_is_accurate(kind, name, dtype, with_gradients, check_accuracy):
     shape, weight_shape, settings = (CONVOLUTIONS if kind == "conv" else TRANSPOSED)[name]
@@ -102,7 +109,9 @@ def test_batch_norm_with_nothing_optional(with_gradients, check_accuracy):
 
 def test_the_gradient_of_a_frozen_batch_norm(with_gradients, check_accuracy):
     inputs = [*torch.randn(2, 5, 3, 9), *torch.rand(4, 3) + 0.5]
-    check_accuracy(with_gradients(functional.batch_norm, (0, 3, 4)), inputs, {"batch_norm_backward"})
+    check_accuracy(
+        with_gradients(functional.batch_norm, (0, 3, 4)), inputs, {"batch_norm_backward"}
+    )
 
 
 def test_batch_statistics_survive_a_large_mean(variant, on_device):

@@ -29,6 +29,12 @@ def keep_freed_memory(huge_pages: bool = True) -> None:
         _grow_heap_with_huge_pages(libc)
 
 
+def release_gaps() -> None:
+    """Gives back the pages of freed blocks, but keeps the end of the heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(2 * _MOST_RESERVED))
+
+
 def _is_address_space_free() -> bool:
     """Whether memory that is never touched counts against no limit."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlib import xla_client
 
 from wholeop import _native
-from wholeop.engine import mlir, shutdown
+from wholeop.engine import allocator, mlir, shutdown
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "i1": np.dtype(bool),
@@ -38,6 +38,10 @@ _CPU_OPTIONS: dict[str, str | bool] = {
     "xla_cpu_copy_insertion_use_region_analysis": True,
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+
+
+# In characters: a whole step, which takes far longer to compile than its pages take to fault in.
+_LARGE_MODULE = 100_000
 
 
 def _client(platform: str) -> Any:
@@ -102,6 +106,9 @@ class Engine:
         executable = self._client.compile_and_load(
             module, xla_client.DeviceList((self._device,)), options
         )
+        # What earlier programs freed seldom fits a new one's blocks, and would stay resident unused.
+        if self.platform == "cpu" and len(module) > _LARGE_MODULE:
+            allocator.release_gaps()
         types = (jax.core.ShapedArray(shape, _DTYPES[name]) for shape, name in mlir.results(module))
         handlers = [
             xla_client.array_result_handler(kind, self._sharding, committed=True, _skip_checks=True)
