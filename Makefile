@@ -7,7 +7,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export JAX_PLATFORMS ?= cpu
 
 WERROR := $(if $(CI),ON,OFF)
-CXX_FILES := $(shell find src -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find src bench tests -name '*.cpp' -o -name '*.h')
+# The benchmarks and the tests compile these themselves, so the build has no commands for them.
+LOOSE_CXX_FILES := $(filter-out src/%,$(CXX_FILES))
 BUILD_INPUTS := $(shell find src cmake) CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
 PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
@@ -49,8 +51,10 @@ lint: build
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
-	@echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
+	@echo $(filter src/%.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
 		$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch
+	@$(BIN)/clang-tidy --quiet $(LOOSE_CXX_FILES) -- -x c++ -std=c++20 -Isrc \
+		-Wno-pragma-once-outside-header -isystem $$(echo .venv/lib/*/site-packages/torch/include)
 
 format: .venv/packages
 	$(BIN)/ruff check --fix-only

@@ -16,6 +16,10 @@ def text(x: float, y: float, words: str, more: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}"{more}>{escape(words)}</text>'
 
 
+def box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x}" y="{y}" width="{width:.0f}" height="{height}" fill="{colour}"/>'
+
+
 def draw(title: str, speeds: dict[str, dict[str, float]]) -> str:
     """`speeds` has a group of bars for each workload."""
     longest = max(group[name] for group in speeds.values() for name in COLOURS)
@@ -25,13 +29,13 @@ def draw(title: str, speeds: dict[str, dict[str, float]]) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
         'font-family="sans-serif" font-size="12" fill="#222">',
-        f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
+        box(0, 0, WIDTH, height, "white"),
         text(12, 22, title, ' font-size="15" font-weight="bold"'),
     ]
     for index, (name, colour) in enumerate(COLOURS.items()):
         x = LEFT + 110 * index
         parts += [
-            f'<rect x="{x}" y="36" width="12" height="12" fill="{colour}"/>',
+            box(x, 36, 12, 12, colour),
             text(x + 17, 47, name),
         ]
     for row, (workload, group) in enumerate(speeds.items()):
@@ -41,8 +45,6 @@ def draw(title: str, speeds: dict[str, dict[str, float]]) -> str:
         )
         for index, (name, colour) in enumerate(COLOURS.items()):
             y, length = top + index * BAR, unit * group[name]
-            parts.append(
-                f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="{BAR - 2}" fill="{colour}"/>'
-            )
+            parts.append(box(LEFT, y, length, BAR - 2, colour))
             parts.append(text(LEFT + length + 5, y + BAR - 5, f"{group[name]:.2f}x"))
     return "\n".join([*parts, "</svg>\n"])

@@ -9,6 +9,9 @@ import torch
 
 Run = Callable[[], object]
 
+# wholeop knows how much memory a step will need. A tuned peer gets more than any workload does.
+TUNED_HEAP = 6 * 2**30
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -28,6 +31,7 @@ class Contender:
 
         if self.tuned:
             wholeop.engine.allocator.keep_freed_memory()
+            wholeop.engine.allocator.expect(TUNED_HEAP)
         with wholeop.options(**self.options):
             yield
 

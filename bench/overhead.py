@@ -51,8 +51,8 @@ def report_recording(rounds: int = 200) -> None:
             excess.append(host[-1] - seconds(eager))
     each, extra = (1e6 * statistics.median(times) / counter.count for times in (host, excess))
     print(
-        f"\nRecording a cached step of {counter.count} ops: {extra:+.1f} us an op over eager on tiny "
-        f"tensors ({each:.1f} us with the model's Python, autograd and dispatch)"
+        f"\nRecording a cached step of {counter.count} ops: {extra:+.1f} us an op over eager on "
+        f"tiny tensors ({each:.1f} us with the model's Python, autograd and dispatch)"
     )
 
 

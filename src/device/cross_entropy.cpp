@@ -130,8 +130,12 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target,
                      c10::SymInt ignore_index, double label_smoothing) {
   if (const auto ignored = ignore_index.maybe_as_int()) {
     const Settings settings{reduction, *ignored, label_smoothing};
-    if (is_whole(logits, target, weight.value_or(Tensor()), settings))
-      return CrossEntropy::apply(logits, target, weight, settings);
+    if (is_whole(logits, target, weight.value_or(Tensor()), settings)) {
+      // Eager saves a result, so the logits may be overwritten before backward. A clone copies
+      // nothing.
+      const bool is_saved = at::GradMode::is_enabled() && logits.requires_grad();
+      return CrossEntropy::apply(is_saved ? logits.clone() : logits, target, weight, settings);
+    }
   }
   return at::native::cross_entropy_loss_symint(logits, target, weight, reduction,
                                                std::move(ignore_index), label_smoothing);

@@ -122,7 +122,10 @@ class Match {
   bool follow(size_t value, std::vector<std::pair<Node*, size_t>>& ends) {
     if (links_.is_output(value)) return false;
     for (Node* reader : links_.readers(value)) {
-      if (!is_reshape(reader) && !is_cast(reader)) {
+      // The fused op rounds to the linear layer's type, and to no other.
+      const ir::DType dtype = reader->call->result().dtype;
+      const bool is_kept = !is_half(dtype) || dtype == linear_->call->result().dtype;
+      if (!is_reshape(reader) && !(is_cast(reader) && is_kept)) {
         ends.emplace_back(reader, value);
         continue;
       }

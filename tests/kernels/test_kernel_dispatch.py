@@ -1,5 +1,6 @@
 """Which kernel runs, in which variant and on which threads."""
 
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import wholeop
+from support import run_python
 from wholeop import _native
 
 OPS = {
@@ -16,6 +18,26 @@ OPS = {
     "log_softmax": lambda x: x.log_softmax(-1),
     "layer_norm": lambda x: functional.layer_norm(x, x.shape[-1:]),
 }
+
+# Large enough for every kernel that sums to divide its work.
+WHOLE_STEP = """
+import hashlib, os, sys
+os.sched_setaffinity(0, map(int, sys.argv[1:]))
+import torch, wholeop
+from torch import nn
+
+torch.manual_seed(0)
+layers = [nn.Conv2d(3, 32, 5, 2), nn.BatchNorm2d(32), nn.Conv2d(32, 64, 3), nn.GroupNorm(4, 64)]
+images = nn.Sequential(*layers, nn.Conv2d(64, 64, 3, groups=64), nn.MaxPool2d(2), nn.Flatten(2))
+tokens = nn.Sequential(nn.TransformerEncoderLayer(64, 4, 600, batch_first=True), nn.Linear(64, 900))
+parameters = list(nn.ModuleList([images, tokens]).to("wholeop").parameters())
+logits = tokens(images(torch.randn(8, 3, 70, 70).to("wholeop")).mT).flatten(0, 1)
+nn.functional.cross_entropy(logits, torch.randint(900, logits.shape[:1]).to("wholeop")).backward()
+del logits
+wholeop.sync()
+assert len(wholeop.metrics().kernels) > 15
+print(hashlib.sha256(b"".join(p.grad.cpu().numpy().tobytes() for p in parameters)).hexdigest())
+"""
 
 # More independent, threaded kernels than the pool has threads.
 CONCURRENT_KERNELS = """
@@ -90,3 +112,32 @@ def test_an_unknown_variant_is_refused_with_the_choices():
     with pytest.raises(ValueError, match=r"'mmx' is not available.*portable"):
         _native.select_variant("mmx")
     assert _native.active_variant() == before
+
+
+def test_a_step_repeats_bit_for_bit_on_any_number_of_threads():
+    cpus = sorted(os.sched_getaffinity(0))
+    digests = [run_python("-c", WHOLE_STEP, *allowed) for allowed in (cpus, cpus, cpus[:1])]
+    assert [result.returncode for result in digests] == [0] * 3, digests[0].stderr
+    assert len({result.stdout for result in digests}) == 1
+
+
+def test_each_kernel_that_ran_has_its_time():
+    x = torch.randn(300, 300).to("wholeop")
+    (x @ x).softmax(0).cpu()
+    metrics = wholeop.metrics()
+    assert metrics.kernel_seconds.keys() == {"mm", "softmax"}
+    assert 0 < sum(metrics.kernel_seconds.values()) < metrics.execution_seconds
+    slowest = max(metrics.kernel_seconds, key=metrics.kernel_seconds.get)
+    assert metrics.profile().splitlines()[1].split()[:2] == [slowest, "1"]
+    wholeop.reset_metrics()
+    assert (wholeop.metrics().kernel_seconds, wholeop.metrics().execution_seconds) == ({}, 0)
+
+
+def test_a_table_of_sines_is_held_only_where_it_is_broadcast(check_accuracy):
+    def rotate(x, angles):
+        return [(x * angles.sin()).softmax(-1), x.cos(), angles]
+
+    inputs = [torch.randn(3, 5, 7), torch.randn(5, 7)]
+    text = wholeop.stablehlo(rotate(*(x.to("wholeop") for x in inputs)), stage="final")
+    assert text.count("@wholeop_hold") == 1
+    check_accuracy(rotate, inputs, {"softmax"})

@@ -33,7 +33,7 @@ def test_embedding_backward(settings, index_type, dtype, with_gradients, check_a
 
 def test_a_tied_table_is_added_to_in_place(with_gradients, check_accuracy):
     function = with_gradients(lambda ids, table: functional.embedding(ids, table) @ table.T)
-    inputs = [torch.randn(9, 20), torch.randint(20, (9,)), torch.randn(20, 7)]
+    inputs = [torch.randn(39, 20), torch.randint(20, (39,)), torch.randn(20, 7)]
     results = function(*(x.to(DEVICE) for x in inputs))
     assert "stablehlo.add" not in wholeop.stablehlo(results, stage="final")
     del results

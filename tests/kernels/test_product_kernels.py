@@ -1,3 +1,4 @@
+import math
 import random
 from math import inf, nan
 
@@ -27,11 +28,20 @@ def final_text(function, *inputs):
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_products_in_every_layout(sizes, dtype, check_accuracy):
     def products(a, a_turned, b, b_turned):
-        return [x @ y for x in (a, a_turned.T) for y in (b, b_turned.T)]
+        return [x @ y for x in (a, a_turned.mT) for y in (b, b_turned.mT)]
 
     rows, depth, columns = sizes
     shapes = [(rows, depth), (depth, rows), (depth, columns), (columns, depth)]
-    check_accuracy(products, [torch.randn(shape) for shape in shapes], {"mm"}, dtype)
+    batch = 4096 // math.prod(sizes) + 1  # Any less is left to XLA.
+    check_accuracy(products, [torch.randn(batch, *shape) for shape in shapes], {"mm"}, dtype)
+
+
+@pytest.mark.parametrize("sizes", [(16, 16, 16), (1, 300, 300), (300, 300, 16)], ids=str)
+def test_tiny_and_thin_products_are_left_to_xla(sizes):
+    a, b = torch.randint(3, sizes[:2]).float(), torch.randint(3, sizes[1:]).float()
+    assert torch.equal((a.to(DEVICE) @ b.to(DEVICE)).cpu(), a @ b)
+    assert not wholeop.metrics().kernels
+    assert wholeop.metrics().declined["mm"].startswith("XLA is faster")
 
 
 def test_views_give_exact_products(variant, dtype, on_device):
@@ -49,7 +59,7 @@ def test_views_give_exact_products(variant, dtype, on_device):
 
     def products(a, b):
         rng = random.Random(0)
-        sizes = [rng.choices(range(1, 19), k=3) for _ in range(40)]
+        sizes = [rng.choices(range(7, 19), k=3) for _ in range(40)]
         return [view(a, m, k, rng) @ view(b, k, n, rng) for m, k, n in sizes]
 
     inputs = list(torch.randint(-3, 4, (2, 41, 38, 39)).to(dtype))
@@ -124,7 +134,7 @@ def test_a_sum_joins_a_product_that_nothing_else_reads(function, sums_left, chec
 )
 def test_without_its_kernel_mm_is_a_plain_dot_general(options):
     with wholeop.options(**options):
-        text = final_text(torch.mm, *torch.randn(2, 5, 5))
+        text = final_text(torch.mm, *torch.randn(2, 21, 21))
     assert "dot_general" in text
     assert "custom_call" not in text
     assert "composite" not in text
@@ -132,5 +142,5 @@ def test_without_its_kernel_mm_is_a_plain_dot_general(options):
 
 @pytest.mark.parametrize("stage", ["emitted", "final"])
 def test_mm_is_never_a_composite(stage):
-    a = torch.randn(5, 5, dtype=torch.float64).to(DEVICE)
+    a = torch.randn(21, 21, dtype=torch.float64).to(DEVICE)
     assert "composite" not in wholeop.stablehlo(a @ a, a.float() @ a.float(), stage=stage)

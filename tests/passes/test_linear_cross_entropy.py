@@ -31,6 +31,20 @@ def hooked(x, weight, bias):
     return entropy(logits)
 
 
+def compressed(x, weight, bias):
+    logits = F.linear(x, weight, bias)
+    logits.register_hook(lambda gradient: gradient.bfloat16().float())
+    return entropy(logits)
+
+
+def overwritten(x, weight, bias):
+    logits = F.linear(x, weight, bias)
+    loss = entropy(logits)
+    logits.data.div_(2)
+    logits.mul_(3)
+    return loss
+
+
 def returned(x, weight, bias):
     logits = F.linear(x, weight, bias)
     return entropy(logits), logits.detach()
@@ -51,6 +65,8 @@ CASES = {
     "tempered": (lambda x, w, b: entropy(F.linear(x, w, b) / 2), SPLIT),
     "also penalized": (also_penalized, SPLIT),
     "hooked": (hooked, SPLIT),
+    "compressed": (compressed, SPLIT),
+    "overwritten": (overwritten, {"linear_cross_entropy": 1}),
     "returned": (returned, SPLIT),
     "read first": (read_first, SPLIT),
 }

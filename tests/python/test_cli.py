@@ -23,6 +23,12 @@ def test_the_founding_example_runs_unchanged_and_dumps_its_program(tmp_path):
     assert earlier.read_text() == "kept"
 
 
+def test_the_profile_lists_each_kernel():
+    result = wholeop_command("run", "--profile", EXAMPLE)
+    rows = [line.split()[:2] for line in result.stderr.splitlines()]
+    assert rows == [["Kernel", "Calls"], ["gelu_backward", "1"], ["Whole", "programs"]]
+
+
 def test_a_script_runs_as_under_python(tmp_path):
     (tmp_path / "sibling.py").write_text("CODE = 3")
     script = tmp_path / "script.py"

@@ -1,6 +1,7 @@
 """Settings that are read on import. Each test starts a process."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -105,3 +106,35 @@ assert jax.numpy.arange(2).dtype == "int32"
 """
     result = run_python("-c", script)
     assert result.returncode == 0, result.stderr
+
+
+# Prints the KiB that a GiB of zeros makes resident.
+UNTOUCHED_ZEROS = """
+import re, numpy, torch, wholeop
+resident = lambda: int(re.findall(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[0])
+torch.ones(2**20).to("wholeop").sin().cpu()
+before = resident()
+zeros = numpy.zeros(2**27)
+print(resident() - before)
+"""
+
+HUGE_HEAP = """
+import re, torch, wholeop
+torch.ones(2**24).to("wholeop").sin().cpu()
+maps = open("/proc/self/smaps").read()
+heaps = re.findall(r"\\[heap\\]\\nSize: *(\\d+).*?VmFlags:([^\\n]*)", maps, re.S)
+print(any(int(kib) > 2**15 and " hg" in flags for kib, flags in heaps))
+"""
+
+
+@pytest.mark.parametrize("variable", [None, "WHOLEOP_HUGE_PAGES", "WHOLEOP_KEEP_FREED_MEMORY"])
+def test_huge_pages_can_be_turned_off(variable):
+    is_offered = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    result = run_python("-c", HUGE_HEAP, **({variable: "0"} if variable else {}))
+    expected = is_offered and variable is None
+    assert result.stdout.strip() == str(expected), result.stderr
+
+
+def test_untouched_zeros_take_no_memory():
+    result = run_python("-c", UNTOUCHED_ZEROS)
+    assert int(result.stdout) < 2**17, result.stderr

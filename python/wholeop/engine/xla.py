@@ -77,6 +77,7 @@ class Engine:
     def upload(self, data: memoryview, dtype: str, shape: list[int]) -> Any:
         self._admit_caller()
         array = np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
+        allocator.expect(array.nbytes)
         # Left to its defaults, this would alias the caller's memory and narrow 64-bit types.
         return xla_client.batched_device_put(
             jax.core.ShapedArray(array.shape, array.dtype),
@@ -106,9 +107,13 @@ class Engine:
         executable = self._client.compile_and_load(
             module, xla_client.DeviceList((self._device,)), options
         )
-        # What earlier programs freed seldom fits a new one's blocks, and would stay resident unused.
-        if self.platform == "cpu" and len(module) > _LARGE_MODULE:
+        # What earlier programs freed seldom fits a new one's blocks, and would stay resident.
+        if len(module) > _LARGE_MODULE:
             allocator.release_gaps()
+        if self.platform == "cpu":
+            needs = executable.get_compiled_memory_stats()
+            fresh = needs.output_size_in_bytes - needs.alias_size_in_bytes
+            allocator.expect(fresh + needs.temp_size_in_bytes)
         types = (jax.core.ShapedArray(shape, _DTYPES[name]) for shape, name in mlir.results(module))
         handlers = [
             xla_client.array_result_handler(kind, self._sharding, committed=True, _skip_checks=True)

@@ -33,7 +33,8 @@ void plan_product(Plan& plan) {
   const ir::Shape shape = plan.next_result().shape;
   const ir::Shape left = plan.next_operand(HasBias ? 1 : 0).shape;
   const ir::Shape right = plan.next_operand(HasBias ? 2 : 1).shape;
-  require((shape.size() == 2 || shape.size() == 3) && left.size() == shape.size(),
+  require((shape.size() == 2 || shape.size() == 3) && left.size() == shape.size() &&
+              right.size() == shape.size(),
           "the operands must be matrices, or batches of them");
   const std::int64_t batches = shape.size() == 3 ? shape[0] : 1;
   const std::int64_t rows = shape[shape.size() - 2];
@@ -43,8 +44,10 @@ void plan_product(Plan& plan) {
   // Such a product reads its large operand once, and copying that first would double the time.
   const bool is_thin =
       std::min(rows, columns) <= 16 && std::max(rows, columns) * depth >= (1U << 16U);
-  require(!is_thin || plan.next_result().dtype != ir::DType::F32,
-          "XLA is faster with up to 16 rows or columns and one large operand");
+  if (plan.next_result().dtype == ir::DType::F32) {
+    require(!is_thin, "XLA is faster with up to 16 rows or columns and one large operand");
+    require(ir::element_count(shape) > 4096 / depth, "XLA is faster up to 4,096 multiplications");
+  }
 
   if (HasBias) {
     plan.strided_floats("bias", {batches, rows, columns},
