@@ -77,6 +77,7 @@ class Match {
   std::vector<Node> replace() {
     const size_t weight = add_view(linear_->operands.back(), true, {classes(), width()});
     std::vector<std::pair<Result, size_t>> results;
+    results.reserve(gradients_.size() + 1);
     for (const auto& [result, gradient] : gradients_)
       results.emplace_back(result, add_gradient(result, gradient));
     // An upstream gradient that needs the loss first cannot be an operand of the call that gives
@@ -258,7 +259,8 @@ class Match {
     return graph_.values.size() - 1;
   }
 
-  Node view_node(const ir::Type& base, bool is_transposed, const ir::Shape& shape) const {
+  [[nodiscard]] Node view_node(const ir::Type& base, bool is_transposed,
+                               const ir::Shape& shape) const {
     const ir::Dims strides = is_transposed ? ir::Dims{1, shape[0]} : ir::row_major_strides(shape);
     return {.call = intern(ops::Call{
                 .entry = &ops::entry("read_view"),

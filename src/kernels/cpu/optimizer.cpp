@@ -1,5 +1,5 @@
-// The update of one parameter, in place and in one pass. The operations and their order are those
-// of torch.optim.
+// The update of one parameter, in place and in one pass. The order of the operations is that of
+// torch.optim.
 
 #include <cmath>
 #include <initializer_list>
@@ -67,7 +67,7 @@ void step(const Call& call, float penalty, auto update) {
   const Input gradients = call.input("grad");
   const Output unscaled = call.output("grad");
   const Output parameters = call.output("param");
-  call.parallel_for(call.integer("elements"), 4 * grain_for(1), [&](auto begin, auto end) {
+  call.parallel_for(call.integer("elements"), 8 * grain_for(1), [&](auto begin, auto end) {
     simd::for_each(begin, end, [=](auto at) {
       const auto parameter = at.load(parameters);
       auto gradient = at.load(gradients);
@@ -93,7 +93,8 @@ void adam(const Call& call) {
   const auto square_kept = static_cast<float>(beta2);
   const auto square_share = static_cast<float>(1 - beta2);
   const auto step_size = static_cast<float>(learning_rate / (1 - std::pow(beta1, count)));
-  const auto correction = static_cast<float>(std::sqrt(1 - std::pow(beta2, count)));
+  // A second division for each element would make the divider, not memory, the limit.
+  const auto correction = static_cast<float>(1 / std::sqrt(1 - std::pow(beta2, count)));
   // ATen interpolates from the nearer end, so that both ends are exact.
   const bool from_average = std::abs(gradient_share) < 0.5F;
   const float distance = from_average ? gradient_share : gradient_share - 1;
@@ -113,7 +114,7 @@ void adam(const Call& call) {
            square = larger_or_nan(at.load(largest), square);
            at.store(largest, square);
          }
-         return parameter * decay - step_size * average / (sqrt(square) / correction + epsilon);
+         return parameter * decay - step_size * average / (sqrt(square) * correction + epsilon);
        });
 }
 

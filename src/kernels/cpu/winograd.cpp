@@ -92,7 +92,8 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
     const Points inputs(tiling.tiles(), depth);
     const Points sums(tiling.tiles(), kColumns);
     const Panels own(is_shared ? 0 : depth, kColumns);
-    const std::int64_t tiles = reader.read_inputs(task / shares, 0, depth, shape, inputs);
+    const std::int64_t tiles = tiling.tiles_in(task / shares);
+    reader.read_inputs(task / shares, 0, depth, shape, inputs);
     for (std::int64_t slice = task % shares; slice < slices; slice += shares) {
       for (std::int64_t piece = 0; !is_shared && piece < pieces; ++piece)
         transform_piece(slice, piece, own, 0);
@@ -143,7 +144,8 @@ bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gr
                                  left_size(kUnit, columns, 9 * kWeightRows)));
     const std::int64_t first = tiling.blocks * part / parts;
     for (std::int64_t block = first; block < tiling.blocks * (part + 1) / parts; ++block) {
-      const std::int64_t tiles = input_reader.read_inputs(block, top, rows, shape, inputs);
+      const std::int64_t tiles = tiling.tiles_in(block);
+      input_reader.read_inputs(block, top, rows, shape, inputs);
       gradient_reader.read<2, of_output>(
           block, column, columns, 0, 0, gradients.stride,
           [&](std::int64_t tile, std::int64_t lane) { return gradients.at(tile, lane); });

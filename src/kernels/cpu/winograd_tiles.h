@@ -109,9 +109,8 @@ struct Tiling {
             round_up(divide_up(lines, std::max<std::int64_t>(kTiles / across, 1)), fewest_blocks))),
         blocks(divide_up(lines, block)) {}
 
-  /// Calls `body(image, top, bottom, tile)` for the lines of a block that lie in each image, and
-  /// gives how many tiles the block has.
-  std::int64_t for_bands(std::int64_t index, auto body) const {
+  /// Calls `body(image, top, bottom, tile)` for the lines of a block that lie in each image.
+  void for_bands(std::int64_t index, auto body) const {
     const std::int64_t first = index * block;
     const std::int64_t last = std::min(lines, first + block);
     for (std::int64_t line = first; line < last;) {
@@ -119,7 +118,9 @@ struct Tiling {
       body(line / down, line % down, line % down + count, (line - first) * across);
       line += count;
     }
-    return (last - first) * across;
+  }
+  [[nodiscard]] std::int64_t tiles_in(std::int64_t index) const {
+    return std::min(block, lines - index * block) * across;
   }
   [[nodiscard]] std::int64_t tiles() const { return block * across; }
   /// The most pixels that a band of tiles covers.
@@ -148,13 +149,13 @@ class TileReader {
 
   /// Each tile is `Side` pixels wide. `target(tile, channel)` gives the place of its first point.
   template <std::size_t Side, auto Function>
-  [[gnu::flatten]] std::int64_t read(std::int64_t block, std::int64_t channel,
-                                     std::int64_t channels, std::int64_t above, std::int64_t before,
-                                     std::int64_t point_stride, auto target) const {
+  [[gnu::flatten]] void read(std::int64_t block, std::int64_t channel, std::int64_t channels,
+                             std::int64_t above, std::int64_t before, std::int64_t point_stride,
+                             auto target) const {
     const auto [all_channels, height, width] = images_;
     constexpr auto kSide = static_cast<std::int64_t>(Side);
-    return tiling_.for_bands(block, [&](std::int64_t image, std::int64_t top, std::int64_t bottom,
-                                        std::int64_t tile) {
+    tiling_.for_bands(block, [&](std::int64_t image, std::int64_t top, std::int64_t bottom,
+                                 std::int64_t tile) {
       const std::int64_t first = std::max<std::int64_t>(2 * top - above, 0);
       const std::int64_t last = std::min(2 * bottom - 2 + kSide - above, height);
       const Matrix planes{data_ + ((image * all_channels + channel) * height + first) * width, 1,
@@ -183,9 +184,9 @@ class TileReader {
     });
   }
 
-  std::int64_t read_inputs(std::int64_t block, std::int64_t channel, std::int64_t channels,
-                           const Shape& shape, const Points& points) const {
-    return read<4, of_input>(
+  void read_inputs(std::int64_t block, std::int64_t channel, std::int64_t channels,
+                   const Shape& shape, const Points& points) const {
+    read<4, of_input>(
         block, channel, channels, shape.padding_top, shape.padding_left, points.stride,
         [&](std::int64_t tile, std::int64_t lane) { return points.at(0, tile) + lane; });
   }
@@ -227,8 +228,9 @@ class TileWriter {
         pixels_((tiling.pixels() + 1) * stride_),
         turned_(left_size(kUnit, most_channels, tiling.pixels())) {}
 
-  [[gnu::flatten]] bool write(std::int64_t block, const Points& sums, std::int64_t channel,
-                              std::int64_t channels, Input bias, Output output) const {
+  [[nodiscard, gnu::flatten]] bool write(std::int64_t block, const Points& sums,
+                                         std::int64_t channel, std::int64_t channels, Input bias,
+                                         Output output) const {
     const auto [all_channels, height, width] = images_;
     bool is_finite = true;
     tiling_.for_bands(block, [&](std::int64_t image, std::int64_t top, std::int64_t bottom,

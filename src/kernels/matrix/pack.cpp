@@ -24,14 +24,14 @@ template <int Distance = kLanes / 2>
     const auto exchange = []<int... Lane>(Floats& a, Floats& b,
                                           std::integer_sequence<int, Lane...>) {
       const Floats upper = __builtin_shufflevector(
-          a, b, ((Lane & Distance) != 0 ? kLanes + Lane - Distance : Lane)...);
+          a, b, (Lane / Distance % 2 != 0 ? kLanes + Lane - Distance : Lane)...);
       b = __builtin_shufflevector(a, b,
-                                  ((Lane & Distance) != 0 ? kLanes + Lane : Lane + Distance)...);
+                                  (Lane / Distance % 2 != 0 ? kLanes + Lane : Lane + Distance)...);
       a = upper;
     };
 #pragma GCC unroll 16
     for (int row = 0; row < kLanes; ++row) {
-      if ((row & Distance) != 0) continue;
+      if (row / Distance % 2 != 0) continue;
       exchange(square[row], square[row + Distance], std::make_integer_sequence<int, kLanes>{});
     }
     transpose<Distance / 2>(square);
