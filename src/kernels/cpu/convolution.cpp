@@ -30,6 +30,13 @@ std::optional<winograd::Shape> as_tiled(const Windows& w, const Sizes& sizes) {
   return shape.is_worthwhile() ? std::optional(shape) : std::nullopt;
 }
 
+/// Winograd's method saves a factor of 2.25, in float32. AMX gains more than that, and `vdpbf16ps`
+/// a factor of 2, which is enough where tiles reach far past the edges.
+bool are_tiles_faster(const Windows& w, matrix::Unit unit) {
+  if (unit != matrix::Unit::Avx512Bfloat16) return unit == matrix::Unit::Float32;
+  return 8 * round_up(w.output[1], 2) * round_up(w.output[2], 2) <= 9 * w.output[1] * w.output[2];
+}
+
 Sizes sizes_of(const Call& call, const Windows& windows) {
   const auto sizes = call.integers("sizes");
   return {sizes[0], sizes[1], sizes[2], sizes[3], windows.taps(), windows.output_plane()};
@@ -62,8 +69,7 @@ class Convolution {
   Convolution(const Call& call, const Windows& windows, matrix::Unit unit)
       : call_(call), unfolded_(call, windows, sizes_of(call, windows), unit) {
     const Sizes sizes = sizes_of(call, windows);
-    // AMX has more multiplications to spare than Winograd's method saves.
-    if (unit != matrix::Unit::Amx) tiled_ = as_tiled(windows, sizes);
+    if (are_tiles_faster(windows, unit)) tiled_ = as_tiled(windows, sizes);
     const std::int64_t phases = windows.stride[0] * windows.stride[1] * windows.stride[2];
     if (sizes.wide_channels == 1 && sizes.narrow_channels <= 4 && phases <= 16) {
       depthwise_.emplace(call, windows, sizes.batch, sizes.groups, sizes.narrow_channels);
