@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "ops/layout.h"
 #include "passes/fuse.h"
 #include "passes/links.h"
 
@@ -12,15 +13,11 @@ namespace {
 
 using Node = Graph::Node;
 
-const ir::Dims& strides_of(const Node& view, const char* name) {
-  return get(view.call->attributes, name).as<ir::DenseArray>().values;
-}
-
-bool has_strides(const ir::Shape& shape, const ir::Dims& strides, const ir::Dims& expected) {
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    if (shape[dim] > 1 && strides[dim] != expected[dim]) return false;
-  }
-  return true;
+/// Whether a view's attribute `name` lays a tensor of this type out as `expected` does.
+bool has_strides(const Node& view, const char* name, const ir::Type& type,
+                 const ir::Dims& expected) {
+  const ir::Dims& strides = get(view.call->attributes, name).as<ir::DenseArray>().values;
+  return ops::Layout{type, strides}.matches({type, expected});
 }
 
 /// Whether the node is a view of all of a row-major value.
@@ -29,20 +26,19 @@ bool reads_all(const Node* node) {
   const ir::Type& base = node->call->type("base");
   return base.dtype == node->call->result().dtype &&
          base.elements() == node->call->result().elements() &&
-         has_strides(base.shape, strides_of(*node, "base_strides"),
-                     ir::row_major_strides(base.shape));
+         has_strides(*node, "base_strides", base, ir::row_major_strides(base.shape));
 }
 
 bool is_reshape(const Node* node) {
   if (!reads_all(node)) return false;
-  const ir::Shape& shape = node->call->result().shape;
-  return has_strides(shape, strides_of(*node, "strides"), ir::row_major_strides(shape));
+  const ir::Type& type = node->call->result();
+  return has_strides(*node, "strides", type, ir::row_major_strides(type.shape));
 }
 
 bool is_transpose(const Node* node) {
   if (!reads_all(node)) return false;
-  const ir::Shape& shape = node->call->result().shape;
-  return shape.size() == 2 && has_strides(shape, strides_of(*node, "strides"), {1, shape[0]});
+  const ir::Type& type = node->call->result();
+  return type.rank() == 2 && has_strides(*node, "strides", type, {1, type.shape[0]});
 }
 
 /// Between a half type and float32, as autocast does around the loss.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ir/stablehlo.h"
+#include "ops/layout.h"
 
 namespace wholeop::passes {
 namespace {
@@ -76,11 +77,8 @@ View Views::of(ir::ValueId value) const {
 bool Views::is_reshape(ir::ValueId value) const {
   const auto [base, placement] = of(value);
   const ir::Type& type = function_.types[value];
-  const ir::Dims row_major = ir::row_major_strides(type.shape);
-  for (std::size_t dim = 0; dim < row_major.size(); ++dim) {
-    if (type.shape[dim] > 1 && placement.strides[dim] != row_major[dim]) return false;
-  }
-  return type.elements() == function_.types[base].elements();
+  return type.elements() == function_.types[base].elements() &&
+         ops::Layout{type, placement.strides}.matches({type, ir::row_major_strides(type.shape)});
 }
 
 }  // namespace wholeop::passes
