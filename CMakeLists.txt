@@ -49,7 +49,7 @@ Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
 target_include_directories(_native PRIVATE src)
 target_link_libraries(_native PRIVATE
   wholeop_ir wholeop_ops wholeop_passes wholeop_trace wholeop_device wholeop_kernels
-  wholeop_kernel_plans torch_libraries)
+  wholeop_kernel_plans torch_libraries xla_ffi_headers)
 
 configure_file(cmake/_build_info.py.in _build_info.py)
 install(TARGETS _native DESTINATION wholeop)

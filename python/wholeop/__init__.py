@@ -7,11 +7,15 @@ from wholeop import _torch_check  # noqa: F401  (must run before the extension l
 
 # isort: split
 from wholeop import _backend
+from wholeop._composites import composite, mark
+from wholeop._kernels import Kernel, Signature, kernel, register_kernel
 from wholeop._metrics import Metrics, metrics, reset_metrics
 from wholeop._native import OutOfRangeError
 from wholeop._options import options
 from wholeop._program import stablehlo, sync
+from wholeop._python_kernels import KernelError
+from wholeop.engine import include_dir
 
-__all__ = ["Metrics", "OutOfRangeError", "metrics", "options", "reset_metrics", "stablehlo", "sync"]
+__all__ = ["Kernel", "KernelError", "Metrics", "OutOfRangeError", "Signature", "composite", "include_dir", "kernel", "mark", "metrics", "options", "register_kernel", "reset_metrics", "stablehlo", "sync"]
 
 _backend.register()

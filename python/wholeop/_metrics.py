@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from wholeop import _native
+from wholeop import _native, _python_kernels
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Metrics:
     kernels: Counter[str]
     """Times that a kernel ran in place of one of those, or of ``mm``."""
     declined: dict[str, str]
-    """Why a composite was last left to its decomposition."""
+    """Why a composite was last left to its decomposition, or a user's kernel was passed over."""
     fallbacks: Counter[str]
     """Times that an ATen op ran on the CPU."""
     sync_points: Counter[str] = field(default_factory=Counter)
@@ -43,9 +43,12 @@ def metrics() -> Metrics:
     fields = _native.metrics()
     for name in ("composites", "kernels", "fallbacks", "sync_points"):
         fields[name] = Counter(fields[name])
+    for name, seconds in _python_kernels.seconds.items():
+        fields["kernel_seconds"][name] = fields["kernel_seconds"].get(name, 0) + seconds
     return Metrics(**fields)
 
 
 def reset_metrics() -> None:
     """Sets all counts to zero. Compiled programs stay cached."""
     _native.reset_metrics()
+    _python_kernels.seconds.clear()

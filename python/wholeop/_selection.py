@@ -1,36 +1,69 @@
-"""Resolves a selection, such as ``"gelu,*_norm,-batch_norm"``, to the names of composites."""
+"""Resolves a selection, such as ``"gelu,*_norm,-batch_norm"``, to names."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from wholeop import _decompositions, _environment
+from wholeop import _decompositions, _environment, _native
 
 Selection = bool | int | str | Iterable[str]
+Terms = tuple[str, ...]
 
-_CATALOGUE = _decompositions.complete_catalogue()
+CATALOGUE = _decompositions.complete_catalogue()
 # With ``mm``, which is never a composite, but has a kernel that the options must be able to name.
-COMPOSITES = frozenset(name for name, entry in _CATALOGUE.items() if entry["selectable"])
+COMPOSITES = frozenset(name for name, entry in CATALOGUE.items() if entry["selectable"])
+IDIOMS = frozenset(_native.idioms())
+_SHORT_NAMES = {"attention": "scaled_dot_product_attention"}
 _LONGEST_TERM = 200
 
 
-def resolve(selection: Selection, source: str) -> frozenset[str]:
-    """Applies the terms from left to right. ``source`` names the option or variable in errors."""
+def parse(selection: Selection, source: str) -> Terms:
+    """``source`` names the option or variable in errors."""
     if isinstance(selection, int):
         if selection not in (0, 1):
             raise ValueError(f"{source} must be 0, 1 or a selection of ops, not {selection}")
-        return COMPOSITES if selection else frozenset()
+        return ("*",) if selection else ()
     if isinstance(selection, str) and (everything := _environment.truth(selection)) is not None:
-        return resolve(everything, source)
-
+        return parse(everything, source)
     terms = _terms(selection, source)
-    names = set(COMPOSITES if terms and terms[0].startswith("-") else ())
+    if any(len(term) > _LONGEST_TERM + 1 for term in terms):
+        raise ValueError(f"{source}: an op name has at most {_LONGEST_TERM} characters")
+    return ("*", *terms) if terms and terms[0].startswith("-") else tuple(terms)
+
+
+def resolve(terms: Terms, names: Collection[str]) -> set[str]:
+    """Applies the terms from left to right."""
+    chosen: set[str] = set()
     for term in terms:
         if term.startswith("-"):
-            names -= _matches(term[1:].strip(), source)
+            chosen -= _matches(term, names)
         else:
-            names |= _matches(term, source)
-    return frozenset(names)
+            chosen |= _matches(term, names)
+    return chosen
+
+
+def require_known(terms: Iterable[str], names: Collection[str], source: str) -> None:
+    for term in terms:
+        if _matches(term, names):
+            continue
+        given, pattern = term.removeprefix("-").strip(), _pattern(term)
+        (nearest,) = difflib.get_close_matches(pattern.lower(), sorted(names), n=1, cutoff=0)
+        if names is IDIOMS:
+            raise ValueError(
+                f"{source}: no idiom is named {given!r}. Did you mean {nearest!r}? "
+                f"The idioms are {', '.join(sorted(IDIOMS))}."
+            )
+        if pattern in CATALOGUE:
+            raise ValueError(f"{source}: {given!r} is always plain StableHLO, never a composite")
+        raise ValueError(
+            f"{source}: no composite is named {given!r}. Did you mean {nearest!r}? "
+            "`wholeop ops` lists the built-in ones."
+        )
+
+
+def is_users(term: str) -> bool:
+    """Whether it has a namespace other than ours."""
+    return "." in _pattern(term)
 
 
 def _terms(selection: object, source: str) -> list[str]:
@@ -41,21 +74,13 @@ def _terms(selection: object, source: str) -> list[str]:
     raise TypeError(f"{source} must be True, False or a selection of ops, not {selection!r}")
 
 
-def _matches(term: str, source: str) -> set[str]:
-    if len(term) > _LONGEST_TERM:
-        raise ValueError(f"{source}: an op name has at most {_LONGEST_TERM} characters")
-    pattern = term.removeprefix("composite.")
-    found = {
-        name
-        for name in COMPOSITES
-        if fnmatchcase(name, pattern) or fnmatchcase(name, pattern + "_backward")
-    }
-    if found:
-        return found
-    if pattern in _CATALOGUE:
-        raise ValueError(f"{source}: {term!r} is always plain StableHLO, never a composite")
-    (nearest,) = difflib.get_close_matches(pattern.lower(), sorted(COMPOSITES), n=1, cutoff=0)
-    raise ValueError(
-        f"{source}: no composite is named {term!r}. Did you mean {nearest!r}? "
-        "`wholeop ops` lists them all."
-    )
+def _pattern(term: str) -> str:
+    pattern = term.removeprefix("-").strip().removeprefix("composite.")
+    return _SHORT_NAMES.get(pattern, pattern)
+
+
+def _matches(term: str, names: Collection[str]) -> set[str]:
+    if term == "*":
+        return set(names)
+    pattern = _pattern(term)
+    return {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, pattern + "_backward")}

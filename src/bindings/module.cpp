@@ -4,8 +4,11 @@
 
 #include <utility>
 
+#include "bindings/attributes.h"
 #include "bindings/python_engine.h"
+#include "bindings/user_kernels.h"
 #include "device/device.h"
+#include "device/region.h"
 #include "kernels/registry.h"
 #include "kernels/timing.h"
 #include "ops/body.h"
@@ -32,12 +35,16 @@ void install(py::object start, py::object user_line, py::object define_body) {
 }
 
 void set_options(const Selection& composites, const Selection& decompose, const Selection& kernels,
-                 bool strict) {
+                 const std::vector<std::string>& raising, bool strict) {
   const auto resolved = [](const Selection& selection) {
     return passes::Selection{{selection.first.begin(), selection.first.end()}, selection.second};
   };
-  trace::recording().options = std::make_shared<passes::Options>(
-      passes::Options{resolved(composites), resolved(decompose), resolved(kernels), strict});
+  trace::recording().options =
+      std::make_shared<passes::Options>(passes::Options{resolved(composites),
+                                                        resolved(decompose),
+                                                        resolved(kernels),
+                                                        {raising.begin(), raising.end()},
+                                                        strict});
 }
 
 void set_optimizer(const std::optional<std::string>& name) {
@@ -91,6 +98,27 @@ py::list kernel_handlers() {
   return handlers;
 }
 
+void define_region(py::module_& module) {
+  using device::Region;
+  py::class_<Region>(module, "Region")
+      .def(py::init<std::string, int>(), Locked())
+      .def("enter", &Region::enter, Locked())
+      .def("find_changed", &Region::find_changed, Locked())
+      .def("seal", &Region::seal, Locked())
+      .def("leave", &Region::leave)
+      .def(
+          "record",
+          [](Region& region, const device::TensorAddresses& operands,
+             const std::vector<std::pair<size_t, device::TensorAddress>>& targets,
+             const py::dict& attributes) {
+            region.record(operands, targets, attributes_from(attributes));
+          },
+          Locked())
+      .def("has_escapes", &Region::has_escapes, Locked())
+      .def("release", &Region::release, Locked());
+  module.def("make_private", &device::make_private, Locked());
+}
+
 void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
@@ -109,6 +137,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("add_recorded_entry", [](std::string name, std::vector<std::string> aten) {
     ops::add_entry(ops::recorded_entry(std::move(name), std::move(aten)));
   });
+  module.def("idioms", &device::idioms);
+  define_region(module);
+  define_user_kernels(module);
   module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());

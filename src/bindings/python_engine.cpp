@@ -5,7 +5,7 @@
 #include <mutex>
 #include <utility>
 
-#include "kernels/registry.h"
+#include "bindings/user_kernels.h"
 #include "trace/error.h"
 
 namespace wholeop::bindings {
@@ -65,7 +65,7 @@ class PythonEngine final : public trace::Engine {
     return started().attr("platform").cast<std::string>();
   }
 
-  const std::vector<ir::Kernel>& kernels() override { return kernels::builtin_kernels(); }
+  const std::vector<ir::Kernel>& kernels() override { return all_kernels(); }
 
   Handle upload(const ir::Type& type, const void* data) override {
     const py::gil_scoped_acquire gil;
@@ -94,6 +94,7 @@ class PythonEngine final : public trace::Engine {
     try {
       method(object_of(executable), buffers, results);
     } catch (const py::error_already_set& error) {
+      if (const std::exception_ptr raised = take_kernel_exception()) std::rethrow_exception(raised);
       if (results.empty() && !error.matches(PyExc_RuntimeError)) throw;
       if (results.empty()) {
         throw trace::Error("the program failed, and its results were discarded: " +

@@ -10,11 +10,9 @@
 #include <tuple>
 #include <utility>
 
+#include "device/own_call.h"
 #include "device/tensor.h"
-#include "ops/catalogue.h"
 #include "ops/random_bits.h"
-#include "trace/execute.h"
-#include "trace/record.h"
 
 namespace wholeop::device {
 namespace {
@@ -58,30 +56,12 @@ std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor
           : at::SDPBackend::math);
 }
 
-/// Undefined operands and results are left out of the call.
-void record_attention(const char* name, const std::vector<std::pair<const char*, Tensor>>& operands,
-                      const std::vector<Tensor>& results, double dropout_p, bool is_causal,
-                      double scale) {
-  ops::Call call{
-      .entry = &ops::entry(name),
-      .attributes = {{"dropout_p", dropout_p}, {"is_causal", is_causal}, {"scale", scale}},
-      .has_optional_operands = true};
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i].defined()) call.results.push_back({i, type_of(results[i])});
-  }
-  if (call.results.empty()) return;
-  locked([&] {
-    trace::sync_if_large();
-    std::vector<trace::ValueRef> values;
-    for (const auto& [operand, tensor] : operands) {
-      if (!tensor.defined()) continue;
-      call.operands.push_back({operand, type_of(tensor)});
-      values.push_back(read(tensor));
-    }
-    const ops::CallRef shared = intern(std::move(call));
-    const std::vector<trace::ValueRef> given = trace::record(shared, std::move(values));
-    for (size_t i = 0; i < given.size(); ++i) write(results[shared->results[i].index], given[i]);
-  });
+void record_attention(const char* name, std::vector<std::pair<const char*, Tensor>> operands,
+                      std::vector<Tensor> results, double dropout_p, bool is_causal, double scale) {
+  record_own({name,
+              std::move(operands),
+              {{"dropout_p", dropout_p}, {"is_causal", is_causal}, {"scale", scale}},
+              std::move(results)});
 }
 
 double scale_or_default(std::optional<double> scale, const Tensor& query) {

@@ -8,6 +8,7 @@
 #include "device/generator.h"
 #include "device/memory.h"
 #include "device/pinned_memory.h"
+#include "device/raising/watch.h"
 #include "device/registrar.h"
 #include "device/tensor.h"
 #include "trace/execute.h"
@@ -137,6 +138,7 @@ void install() {
     return torch::autograd::get_current_graph_task_id() != -1;
   };
   register_catalogue();
+  raising::start_watching();
 }
 
 }  // namespace wholeop::device

@@ -7,6 +7,7 @@
 #include "device/arguments.h"
 #include "device/device.h"
 #include "device/eager_metadata.h"
+#include "device/pacing.h"
 #include "device/tensor.h"
 #include "trace/capture.h"
 #include "trace/record.h"
@@ -39,7 +40,7 @@ void decompose(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
 
 /// The operands become contiguous tensors, so the body depends on the call alone.
 torch::jit::Stack with_placeholders(Arguments arguments, const Plan& plan, const ops::Call& call,
-                                    trace::Capture& capture) {
+                                    std::vector<trace::ValueRef>& operands) {
   torch::jit::Stack stack;
   for (const c10::IValue& argument : arguments) {
     stack.push_back(map_tensors(argument, std::identity()));  // Copies lists.
@@ -47,7 +48,7 @@ torch::jit::Stack with_placeholders(Arguments arguments, const Plan& plan, const
   for (size_t i = 0; i < plan.sources.size(); ++i) {
     const ir::Type& type = call.operands[i].type;
     const at::Tensor tensor = empty(type.shape, scalar_type_of(type.dtype));
-    write(tensor, capture.add_operand(type));
+    write(tensor, operands.emplace_back(std::make_shared<trace::Value>(type)));
     const auto& [argument, element] = plan.sources[i];
     if (element) {
       stack[argument].toList().set(*element, tensor);
@@ -75,14 +76,18 @@ void set_body_definer(std::function<std::string(const std::string&)> define) {
 std::shared_ptr<const ops::Body> record_body(const Binding& binding, Arguments arguments,
                                              const Plan& plan, const ops::Call& call) {
   const trace::Lock lock;
+  const Unwatched unwatched;
   trace::Capture capture;
-  torch::jit::Stack stack = with_placeholders(arguments, plan, call, capture);
+  capture.enter();
+  const auto leave = c10::make_scope_exit([&] { capture.leave(); });
+  std::vector<trace::ValueRef> operands;
+  torch::jit::Stack stack = with_placeholders(arguments, plan, call, operands);
   decompose(binding.op, stack);
   std::vector<trace::ValueRef> results;
   results.reserve(call.results.size());
   for (const auto& [index, type] : call.results)
     results.push_back(result_value(stack[index], type));
-  return capture.finish(results);
+  return capture.finish(operands, results);
 }
 
 }  // namespace wholeop::device

@@ -1,7 +1,6 @@
 // Keeps cross_entropy whole. PyTorch splits it into log_softmax and nll_loss above autograd, so it
 // is taken over there, with a gradient of our own.
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/cross_entropy_loss_native.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -28,15 +27,6 @@ struct Settings {
             {"label_smoothing", label_smoothing}};
   }
 };
-
-/// Not batched, dual, negated or otherwise in need of dispatch keys that a call of our own skips,
-/// and with no dispatch mode that should see the call.
-bool is_plain(const Tensor& tensor) {
-  return is_ours(tensor) && !at::isTensorSubclassLike(tensor) && !tensor.is_nested() &&
-         !tensor.is_neg() && !tensor._is_zerotensor() && !tensor._fw_grad(0).defined() &&
-         !c10::impl::tls_local_dispatch_key_set().included_.has(
-             c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
-}
 
 /// From ops that autograd can differentiate again.
 Tensor differentiable_gradient(const Tensor& grad, const Tensor& logits, const Tensor& target,

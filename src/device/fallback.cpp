@@ -53,8 +53,11 @@ std::string bare_name(const c10::OperatorHandle& op) {
 }
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::string_view reason) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!locked([] { return trace::Capture::current() != nullptr; }),
-                              bare_name(op), " would fall back, since ", reason);
+  if (const trace::Capture* capture = trace::Capture::current()) {
+    capture->refuse(
+        c10::str("calls ", bare_name(op), ", which falls back to the CPU since ", reason),
+        "Move that call out of it.");
+  }
   run_on_host(op, stack, [&] { report_fallback(bare_name(op), reason); });
 }
 

@@ -64,6 +64,7 @@ at::Tensor& fill_with_scalar(at::Tensor& self, const at::Scalar& value) {
     write(self, self.is_complex() || self.scalar_type() == at::kUInt64
                     ? trace::upload(type_of(element), element.const_data_ptr())
                     : scalar_value(element.item(), scalar_dtype(dtype, dtype)));
+    note_known(self, element);
   });
   return self;
 }

@@ -53,9 +53,15 @@ class Generator final : public c10::GeneratorImpl {
 
 /// The caller holds the Lock.
 RandomState take_next(const std::optional<at::Generator>& given) {
-  if (trace::Capture::current() != nullptr) throw trace::Error("it draws random numbers");
-  RandomState& state =
-      given && given->defined() ? at::check_generator<Generator>(given)->state() : random_state();
+  const bool is_given = given && given->defined();
+  if (const trace::Capture* capture = trace::Capture::current()) {
+    if (!capture->seeding) throw trace::Error("it draws random numbers");
+    if (is_given) {
+      capture->refuse("draws random numbers from a torch.Generator",
+                      "Leave the generator out, or draw them outside it and pass them in.");
+    }
+  }
+  RandomState& state = is_given ? at::check_generator<Generator>(given)->state() : random_state();
   return {state.seed, state.offset++};
 }
 
@@ -66,12 +72,17 @@ RandomState& random_state() {
   return state;
 }
 
-std::array<trace::ValueRef, 2> next_random_operands(const std::optional<at::Generator>& generator) {
+std::array<trace::ValueRef, 2> random_operands(const RandomState& state) {
   const auto operand = [](std::uint64_t bits) {
     return trace::scalar(static_cast<std::int64_t>(bits), ir::DType::I64, /*varies=*/true);
   };
-  const RandomState state = take_next(generator);
+  if (trace::Capture* const capture = trace::Capture::current())
+    return capture->draw(state.seed, state.offset);
   return {operand(state.seed), operand(state.offset)};
+}
+
+std::array<trace::ValueRef, 2> next_random_operands(const std::optional<at::Generator>& generator) {
+  return random_operands(take_next(generator));
 }
 
 at::Generator make_generator() {

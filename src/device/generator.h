@@ -3,9 +3,17 @@
 
 #include <ATen/core/Generator.h>
 
+#include <array>
 #include <optional>
 
+#include "device/device.h"
+#include "trace/value.h"
+
 namespace wholeop::device {
+
+/// The `seed` and `offset` operands of a random op that takes this state. The caller holds the
+/// Lock.
+std::array<trace::ValueRef, 2> random_operands(const RandomState& state);
 
 at::Generator make_generator();
 

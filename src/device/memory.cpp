@@ -116,11 +116,11 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) 
 // Lets Module.to change each Parameter in place. Otherwise it makes new ones, which unties tied
 // weights and leaves an existing optimizer with the old ones.
 bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
-  const auto is_plain = [](const at::Tensor& tensor) {
+  const auto is_dense = [](const at::Tensor& tensor) {
     return (tensor.is_cpu() || is_ours(tensor)) && tensor.layout() == at::kStrided &&
            !tensor.is_quantized() && !tensor.is_nested();
   };
-  return is_plain(self) && is_plain(from);
+  return is_dense(self) && is_dense(from);
 }
 
 }  // namespace

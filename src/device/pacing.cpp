@@ -9,6 +9,7 @@
 namespace wholeop::device {
 
 void before_op(const ops::Entry& entry, c10::ArrayRef<const at::Tensor*> operands) {
+  if (Unwatched::is_on()) return;
   using enum trace::LoopFinder::Phase;
   c10::SmallVector<std::uint64_t, 8> reads;
   bool needs_gradient = false;

@@ -8,6 +8,21 @@
 
 namespace wholeop::device {
 
+/// While one lives, the calling thread's ops stand for others, so they neither mark the turns of a
+/// loop nor spell an idiom.
+class Unwatched {
+ public:
+  Unwatched() { ++depth; }
+  ~Unwatched() { --depth; }
+  Unwatched(const Unwatched&) = delete;
+  Unwatched& operator=(const Unwatched&) = delete;
+
+  static bool is_on() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
 /// `operands` are on the device.
 void before_op(const ops::Entry& entry, c10::ArrayRef<const at::Tensor*> operands);
 

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "device/arguments.h"
+#include "device/raising/watch.h"
 #include "device/recorder.h"
 
 namespace wholeop::device {
@@ -71,9 +72,11 @@ class Registrar {
  private:
   void add(const c10::OperatorHandle& op, const std::shared_ptr<PlanCache>& plans,
            Variant variant) {
-    library_.impl(
-        c10::toString(op.operator_name()).c_str(),
-        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Recorder>(plans, variant)));
+    const std::string name = c10::toString(op.operator_name());
+    library_.impl(name.c_str(), raising::is_watched(name)
+                                    ? raising::watched_in_inference(name, Recorder(plans, variant))
+                                    : torch::CppFunction::makeFromBoxedFunctor(
+                                          std::make_unique<Recorder>(plans, variant)));
   }
 
   std::multimap<std::string, c10::OperatorHandle> overloads_;

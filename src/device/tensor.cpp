@@ -1,6 +1,7 @@
 #include "device/tensor.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
 #include <algorithm>
 #include <utility>
@@ -34,6 +35,13 @@ trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) 
 }
 
 }  // namespace
+
+bool is_plain(const at::Tensor& tensor) {
+  return is_ours(tensor) && !at::isTensorSubclassLike(tensor) && !tensor.is_nested() &&
+         !tensor.is_neg() && !tensor._is_zerotensor() && !tensor._fw_grad(0).defined() &&
+         !c10::impl::tls_local_dispatch_key_set().included_.has(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
 
 void require_ours(const at::Tensor& tensor) {
   TORCH_CHECK(is_ours(tensor), "Expected all tensors to be on the same device, but found ", kDevice,
@@ -103,6 +111,14 @@ void write(const at::Tensor& tensor, trace::ValueRef value) {
   const ops::Layout layout = layout_of(tensor);
   storage_of(tensor.storage())
       .write(layout, with_lazy_bits(tensor, trace::convert(std::move(value), layout.type)));
+}
+
+void note_known(const at::Tensor& tensor, const at::Tensor& host) {
+  const trace::Storage& storage = storage_of(tensor.storage());
+  if (tensor.dim() == 0 && tensor.is_floating_point() && !tensor.is_neg() &&
+      layout_of(tensor).covers(storage.bytes())) {
+    storage.value()->known = host.item<double>();
+  }
 }
 
 }  // namespace wholeop::device

@@ -16,6 +16,9 @@ inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 inline const c10::Device kDevice(kDeviceType, 0);
 
 inline bool is_ours(const at::Tensor& tensor) { return tensor.is_privateuseone(); }
+/// Ours, and not batched, dual, negated or otherwise in need of dispatch keys that a call of our
+/// own skips, with no dispatch mode that should see the call.
+bool is_plain(const at::Tensor& tensor);
 /// Throws PyTorch's usual error for mixed devices.
 void require_ours(const at::Tensor& tensor);
 
@@ -53,6 +56,8 @@ trace::ValueRef read(const at::Tensor& tensor);
 trace::ValueRef scalar_value(const at::Scalar& scalar, ir::DType dtype);
 /// Converts and broadcasts `value` to the tensor's type.
 void write(const at::Tensor& tensor, trace::ValueRef value);
+/// After a write: if the tensor is a single float, notes that it equals `host`.
+void note_known(const at::Tensor& tensor, const at::Tensor& host);
 /// The `seed` and `offset` operands of the next random op. Throws for another device's generator.
 std::array<trace::ValueRef, 2> next_random_operands(
     const std::optional<at::Generator>& generator = std::nullopt);

@@ -69,6 +69,7 @@ void copy_from_host(const at::Tensor& tensor, const at::Tensor& source) {
   locked([&] {
     before_write(tensor);
     write(tensor, trace::upload(type_of(tensor), staged.const_data_ptr()));
+    note_known(tensor, staged);
   });
 }
 

@@ -61,6 +61,8 @@ const Attribute& get(const Attributes& attributes, std::string_view name);
 inline Attribute dense_array(std::vector<std::int64_t> values) {
   return DenseArray{std::move(values)};
 }
+/// Python's None, as MLIR's `none` type. A portable artifact cannot hold a unit attribute.
+inline Attribute none() { return Verbatim{"none"}; }
 /// `1, 2`
 std::string join(const std::vector<std::int64_t>& values);
 

@@ -74,7 +74,7 @@ Values Builder::composite(Composite composite, const Values& operands,
   const std::vector<Type> arguments = types_of(operands);
   std::string signature = quote(composite.name) + to_string(composite.attributes);
   for (const Type& type : arguments) signature += to_string(type);
-  signature += "->";
+  signature += quote(composite.identity) + "->";
   for (const Type& type : results) signature += to_string(type);
 
   std::string& name = (*signatures_)[signature];

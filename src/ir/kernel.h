@@ -32,6 +32,11 @@ struct Signature {
   bool offers_addend = false;
   /// An elementwise composite that reads the first result, by bare name, with its attributes.
   std::optional<NamedAttribute> activation;
+  /// Results that nothing reads, and that a kernel may leave unwritten.
+  std::vector<std::int64_t> unread_results;
+  /// Each result's place among all that the composite can give.
+  std::vector<std::int64_t> result_places;
+  int version = 1;
 };
 
 /// Why a kernel leaves a composite to its decomposition. Users read it.
@@ -40,7 +45,7 @@ struct Declined {
 };
 
 /// The custom call takes the composite's operands and gives its results, in row-major order unless
-/// it says otherwise. An operand may arrive with another shape.
+/// it says otherwise. An operand may arrive with another shape, unless it `needs_shapes`.
 struct KernelCall {
   struct Alias {
     std::int64_t result;
@@ -61,17 +66,23 @@ struct KernelCall {
   bool takes_addend = false;
   /// The activation's result is one more result, before the working memory.
   bool takes_activation = false;
+  bool needs_shapes = false;
 };
 
 using KernelPlan = std::variant<KernelCall, Declined>;
 
 struct Kernel {
   std::string composite;  ///< The full name, such as "composite.gelu".
-  int version = 1;
+  /// Absent if it is for every version.
+  std::optional<int> version = 1;
   std::string platform;
   std::string target;       ///< The custom-call target.
   void* handler = nullptr;  ///< The XLA FFI handler that the engine registers under `target`.
   std::function<KernelPlan(const Signature&)> plan;
+  /// A user's kernel is asked before a built-in one.
+  bool is_users = false;
+  /// A program that calls it donates no buffer, so that nothing is lost if it fails.
+  bool may_raise = false;
 };
 
 }  // namespace wholeop::ir

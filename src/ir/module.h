@@ -30,6 +30,8 @@ struct Composite {
   int version = 1;
   Attributes attributes;
   std::string decomposition;
+  /// Tells apart uses that agree in all else and yet decompose differently. It is not printed.
+  std::string identity;
 };
 
 struct Op {

@@ -68,6 +68,10 @@ const ir::Type& Plan::next_result() const {
   return signature_.results[results_.size()];
 }
 
+bool Plan::is_next_result_unread() const {
+  return std::ranges::count(signature_.unread_results, std::ssize(results_)) > 0;
+}
+
 ir::Shape Plan::floats(std::string_view name) {
   ir::Shape shape = next_operand().shape;
   floats(name, shape);

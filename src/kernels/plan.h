@@ -34,6 +34,8 @@ class Plan {
   /// The type of the operand, or result, that is `ahead` places past those named so far.
   [[nodiscard]] const ir::Type& next_operand(std::size_t ahead = 0) const;
   [[nodiscard]] const ir::Type& next_result() const;
+  /// Whether the body may leave that result unwritten.
+  [[nodiscard]] bool is_next_result_unread() const;
 
   /// Gives the shape, which may be any.
   ir::Shape floats(std::string_view name);

@@ -1,5 +1,6 @@
 #include "ops/body.h"
 
+#include <mutex>
 #include <utility>
 
 namespace wholeop::ops {
@@ -17,8 +18,8 @@ std::optional<IndexRange> replayed_range(const Call& call, const IndexRanges& op
   IndexRanges ranges = operands;
   for (const Body::Literal& literal : call.body->literals) {
     ranges.emplace_back();
-    if (literal.number && !is_float(literal.type.dtype)) {
-      ranges.back().emplace().add(ir::number_as<std::int64_t>(*literal.number));
+    if (!is_float(literal.type.dtype)) {
+      ranges.back().emplace().add(ir::number_as<std::int64_t>(literal.number));
     }
   }
   for (const Body::Step& step : call.body->steps) {
@@ -32,26 +33,23 @@ std::optional<IndexRange> replayed_range(const Call& call, const IndexRanges& op
 
 }  // namespace
 
-Values Body::emit(ir::Builder& builder, Values operands,
-                  const std::function<void(const Step&, const Values&)>& visit) const {
+Values Body::emit(ir::Builder& builder, Values operands, const Visit& visit) const {
   const size_t first_literal = operands.size();
   Values values = std::move(operands);
   for (const Literal& literal : literals) {
-    values.push_back(literal.number ? constant(builder, literal.type, *literal.number)
-                                    : dense_constant(builder, literal.type, literal.bytes));
+    values.push_back(constant(builder, literal.type, literal.number));
   }
   for (const Step& step : steps) {
     Values given;
-    std::map<size_t, ir::Number> constants;
+    Constants constants;
     for (const size_t value : step.operands) {
       if (value >= first_literal && value - first_literal < literals.size()) {
-        const std::optional<ir::Number>& number = literals[value - first_literal].number;
-        if (number) constants[given.size()] = *number;
+        constants[given.size()] = literals[value - first_literal].number;
       }
       given.push_back(values[value]);
     }
-    if (visit) visit(step, given);
-    const Values found = Context(builder, *step.call, given, std::move(constants)).lower();
+    Values found = visit ? visit(step, given, constants) : Values();
+    if (found.empty()) found = Context(builder, *step.call, given, std::move(constants)).lower();
     values.insert(values.end(), found.begin(), found.end());
   }
   Values picked;
@@ -68,5 +66,14 @@ Entry recorded_entry(std::string name, std::vector<std::string> aten) {
 }
 
 bool is_recorded(const Entry& entry) { return entry.body == &replay; }
+
+const Entry& user_entry(const std::string& name, int version) {
+  static std::mutex mutex;
+  static auto& entries = *new std::map<std::pair<std::string, int>, Entry>;
+  const std::scoped_lock lock(mutex);
+  Entry& entry = entries.try_emplace({name, version}, recorded_entry(name, {})).first->second;
+  entry.version = version;
+  return entry;
+}
 
 }  // namespace wholeop::ops

@@ -7,9 +7,23 @@
 #include <utility>
 
 #include "ir/byte_key.h"
+#include "ops/body.h"
 
 namespace wholeop::ops {
 namespace {
+
+void add_body(ir::ByteKey& key, const Body& body) {
+  key.add(body.literals.size(), body.steps.size());
+  for (const Body::Literal& literal : body.literals) {
+    key.add(literal.type.dtype, literal.number.index());
+    std::visit([&](auto number) { key.add(number); }, literal.number);
+  }
+  for (const Body::Step& step : body.steps) {
+    key.add(step.call.get(), step.is_checked);
+    key.add_range(step.operands);
+  }
+  key.add_range(body.results);
+}
 
 std::string key_of(const Call& call) {
   ir::ByteKey key;
@@ -35,6 +49,7 @@ std::string key_of(const Call& call) {
       key.add_range(ir::to_string(value));
     }
   }
+  if (call.body) add_body(key, *call.body);
   return std::move(key.bytes);
 }
 
@@ -49,6 +64,20 @@ std::optional<std::size_t> Call::find(std::string_view name) const {
 std::size_t Call::index_of(std::string_view name) const {
   if (const auto index = find(name)) return *index;
   throw std::logic_error("there is no operand named " + ir::quote(name));
+}
+
+std::vector<ir::Type> Call::result_types() const {
+  std::vector<ir::Type> types;
+  types.reserve(results.size());
+  for (const Result& result : results) types.push_back(result.type);
+  return types;
+}
+
+std::vector<std::int64_t> Call::result_places() const {
+  std::vector<std::int64_t> places;
+  places.reserve(results.size());
+  for (const Result& result : results) places.push_back(static_cast<std::int64_t>(result.index));
+  return places;
 }
 
 CallRef intern(Call call) {

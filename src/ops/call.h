@@ -41,9 +41,9 @@ struct Call {
   ir::DType promoted = ir::DType::F32;
   /// Whether other calls of this entry may have other operands.
   bool has_optional_operands = false;
-  // These two follow from the rest.
-  /// For an entry whose decomposition is recorded from PyTorch.
+  /// For an entry whose decomposition is recorded, from PyTorch or from a user's function.
   std::shared_ptr<const Body> body;
+  /// Follows from the rest.
   bool has_value_checks = false;
 
   /// The index of the first operand of that name.
@@ -54,6 +54,8 @@ struct Call {
     return operands[index_of(name)].type;
   }
   [[nodiscard]] const ir::Type& result() const { return results.front().type; }
+  [[nodiscard]] std::vector<ir::Type> result_types() const;
+  [[nodiscard]] std::vector<std::int64_t> result_places() const;
 };
 
 using CallRef = std::shared_ptr<const Call>;

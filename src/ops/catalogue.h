@@ -64,7 +64,10 @@ struct Results : ir::Values {
   Results(ir::Values values) : ir::Values(std::move(values)) {}
 };
 
+inline constexpr std::string_view kCompositePrefix = "composite.";
+
 struct Entry {
+  /// Only a user's has a namespace.
   std::string name;
   /// Zero for a primitive, which is always emitted as plain StableHLO.
   int version = 0;
@@ -73,9 +76,11 @@ struct Entry {
 
   [[nodiscard]] bool is_composite() const { return version > 0; }
   [[nodiscard]] bool is_selectable() const { return is_composite() || traits.has_kernel; }
+  [[nodiscard]] bool is_users() const { return name.find('.') != std::string::npos; }
+  [[nodiscard]] std::string composite_name() const {
+    return is_users() ? name : std::string(kCompositePrefix) + name;
+  }
 };
-
-inline constexpr std::string_view kCompositePrefix = "composite.";
 
 const std::map<std::string, Entry, std::less<>>& catalogue();
 /// Throws if there is none.

@@ -37,10 +37,12 @@ std::vector<EmittedCheck> emit_value_checks(ir::Builder& builder, const Call& ca
     }
   }
   if (call.body && std::ranges::any_of(call.body->steps, &Body::Step::is_checked)) {
-    call.body->emit(builder, operands, [&](const Body::Step& step, const Values& given) {
-      if (!step.is_checked) return;
-      std::ranges::move(emit_checks(builder, *step.call, given), std::back_inserter(checks));
-    });
+    call.body->emit(
+        builder, operands, [&](const Body::Step& step, const Values& given, const auto&) {
+          if (step.is_checked)
+            std::ranges::move(emit_checks(builder, *step.call, given), std::back_inserter(checks));
+          return Values();
+        });
   }
   return checks;
 }

@@ -36,14 +36,11 @@ Values emit(ir::Builder& builder, const Call& call, const Values& operands,
 
 Values emit_whole(ir::Builder& builder, const Call& call, const Values& operands) {
   const Entry& entry = *call.entry;
-  std::vector<ir::Type> types;
-  types.reserve(call.results.size());
-  for (const Result& result : call.results) types.push_back(result.type);
-  return builder.composite(
-      {std::string(kCompositePrefix) + entry.name, entry.version, composite_attributes(call)},
-      operands, types, [&](ir::Builder& inner, const Values& arguments) {
-        return Context(inner, call, arguments).lower();
-      });
+  return builder.composite({entry.composite_name(), entry.version, composite_attributes(call)},
+                           operands, call.result_types(),
+                           [&](ir::Builder& inner, const Values& arguments) {
+                             return Context(inner, call, arguments).lower();
+                           });
 }
 
 ir::Module emit_alone(const Call& call) {

@@ -12,4 +12,7 @@ namespace wholeop::passes {
 void make_custom_call(ir::Function& function, ir::Op& op, const std::string& target,
                       const ir::KernelCall& call);
 
+/// Attributes in the forms that an FFI handler can bind; docs/your-own-kernels.md lists them.
+ir::Attributes handler_config(const ir::Attributes& attributes);
+
 }  // namespace wholeop::passes

@@ -44,6 +44,8 @@ struct Graph {
   std::vector<std::size_t> outputs;
   /// An input value to the index of the output that takes over its buffer.
   std::map<std::size_t, std::size_t> donations;
+  /// Those under which it runs.
+  const Options* options = nullptr;
 };
 
 }  // namespace wholeop::passes

@@ -6,6 +6,7 @@
 #include "ops/emit.h"
 #include "passes/clean_up.h"
 #include "passes/decompose.h"
+#include "passes/user_composites.h"
 
 namespace wholeop::passes {
 namespace {
@@ -49,9 +50,14 @@ class Lowering {
         lowered_.checks.push_back({index, std::move(check)});
       }
     }
-    const ir::Values results = is_for_kernels_ && node.treatment == Treatment::Kernel
-                                   ? emit_whole(builder_, *node.call, operands)
-                                   : emit(builder_, *node.call, operands, std::move(constants));
+    ir::Values results;
+    if (node.call->entry->is_users()) {
+      results = emit_user_composite(builder_, graph_, node, operands);
+    } else if (is_for_kernels_ && node.treatment == Treatment::Kernel) {
+      results = emit_whole(builder_, *node.call, operands);
+    } else {
+      results = emit(builder_, *node.call, operands, std::move(constants));
+    }
     for (size_t i = 0; i < results.size(); ++i) values_[node.results[i]] = results[i];
   }
 
@@ -85,7 +91,11 @@ Lowered lower_as(const Graph& graph, bool is_for_kernels) {
 
 }  // namespace
 
-Lowered lower(const Graph& graph) { return lower_as(graph, false); }
+ir::Module lower(const Graph& graph) {
+  const auto is_kept = [](const Graph::Node& node) { return node.treatment != Treatment::Inline; };
+  return lower_as(expand(graph, is_kept).graph, false).module;
+}
+
 Lowered lower_for_kernels(const Graph& graph) { return lower_as(graph, true); }
 
 }  // namespace wholeop::passes

@@ -25,9 +25,10 @@ struct Lowered {
 };
 
 /// Also runs the decompose pass, on the nodes whose treatment is Inline.
-Lowered lower(const Graph& graph);
+ir::Module lower(const Graph& graph);
 
 /// What `select_kernels` takes: the same, but primitives that a kernel may replace are whole too.
+/// Users' composites that are to be inlined must have been expanded.
 Lowered lower_for_kernels(const Graph& graph);
 
 }  // namespace wholeop::passes

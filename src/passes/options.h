@@ -19,6 +19,8 @@ struct Options {
   Selection composites;
   Selection decompose;
   Selection kernels;
+  /// The idioms that are recognised while recording.
+  std::set<std::string, std::less<>> raising;
   bool strict = false;
 };
 

@@ -1,13 +1,9 @@
 #include "passes/select_kernels.h"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
-#include "passes/clean_up.h"
 #include "passes/custom_call.h"
-#include "passes/decompose.h"
-#include "passes/hold_tables.h"
 #include "passes/views.h"
 
 namespace wholeop::passes {
@@ -24,12 +20,10 @@ bool contains(const std::vector<std::int64_t>& indices, std::size_t index) {
 /// out to be something that it offered to do, the call is made again with that included.
 class Selector {
  public:
-  Selector(ir::Function& main, const Graph& graph, const std::vector<ir::Kernel>& kernels,
-           const std::string& platform)
+  Selector(ir::Function& main, const Graph& graph, const Target& target)
       : main_(main),
         graph_(graph),
-        kernels_(kernels),
-        platform_(platform),
+        target_(target),
         given_(std::move(main.body.ops)),
         readers_(main.types.size()),
         views_(main) {
@@ -40,11 +34,11 @@ class Selector {
     for (const ValueId result : main.body.results) readers_[result].push_back(nullptr);
   }
 
-  Outcomes run() && {
+  Selected run() && {
     for (const Op& op : given_) {
-      if (op.composite ? !select(op) : !absorb_sum(op)) append(op);
+      if (op.composite ? !select(op, *op.composite) : !absorb_sum(op)) append(op);
     }
-    return std::move(outcomes_);
+    return std::move(selected_);
   }
 
  private:
@@ -60,52 +54,53 @@ class Selector {
     return graph_.nodes[op.origin].call->entry->name;
   }
 
-  bool select(const Op& op) {
+  bool select(const Op& op, const ir::Composite& composite) {
     const std::string& name = name_of(op);
     const Graph::Node& node = graph_.nodes[op.origin];
     if (node.call->entry->is_composite()) ++outcomes_.composites[name];
-    std::optional<std::string> reason = "the kernels option leaves it out";
-    if (node.treatment == Treatment::Kernel)
-      reason = absorb_activation(op) ? std::nullopt : replace(op);
-    if (reason) {
-      outcomes_.declined[name] = std::move(*reason);
+    if (node.treatment != Treatment::Kernel) {
+      outcomes_.declined[name] = kLeftOut;
       return false;
     }
+    const ir::Signature signature = signature_of(op, composite);
+    const Choice users = choose_kernel(target_, composite.name, signature, true);
+    if (!users.declined.empty()) outcomes_.declined[name] = users.declined;
+    if (users.kernel != nullptr) {
+      replace(op, users, signature);
+    } else if (!absorb_activation(op)) {
+      const Choice built_in = choose_kernel(target_, composite.name, signature, false);
+      if (built_in.kernel == nullptr) {
+        if (users.declined.empty())
+          outcomes_.declined[name] = built_in.declined.empty() ? kNoKernel : built_in.declined;
+        return false;
+      }
+      replace(op, built_in, signature);
+    }
     ++outcomes_.kernels[name];
+    if (target_.compares)
+      selected_.replacements.push_back(
+          {name, users.kernel != nullptr, op, signature.unread_results});
     return true;
   }
 
-  /// Gives the reason if no kernel takes the composite.
-  std::optional<std::string> replace(const Op& op) {
-    const ir::Composite& composite =
-        op.composite.value();  // NOLINT(bugprone-unchecked-optional-access)
-    std::string reason = "no kernel";
-    for (const ir::Kernel& kernel : kernels_) {
-      if (kernel.composite != composite.name) continue;
-      if (kernel.platform != platform_ || kernel.version != composite.version) {
-        reason = "the kernel is for version " + std::to_string(kernel.version) + " on " +
-                 kernel.platform;
-        continue;
-      }
-      Taken taken{&op, &kernel, signature_of(op, composite.attributes), main_.body.ops.size()};
-      const ir::KernelPlan plan = kernel.plan(taken.signature);
-      if (const auto* call = std::get_if<ir::KernelCall>(&plan)) {
-        append_call(taken, op, *call);
-        if (op.results.size() == 1 && call->ordered_results.empty())
-          taken_.emplace(op.results[0], std::move(taken));
-        return std::nullopt;
-      }
-      reason = std::get<ir::Declined>(plan).reason;
-    }
-    return reason;
+  void replace(const Op& op, const Choice& choice, const ir::Signature& signature) {
+    Taken taken{&op, choice.kernel, signature, main_.body.ops.size()};
+    append_call(taken, op, choice.call);
+    selected_.may_raise = selected_.may_raise || choice.kernel->may_raise;
+    if (op.results.size() == 1 && choice.call.ordered_results.empty() && !choice.kernel->is_users)
+      taken_.emplace(op.results[0], std::move(taken));
   }
 
-  [[nodiscard]] ir::Signature signature_of(const Op& op, const ir::Attributes& attributes) const {
-    ir::Signature signature{main_.types_of(op.operands), main_.types_of(op.results), attributes};
+  [[nodiscard]] ir::Signature signature_of(const Op& op, const ir::Composite& composite) const {
+    ir::Signature signature{main_.types_of(op.operands), main_.types_of(op.results),
+                            composite.attributes};
+    signature.result_places = graph_.nodes[op.origin].call->result_places();
+    signature.version = composite.version;
     for (const ValueId operand : op.operands)
       signature.placements.push_back(views_.of(operand).placement);
     for (const ValueId result : op.results) {
       const auto& readers = readers_[result];
+      if (readers.empty()) signature.unread_results.push_back(std::ssize(signature.result_orders));
       const auto transpose = std::ranges::find_if(readers, [](const Op* reader) {
         return reader != nullptr && reader->name == "stablehlo.transpose";
       });
@@ -123,8 +118,8 @@ class Selector {
       const auto overwrites = [&](const ir::KernelCall::Alias& alias) {
         return std::cmp_equal(alias.operand, i);
       };
-      const bool is_any_shape =
-          views_.is_reshape(op.operands[i]) && std::ranges::none_of(call.aliases, overwrites);
+      const bool is_any_shape = !call.needs_shapes && views_.is_reshape(op.operands[i]) &&
+                                std::ranges::none_of(call.aliases, overwrites);
       if (is_any_shape || contains(call.placed_operands, i))
         op.operands[i] = views_.of(op.operands[i]).base;
     }
@@ -238,37 +233,21 @@ class Selector {
 
   ir::Function& main_;
   const Graph& graph_;
-  const std::vector<ir::Kernel>& kernels_;
-  const std::string& platform_;
+  const Target& target_;
   const std::vector<Op> given_;
   /// Among the given ops. Null stands for the function's return.
   std::vector<std::vector<const Op*>> readers_;
   Views views_;
   /// By result, for the calls that could still do more.
   std::map<ValueId, Taken> taken_;
-  Outcomes outcomes_;
+  Selected selected_;
+  Outcomes& outcomes_ = selected_.outcomes;
 };
 
 }  // namespace
 
-Outcomes select_kernels(ir::Module& module, const Graph& graph,
-                        const std::vector<ir::Kernel>& kernels, const std::string& platform) {
-  Outcomes outcomes = Selector(module.main, graph, kernels, platform).run();
-  decompose(module, module.main,
-            [](const Op& op) { return op.composite && op.composite->version == 0; });
-
-  // XLA may put its own approximation in place of a chlo composite. A composite would then differ
-  // from its inlined decomposition.
-  for (auto& [name, function] : module.decompositions) {
-    decompose(module, function,
-              [](const Op& op) { return op.composite && op.composite->name.starts_with("chlo."); });
-  }
-  clean_up(module);
-  for (const ir::Kernel& kernel : kernels) {
-    const bool is_hold = kernel.composite == "composite.hold" && kernel.platform == platform;
-    if (is_hold && !outcomes.kernels.empty()) hold_tables(module.main, kernel);
-  }
-  return outcomes;
+Selected select_kernels(ir::Function& main, const Graph& graph, const Target& target) {
+  return Selector(main, graph, target).run();
 }
 
 }  // namespace wholeop::passes

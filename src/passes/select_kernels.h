@@ -6,9 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "ir/kernel.h"
 #include "ir/module.h"
+#include "passes/comparisons.h"
 #include "passes/graph.h"
+#include "passes/target.h"
 
 namespace wholeop::passes {
 
@@ -16,12 +17,19 @@ namespace wholeop::passes {
 struct Outcomes {
   std::map<std::string, std::int64_t> composites;
   std::map<std::string, std::int64_t> kernels;
-  /// Why a use was left to its decomposition.
+  /// Why a use was left to its decomposition, or passed over by a user's kernel.
   std::map<std::string, std::string> declined;
 };
 
-/// Turns the module that `graph` was lowered to into the one that XLA gets.
-Outcomes select_kernels(ir::Module& module, const Graph& graph,
-                        const std::vector<ir::Kernel>& kernels, const std::string& platform);
+struct Selected {
+  Outcomes outcomes;
+  /// If the target compares.
+  std::vector<Replacement> replacements;
+  /// Whether a kernel that was selected says so.
+  bool may_raise = false;
+};
+
+/// `main` is what `graph` was lowered to.
+Selected select_kernels(ir::Function& main, const Graph& graph, const Target& target);
 
 }  // namespace wholeop::passes

@@ -1,70 +1,136 @@
 #include "trace/capture.h"
 
-#include <string>
-#include <unordered_map>
+#include <algorithm>
+#include <unordered_set>
 #include <utility>
 
-#include "trace/cut.h"
 #include "trace/record.h"
+#include "trace/storage.h"
 
 namespace wholeop::trace {
 namespace {
 
-Capture* innermost = nullptr;
+thread_local Capture* innermost = nullptr;
+
+constexpr const char* kCaptured = "uses a tensor that is not among its arguments";
+constexpr const char* kPassIt =
+    "Pass that tensor as an argument, or make it a parameter or a buffer of the marked module.";
+
+ValueRef plus(ValueRef value, std::int64_t amount) {
+  const ir::Type type = value->type;
+  const ops::CallRef call =
+      ops::intern({.entry = &ops::entry("add"),
+                   .operands = {{.name = "self", .type = type},
+                                {.name = "other", .type = type, .is_scalar = true},
+                                {.name = "alpha", .type = type, .is_scalar = true}},
+                   .results = {{0, type}}});
+  return record(call, {std::move(value), whole_number(amount), whole_number(1)}).front();
+}
 
 }  // namespace
 
-Capture::Capture() : outer_(std::exchange(innermost, this)), depth_(recording().depth) {}
+Capture::Capture(std::string composite)
+    : composite_(std::move(composite)), id_(take_id()), scopes_{id_} {}
 
-Capture::~Capture() {
-  innermost = outer_;
-  recording().depth = depth_;
-}
-
+void Capture::enter() { outer_ = std::exchange(innermost, this); }
+void Capture::leave() { innermost = outer_; }
 Capture* Capture::current() { return innermost; }
 
-ValueRef Capture::add_operand(const ir::Type& type) {
-  return operands_.emplace_back(std::make_shared<Value>(type));
+void Capture::refuse(const std::string& deed, const std::string& remedy) const {
+  if (composite_.empty()) throw Error("it " + deed);
+  throw Error("the composite '" + composite_ + "' " + deed + ". " + remedy);
 }
 
-ValueRef Capture::add_literal(const ir::Type& type, const void* data) {
-  const auto size = static_cast<size_t>(type.elements() * byte_width(type.dtype));
-  literals_.emplace_back(std::make_shared<Value>(type),
-                         std::string(static_cast<const char*>(data), size));
-  return literals_.back().first;
+void Capture::require_own(std::uint64_t scope) const {
+  if (!scopes_.contains(scope)) refuse(std::string("captures a tensor: it ") + kCaptured, kPassIt);
 }
 
-std::shared_ptr<const ops::Body> Capture::finish(const std::vector<ValueRef>& results) const {
+void Capture::note(const std::shared_ptr<Node>& node) {
+  nodes_.push_back(node);
+  for (const auto& weak : node->results) {
+    if (const ValueRef result = weak.lock()) producers_[result->id] = node;
+  }
+}
+
+void Capture::note(std::weak_ptr<Storage> storage) { storages_.push_back(std::move(storage)); }
+
+std::array<ValueRef, 2> Capture::draw(std::uint64_t seed, std::uint64_t offset) {
+  if (!seeding) throw Error("it draws random numbers");
+  if (seed != seeding->seed) {
+    // The captured code set the seed itself.
+    return {whole_number(static_cast<std::int64_t>(seed)),
+            whole_number(static_cast<std::int64_t>(offset))};
+  }
+  for (ValueRef& operand : seeding->operands) {
+    if (!operand) operand = std::make_shared<Value>(ir::Type{ir::DType::I64, {}});
+  }
+  const auto& [own_seed, own_offset] = seeding->operands;
+  const auto later = static_cast<std::int64_t>(offset - seeding->offset);
+  return {own_seed, later == 0 ? own_offset : plus(own_offset, later)};
+}
+
+std::shared_ptr<const ops::Body> Capture::finish(const std::vector<ValueRef>& operands,
+                                                 const std::vector<ValueRef>& results) const {
   auto body = std::make_shared<ops::Body>();
   std::unordered_map<const Value*, size_t> numbers;
   size_t count = 0;
-  const auto number_of = [&](const ValueRef& value) {
-    const auto found = numbers.find(value.get());
-    if (found == numbers.end()) throw Error("it reads a tensor that is not among its arguments");
-    return found->second;
-  };
+  for (const ValueRef& operand : operands) numbers[operand.get()] = count++;
 
-  for (const ValueRef& operand : operands_) numbers[operand.get()] = count++;
-  for (const auto& [value, bytes] : literals_) {
-    numbers[value.get()] = count++;
-    body->literals.push_back({.type = value->type, .bytes = bytes});
-  }
-  const std::vector<std::shared_ptr<Node>> nodes = ancestors(results);
-  for (const auto& node : nodes) {
-    for (const ValueRef& operand : node->operands) {
-      if (!operand->number || !numbers.try_emplace(operand.get(), count).second) continue;
-      ++count;
-      body->literals.push_back({.type = operand->type, .number = operand->number});
+  std::vector<const Node*> nodes;
+  std::unordered_set<const Node*> seen;
+  const auto visit = [&](const ValueRef& value) {
+    if (numbers.contains(value.get())) return;
+    if (value->number) {
+      numbers[value.get()] = count++;
+      body->literals.push_back({value->type, *value->number});
+      return;
     }
-  }
-  for (const auto& node : nodes) {
+    const auto found = producers_.find(value->id);
+    if (found == producers_.end()) refuse(kCaptured, kPassIt);
+    if (seen.insert(found->second.get()).second) nodes.push_back(found->second.get());
+  };
+  std::ranges::for_each(results, visit);
+  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `nodes`.
+  for (size_t i = 0; i < nodes.size(); ++i) std::ranges::for_each(nodes[i]->operands, visit);
+  std::ranges::sort(nodes, {}, &Node::sequence);
+
+  for (const Node* node : nodes) {
     ops::Body::Step step{.call = node->call, .is_checked = node->checked_at.has_value()};
-    for (const ValueRef& operand : node->operands) step.operands.push_back(number_of(operand));
+    for (const ValueRef& operand : node->operands)
+      step.operands.push_back(numbers.at(operand.get()));
     for (const auto& result : node->results) numbers[result.lock().get()] = count++;
     body->steps.push_back(std::move(step));
   }
-  for (const ValueRef& result : results) body->results.push_back(number_of(result));
+  for (const ValueRef& result : results) body->results.push_back(numbers.at(result.get()));
   return body;
+}
+
+bool Capture::has_escapes() const {
+  return std::ranges::any_of(storages_, [](const std::weak_ptr<Storage>& weak) {
+    const auto storage = weak.lock();
+    return storage && !storage->is_private;
+  });
+}
+
+void Capture::release(const std::vector<ValueRef>& stand_ins, const std::vector<ValueRef>& values) {
+  for (size_t i = 0; i < stand_ins.size(); ++i) {
+    const ValueRef& stand_in = stand_ins[i];
+    if (stand_in->node || stand_in->buffer || stand_in->error) continue;
+    stand_in->error = values[i]->error;
+    if (stand_in->error) continue;
+    stand_in->node = copy_of(values[i], stand_in->type)->node;
+    stand_in->node->results = {stand_in};
+    if (innermost != nullptr) innermost->producers_[stand_in->id] = stand_in->node;
+  }
+  // The values may be younger than the nodes that now depend on them.
+  for (const auto& node : std::exchange(nodes_, {})) {
+    node->sequence = take_id();
+    if (innermost != nullptr) innermost->note(node);
+  }
+  if (innermost != nullptr) innermost->scopes_.insert(scopes_.begin(), scopes_.end());
+  for (const auto& weak : std::exchange(storages_, {})) {
+    if (const auto storage = weak.lock()) storage->list();
+  }
 }
 
 }  // namespace wholeop::trace

@@ -1,7 +1,13 @@
-// Records calls into a Body, in place of the pending graph. The caller holds the Lock throughout.
+// Records calls into a Body, in place of the pending graph. The caller holds the Lock for each
+// call.
 #pragma once
 
+#include <array>
 #include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "ops/body.h"
@@ -9,30 +15,61 @@
 
 namespace wholeop::trace {
 
-/// While one exists, nothing runs and nothing is uploaded. They nest.
+class Storage;
+
+/// While a thread is in one, nothing that it records runs, nothing is uploaded, and it may touch
+/// only the storages that were made inside. They nest, and one can be entered again.
 class Capture {
  public:
-  Capture();
-  ~Capture();
-  Capture(const Capture&) = delete;
-  Capture& operator=(const Capture&) = delete;
+  /// `composite` names a user's composite in errors. Without one, random numbers are refused.
+  explicit Capture(std::string composite = "");
 
-  /// The innermost, or null.
+  void enter();
+  void leave();
+  /// The calling thread's innermost, or null.
   static Capture* current();
 
-  /// Stands for the next operand of the call.
-  ValueRef add_operand(const ir::Type& type);
-  /// Stands for data from the host, which the body will hold.
-  ValueRef add_literal(const ir::Type& type, const void* data);
+  /// Throws an Error that says what the captured code does, and what to change.
+  [[noreturn]] void refuse(const std::string& deed, const std::string& remedy) const;
 
-  /// Throws if a result depends on anything but the operands and the literals.
-  [[nodiscard]] std::shared_ptr<const ops::Body> finish(const std::vector<ValueRef>& results) const;
+  [[nodiscard]] std::uint64_t id() const { return id_; }
+  /// Throws unless storages that were made in the capture with this id may be used here.
+  void require_own(std::uint64_t scope) const;
+  void note(const std::shared_ptr<Node>& node);
+  void note(std::weak_ptr<Storage> storage);
+
+  /// The state of the generator that the capture's `seed` and `offset` operands stand for.
+  struct Seeding {
+    std::uint64_t seed = 0;
+    std::uint64_t offset = 0;
+    /// Null until something is drawn.
+    std::array<ValueRef, 2> operands;
+  };
+  std::optional<Seeding> seeding;
+  /// The operands of a random op that takes this state.
+  std::array<ValueRef, 2> draw(std::uint64_t seed, std::uint64_t offset);
+
+  /// `operands` are values that stand for nothing yet. Throws if a result depends on any other.
+  [[nodiscard]] std::shared_ptr<const ops::Body> finish(const std::vector<ValueRef>& operands,
+                                                        const std::vector<ValueRef>& results) const;
+
+  /// Whether a storage that was written inside is still alive, and is not private.
+  [[nodiscard]] bool has_escapes() const;
+  /// Makes what was recorded ordinary work of the surroundings, with each stand-in taking its
+  /// value.
+  void release(const std::vector<ValueRef>& stand_ins, const std::vector<ValueRef>& values);
 
  private:
-  Capture* outer_;
-  std::int64_t depth_;
-  std::vector<ValueRef> operands_;
-  std::vector<std::pair<ValueRef, std::string>> literals_;
+  std::string composite_;
+  std::uint64_t id_;
+  Capture* outer_ = nullptr;
+  /// Its own id, and those of the captures that were released into it.
+  std::set<std::uint64_t> scopes_;
+  /// By the id of a result. Values forget their nodes once they have run, as released ones may.
+  std::unordered_map<std::uint64_t, std::shared_ptr<Node>> producers_;
+  // These two hold what has not been released, in the order of recording.
+  std::vector<std::shared_ptr<Node>> nodes_;
+  std::vector<std::weak_ptr<Storage>> storages_;
 };
 
 }  // namespace wholeop::trace

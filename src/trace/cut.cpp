@@ -41,7 +41,11 @@ class CutBuilder {
 
   size_t index_of(const ValueRef& value) {
     const auto [found, is_new] = indices_.try_emplace(value.get(), cut_.values.size());
-    if (is_new) add_value(value, value->type);
+    if (!is_new) return found->second;
+    if (!value->buffer && !value->number) {
+      throw Error("a tensor that autograd saved inside a composite has no value outside it");
+    }
+    add_value(value, value->type);
     return found->second;
   }
 
@@ -67,10 +71,12 @@ class CutBuilder {
   }
 
   Cut finish() && {
+    cut_.options = recording().options;
+    cut_.graph.options = cut_.options.get();
     fuse_optimizers(cut_.graph);
     fuse_linear_cross_entropy(cut_.graph);
     for (passes::Graph::Node& node : cut_.graph.nodes) {
-      node.treatment = treatment(*node.call->entry, *node.options, *recording().options);
+      node.treatment = treatment(*node.call->entry, *node.options, *cut_.options);
     }
     return std::move(cut_);
   }

@@ -14,8 +14,9 @@ struct Cut {
   /// The value behind each of the graph's; null for a result that nothing holds. Scalars that
   /// fusion made lie past its end.
   std::vector<ValueRef> values;
-  /// Keeps alive what the graph points to.
+  // These keep alive what the graph points to.
   std::vector<std::shared_ptr<Node>> nodes;
+  std::shared_ptr<const passes::Options> options;
 };
 
 /// The pending nodes that the roots depend on, in the order of recording.

@@ -32,7 +32,13 @@ Engine& engine() {
   return *installed;
 }
 
+bool& in_kernel() {
+  thread_local bool is_inside = false;
+  return is_inside;
+}
+
 Lock::Lock() {
+  if (in_kernel()) throw Error("a kernel cannot use the wholeop device; compute on the CPU");
   if (is_abandoned) {
     throw Error(
         "wholeop cannot be used in a forked child whose parent was using it at the fork. Use the "

@@ -36,7 +36,8 @@ class Engine {
 
   /// `emitted` is the same program before kernels were selected, for those who watch.
   virtual Handle compile(const std::string& module, const std::string& emitted) = 0;
-  /// Throws Error if the program fails. Any other exception means that it did not start.
+  /// Throws Error if the program fails. Any other exception means that it did not start, or comes
+  /// from a kernel that `may_raise`.
   virtual Run run(const Handle& executable, const std::vector<Handle>& arguments) = 0;
   /// Returns once all programs have finished.
   virtual void wait() = 0;
@@ -65,5 +66,9 @@ class Lock {
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
 };
+
+/// Whether the calling thread is in a user's kernel. The program that called it holds the Lock,
+/// perhaps on another thread, so taking the Lock throws.
+bool& in_kernel();
 
 }  // namespace wholeop::trace

@@ -10,6 +10,7 @@
 #include "ops/catalogue.h"
 #include "trace/capture.h"
 #include "trace/cut.h"
+#include "trace/findings.h"
 #include "trace/metrics.h"
 #include "trace/program_cache.h"
 #include "trace/record.h"
@@ -21,6 +22,9 @@ namespace {
 // XLA's compile time grows faster than the depth of a program.
 constexpr std::int64_t kDeepest = 4096;
 constexpr std::int64_t kMostNodes = 100'000;
+
+/// The nodes that are shelved or captured, which another sync would not run either.
+std::int64_t left_by_sync = 0;
 
 /// The engine calls the interpreter, whose signal handlers and finalizers can read tensors. A run
 /// started there could donate the buffers of the run that it interrupts.
@@ -125,6 +129,31 @@ void enforce_checks(const Cut& cut, const Program& program, Engine::Run& run) {
   if (first) throw Error(*first);
 }
 
+void report_findings(const Program& program, const Handle& buffer) {
+  constexpr std::int64_t kFields = sizeof(passes::Deviation) / sizeof(double);
+  std::vector<passes::Deviation> deviations(program.comparisons.size());
+  engine().download(buffer, {ir::DType::F64, {kFields * std::ssize(deviations)}},
+                    deviations.data());
+  Findings findings;
+  for (size_t i = 0; i < deviations.size(); ++i)
+    findings.emplace_back(program.comparisons[i], deviations[i]);
+  findings_reader()(findings);
+}
+
+/// Leaves the work pending, but to those who ask for it, so that it does not fail every later sync.
+void shelve(const Cut& cut) {
+  static const auto& for_ever = *new std::shared_ptr<const void>(std::make_shared<bool>());
+  for (const auto& node : cut.nodes) node->shelved_by = for_ever;
+}
+
+void refuse_in_capture() {
+  if (const Capture* capture = Capture::current()) {
+    capture->refuse(
+        "reads the values of a tensor, as .item(), .cpu(), print and an if on a tensor do",
+        "Read them outside it and pass the result as an argument, or use torch.where.");
+  }
+}
+
 void require_transferable(const ir::Type& type) {
   constexpr std::int64_t kMostDimensions = 64;  // As for NumPy, and for most of eager's ops.
   if (type.rank() <= kMostDimensions) return;
@@ -142,7 +171,7 @@ ops::IndexRange range_of(const void* data, std::int64_t count) {
 }  // namespace
 
 void run(const std::vector<ValueRef>& roots) {
-  if (Capture::current() != nullptr) throw Error("it reads the values of a tensor");
+  refuse_in_capture();
   if (std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; }))
     return;
   const Exclusive exclusive;
@@ -159,7 +188,11 @@ void run(const std::vector<ValueRef>& roots) {
     const auto error = std::make_shared<const Error>(failure);
     for (const size_t output : cut.graph.outputs) poison(*cut.values[output], error);
     throw;
+  } catch (...) {
+    if (program->is_repeatable) shelve(cut);
+    throw;
   }
+  ++recording().runs;
   metrics().count_execution(program->outcomes, std::chrono::steady_clock::now() - start);
   for (size_t i = 0; i < cut.graph.outputs.size(); ++i) {
     Value& output = *cut.values[cut.graph.outputs[i]];
@@ -167,18 +200,22 @@ void run(const std::vector<ValueRef>& roots) {
     output.node.reset();
   }
   if (!program->checks.empty()) enforce_checks(cut, *program, run);
+  if (!program->comparisons.empty())
+    report_findings(*program, run.results[cut.graph.outputs.size()]);
   if (run.interruption) std::rethrow_exception(run.interruption);
 }
 
 void sync() {
+  refuse_in_capture();
   recording().depth = 0;
   loops() = {};
   run(Storage::pending_values());
+  left_by_sync = pending_node_count();
 }
 
 void sync_if_large() {
   if (Capture::current() != nullptr) return;
-  if (recording().depth >= kDeepest || pending_node_count() >= kMostNodes) sync();
+  if (recording().depth >= kDeepest || pending_node_count() - left_by_sync >= kMostNodes) sync();
 }
 
 void sync_if_due(const LoopFinder::Event& event) {
@@ -193,6 +230,7 @@ void sync_if_due(const LoopFinder::Event& event) {
 }
 
 void prepare_read(const ValueRef& value) {
+  refuse_in_capture();
   if (pending_node_count() == 0) return;
   std::vector<ValueRef> roots = Storage::pending_values();
   std::erase_if(roots, [&](const ValueRef& root) {
@@ -205,11 +243,20 @@ void prepare_read(const ValueRef& value) {
 
 ValueRef upload(const ir::Type& type, const void* data) {
   require_transferable(type);
-  Capture* const capture = Capture::current();
-  auto value =
-      capture != nullptr ? capture->add_literal(type, data) : std::make_shared<Value>(type);
-  if (capture == nullptr) value->buffer = engine().upload(type, data);
-  recording().uploaded_bytes += type.elements() * byte_width(type.dtype);
+  const std::int64_t bytes = type.elements() * byte_width(type.dtype);
+  ValueRef value;
+  if (Capture::current() != nullptr) {
+    const std::string content(static_cast<const char*>(data), bytes);
+    value = record(ops::intern({.entry = &ops::entry("literal"),
+                                .attributes = {{"bytes", content}},
+                                .results = {{0, type}}}),
+                   {})
+                .front();
+  } else {
+    value = std::make_shared<Value>(type);
+    value->buffer = engine().upload(type, data);
+  }
+  recording().uploaded_bytes += bytes;
   if (type.dtype == ir::DType::I64) value->range = range_of<std::int64_t>(data, type.elements());
   if (type.dtype == ir::DType::I32) value->range = range_of<std::int32_t>(data, type.elements());
   return value;
@@ -223,12 +270,10 @@ void download(const ValueRef& value, void* data) {
 }
 
 std::string program_text(const std::vector<ValueRef>& values, bool with_kernels) {
+  refuse_in_capture();
   const Cut cut = cut_to_show(values);
-  passes::Lowered lowered = with_kernels ? lower_for_kernels(cut.graph) : lower(cut.graph);
-  if (with_kernels) {
-    select_kernels(lowered.module, cut.graph, engine().kernels(), engine().platform());
-  }
-  return engine().pretty(print(lowered.module));
+  return engine().pretty(
+      print(with_kernels ? finish(cut.graph, current_target()).lowered.module : lower(cut.graph)));
 }
 
 Error failure(const ops::Call& call, const ops::Check& check, std::int64_t index,

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
 
 #include "ir/byte_key.h"
 #include "passes/keep_roundings.h"
+#include "passes/user_composites.h"
+#include "trace/findings.h"
 #include "trace/metrics.h"
 
 namespace wholeop::trace {
@@ -23,15 +26,23 @@ struct Cached {
   std::map<size_t, ir::Number> constants;
   /// The key holds the addresses of these, which must not be reused.
   std::vector<ops::CallRef> calls;
+  /// The full names of the composites that were offered to kernels.
+  std::set<std::string> offered;
   std::uint64_t last_use = 0;
 };
+
+std::unordered_map<std::string, Cached>& programs() {
+  static auto& cache = *new std::unordered_map<std::string, Cached>;
+  return cache;
+}
 
 /// Everything about a graph but the values of its scalars. Calls carry the types.
 std::string structure(const passes::Graph& graph) {
   ir::ByteKey key;
-  key.add(graph.nodes.size());
+  key.add(graph.nodes.size(), findings_reader() != nullptr);
   for (const passes::Graph::Node& node : graph.nodes) {
-    key.add(node.call.get(), node.treatment, node.checked_at != nullptr);
+    key.add(node.call.get(), node.checked_at != nullptr);
+    for_each_call(graph, node, [&](const ops::Entry&, passes::Treatment each) { key.add(each); });
     for (const size_t value : node.results) key.add(static_cast<std::uint32_t>(value));
     for (const size_t value : node.operands) {
       key.add(static_cast<std::uint32_t>(value), graph.values[value].number.has_value());
@@ -56,17 +67,24 @@ bool still_holds(const passes::Graph& graph, const std::pair<const size_t, ir::N
 }
 
 Cached compile(const passes::Graph& graph) {
-  const std::string emitted = print(lower(graph).module);
-  passes::Lowered lowered = lower_for_kernels(graph);
-  Program program{.arguments = std::move(lowered.arguments), .checks = std::move(lowered.checks)};
-  program.outcomes = select_kernels(lowered.module, graph, engine().kernels(), engine().platform());
+  const std::string emitted = print(lower(graph));
+  passes::Finished finished = finish(graph, current_target());
+  passes::Lowered& lowered = finished.lowered;
   passes::keep_roundings(lowered.module);
-  program.executable = engine().compile(print(lowered.module), emitted);
+  Program program{.executable = engine().compile(print(lowered.module), emitted),
+                  .arguments = std::move(lowered.arguments),
+                  .checks = std::move(lowered.checks),
+                  .outcomes = std::move(finished.outcomes),
+                  .comparisons = std::move(finished.comparisons),
+                  .is_repeatable = finished.is_repeatable};
   ++metrics().compiles;
 
   Cached cached{.program = std::make_shared<const Program>(std::move(program))};
   for (const passes::Graph::Node& node : graph.nodes) {
     cached.calls.push_back(node.call);
+    for_each_call(graph, node, [&](const ops::Entry& entry, passes::Treatment treatment) {
+      if (treatment == passes::Treatment::Kernel) cached.offered.insert(entry.composite_name());
+    });
     for (const size_t index : node.operands) {
       const passes::Graph::Value& value = graph.values[index];
       if (value.number && !value.varies) cached.constants[index] = *value.number;
@@ -77,29 +95,38 @@ Cached compile(const passes::Graph& graph) {
 
 }  // namespace
 
+passes::Target current_target() {
+  return {engine().platform(), engine().kernels(), findings_reader() != nullptr};
+}
+
 std::shared_ptr<const Program> program_for(passes::Graph& graph) {
-  static auto& cache = *new std::unordered_map<std::string, Cached>;
   static std::uint64_t clock = 0;
+  auto& cache = programs();
 
   std::string key = structure(graph);
-  auto found = cache.find(key);
-  if (found == cache.end()) {
-    Cached compiled = compile(graph);
-    if (cache.size() >= kCapacity) {
-      cache.erase(std::ranges::min_element(
-          cache, {}, [](const auto& entry) { return entry.second.last_use; }));
-    }
-    found = cache.emplace(std::move(key), std::move(compiled)).first;
-  } else if (const auto& constants = found->second.constants; !std::ranges::all_of(
-                 constants, [&](const auto& constant) { return still_holds(graph, constant); })) {
+  if (const auto found = cache.find(key); found != cache.end()) {
+    Cached& cached = found->second;
+    cached.last_use = ++clock;
+    const auto holds = [&](const auto& constant) { return still_holds(graph, constant); };
+    if (std::ranges::all_of(cached.constants, holds)) return cached.program;
     for (passes::Graph::Value& value : graph.values) value.varies = value.number.has_value();
-    for (const auto& constant : constants) {
-      if (still_holds(graph, constant)) graph.values[constant.first].varies = false;
+    for (const auto& constant : cached.constants) {
+      if (holds(constant)) graph.values[constant.first].varies = false;
     }
-    found->second = compile(graph);
   }
-  found->second.last_use = ++clock;
-  return found->second.program;
+  // Compiling calls users' predicates, which may change the cache.
+  Cached compiled = compile(graph);
+  compiled.last_use = ++clock;
+  if (cache.size() >= kCapacity && !cache.contains(key)) {
+    cache.erase(std::ranges::min_element(cache, {},
+                                         [](const auto& entry) { return entry.second.last_use; }));
+  }
+  return cache.insert_or_assign(std::move(key), std::move(compiled)).first->second.program;
+}
+
+void forget_programs_with(const std::string& composite) {
+  std::erase_if(programs(),
+                [&](const auto& entry) { return entry.second.offered.contains(composite); });
 }
 
 }  // namespace wholeop::trace

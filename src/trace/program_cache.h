@@ -2,11 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
+#include "passes/finish.h"
 #include "passes/graph.h"
-#include "passes/lower.h"
-#include "passes/select_kernels.h"
 #include "trace/engine.h"
 
 namespace wholeop::trace {
@@ -16,11 +16,20 @@ struct Program {
   Handle executable;
   std::vector<std::size_t> arguments;
   std::vector<passes::NodeCheck> checks;
+  // These are as for passes::Finished.
   passes::Outcomes outcomes;
+  std::vector<passes::Comparison> comparisons;
+  bool is_repeatable = false;
 };
+
+/// What programs are compiled for now.
+passes::Target current_target();
 
 /// Compiles if needed. A scalar starts as a constant; when the graph comes again with another
 /// value for it, it is marked as varying, and the program is compiled once more.
 std::shared_ptr<const Program> program_for(passes::Graph& graph);
+
+/// Drops the programs in which a kernel may replace the composite with this full name.
+void forget_programs_with(const std::string& composite);
 
 }  // namespace wholeop::trace

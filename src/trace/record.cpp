@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/catalogue.h"
+#include "trace/capture.h"
 
 namespace wholeop::trace {
 namespace {
@@ -54,7 +55,6 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
     node->needs_floats = node->needs_floats || operand->node->needs_floats;
     node->needs_check = node->needs_check || operand->node->needs_check;
   }
-  state.depth = std::max(state.depth, node->depth);
 
   std::vector<ValueRef> results;
   results.reserve(call->results.size());
@@ -64,6 +64,11 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
     node->results.emplace_back(results.back());
   }
   results.back()->range = range_of_result(*node);
+  if (Capture* const capture = Capture::current()) {
+    capture->note(node);
+  } else {
+    state.depth = std::max(state.depth, node->depth);
+  }
   return results;
 }
 
@@ -75,7 +80,10 @@ ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies) {
 }
 
 ValueRef convert(ValueRef value, const ir::Type& type) {
-  if (value->type == type && !value->number) return value;
+  return value->type == type && !value->number ? value : copy_of(std::move(value), type);
+}
+
+ValueRef copy_of(ValueRef value, const ir::Type& type) {
   static const ops::Entry& entry = ops::entry("convert");
   const ops::CallRef call = ops::intern(
       {.entry = &entry,

@@ -17,6 +17,7 @@ struct Recording {
   std::int64_t depth = 0;
   /// Since the process began.
   std::int64_t uploaded_bytes = 0;
+  std::uint64_t runs = 0;
 };
 
 Recording& recording();
@@ -34,6 +35,8 @@ ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies = false);
 
 /// `value` converted and broadcast to `type`. The result is never a bare number.
 ValueRef convert(ValueRef value, const ir::Type& type);
+/// The same, and always the result of a new node.
+ValueRef copy_of(ValueRef value, const ir::Type& type);
 ValueRef zeros(const ir::Type& type);
 
 /// A number that starts as a constant even inside an optimizer.

@@ -22,9 +22,20 @@ ops::Layout flat_cover(ir::DType dtype, std::int64_t bytes) {
 
 }  // namespace
 
+Storage::Storage(std::int64_t bytes) : bytes_(bytes) { adopt(); }
+
+void Storage::adopt() {
+  if (const Capture* capture = Capture::current()) scope_ = capture->id();
+}
+
+void Storage::require_in_scope() const {
+  if (const Capture* capture = Capture::current()) capture->require_own(scope_);
+}
+
 ValueRef Storage::read(const ops::Layout& layout) {
   check_holds(layout);
   if (!value_ || layout.type.elements() == 0) return zeros(layout.type);
+  require_in_scope();
   if (layout.matches(layout_)) return value_;
   if (ValueRef view = last_view_.lock(); view && layout.matches(last_view_layout_)) return view;
 
@@ -40,6 +51,7 @@ ValueRef Storage::read(const ops::Layout& layout) {
 void Storage::write(const ops::Layout& layout, ValueRef value) {
   check_holds(layout);
   if (layout.type.elements() == 0) return;
+  require_in_scope();
   if (layout.covers(bytes_)) {
     replace(layout, std::move(value));
     return;
@@ -71,7 +83,8 @@ std::vector<ValueRef> Storage::pending_values() {
   forget_settled();
   std::vector<ValueRef> values;
   for (const auto& weak : listed()) {
-    if (const auto storage = weak.lock()) values.push_back(storage->value_);
+    const auto storage = weak.lock();
+    if (storage && storage->value_->node->shelved_by.expired()) values.push_back(storage->value_);
   }
   return values;
 }
@@ -87,9 +100,17 @@ void Storage::replace(ops::Layout layout, ValueRef value) {
   layout_ = std::move(layout);
   value_ = std::move(value);
   last_view_.reset();
-  if (!value_->node || Capture::current() != nullptr) return;
-  if (last_buffer_ != 0) value_->replaces = last_buffer_;
-  if (is_listed_) return;
+  if (value_->node && last_buffer_ != 0) value_->replaces = last_buffer_;
+  list();
+}
+
+void Storage::list() {
+  if (is_private) return;
+  if (Capture* const capture = Capture::current()) {
+    capture->note(weak_from_this());
+    return;
+  }
+  if (!value_->node || is_listed_) return;
 
   static size_t sweep_at = 0;
   if (listed().size() >= sweep_at) {

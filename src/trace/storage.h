@@ -14,7 +14,7 @@ namespace wholeop::trace {
 /// through that layout records nothing. What was never written reads as zeros.
 class Storage : public std::enable_shared_from_this<Storage> {
  public:
-  explicit Storage(std::int64_t bytes) : bytes_(bytes) {}
+  explicit Storage(std::int64_t bytes);
 
   ValueRef read(const ops::Layout& layout);
   /// `value` has the layout's type. Along a stride of 0, its first element is the one written.
@@ -28,13 +28,21 @@ class Storage : public std::enable_shared_from_this<Storage> {
   [[nodiscard]] const ops::Layout& layout() const { return layout_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
-  /// The values of living storages that are still to be computed.
+  /// The values of living storages that are still to be computed, and are not shelved.
   static std::vector<ValueRef> pending_values();
+  /// Makes it known to the current Capture, or else to `pending_values`.
+  void list();
+  /// Makes it count as made in the current Capture.
+  void adopt();
+
+  /// It was made in a Capture, and only that one's backward pass is meant to read it.
+  bool is_private = false;
 
  private:
   void replace(ops::Layout layout, ValueRef value);
   [[nodiscard]] ValueRef record_view(ops::Call call, std::vector<ValueRef> operands,
                                      const ops::Layout& view) const;
+  void require_in_scope() const;
   static void forget_settled();
 
   std::int64_t bytes_;
@@ -43,6 +51,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// The id of the last value here that had a buffer.
   std::uint64_t last_buffer_ = 0;
   bool is_listed_ = false;
+  /// The id of the Capture that it was made in, if any.
+  std::uint64_t scope_ = 0;
 
   /// Repeated reads of one view give one value, so that patterns see that they are the same.
   ops::Layout last_view_layout_;

@@ -35,5 +35,6 @@ Node::~Node() {  // NOLINT(bugprone-exception-escape): out of memory here cannot
 
 std::int64_t pending_node_count() { return node_count; }
 std::uint64_t next_value_id() { return next_id; }
+std::uint64_t take_id() { return next_id++; }
 
 }  // namespace wholeop::trace

@@ -36,6 +36,8 @@ struct Value {
   /// For a number: it is an argument of programs from the start.
   bool varies = false;
   std::optional<ops::IndexRange> range;
+  /// For a float with no dimensions that came from the host: what it is.
+  std::optional<double> known;
   std::uint64_t id;
   /// The id of the buffer that this value's storage held before, if any.
   std::uint64_t replaces = 0;
@@ -64,11 +66,15 @@ struct Node {
   bool needs_floats = false;
   /// Whether it, or a pending op that it depends on, has `checked_at`.
   bool needs_check = false;
+  /// While this lives, the node runs only when something asks for its results.
+  std::weak_ptr<const void> shelved_by;
 };
 
 /// How many nodes exist.
 std::int64_t pending_node_count();
 /// Values that are made from now on have this id or a higher one.
 std::uint64_t next_value_id();
+/// A number that is higher than any id or sequence so far.
+std::uint64_t take_id();
 
 }  // namespace wholeop::trace

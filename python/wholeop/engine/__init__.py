@@ -1,6 +1,8 @@
 """XLA, through jaxlib. No other package of ours uses jax, and this one imports it on first use."""
 
 import contextlib
+import ctypes
+import importlib.metadata
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -29,6 +31,29 @@ def from_environment() -> Callable[[], object]:
         return started
 
     return start
+
+
+def register_handler(target: str, handler: object, platform: str) -> str:
+    """Makes an XLA FFI handler, a ctypes function or a capsule, known as ``target``; returns that."""
+    is_function = isinstance(handler, ctypes._CFuncPtr)  # type: ignore[attr-defined]
+    if not is_function and type(handler).__name__ != "PyCapsule":
+        raise TypeError(
+            "a kernel's target must be the name of a custom-call target, a ctypes function or a "
+            f"capsule, not {handler!r:.80}. For a Python function, use @wholeop.kernel."
+        )
+    with _ctrl_c_put_off():
+        import jax.ffi
+
+    capsule = jax.ffi.pycapsule(handler) if is_function else handler
+    # XLA has its GPU platforms in capitals.
+    name = platform.upper() if platform in ("cuda", "rocm") else platform
+    jax.ffi.register_ffi_target(target, capsule, platform=name)
+    return target
+
+
+def include_dir() -> str:
+    """The folder of XLA's FFI headers, for building a kernel that this installation can call."""
+    return str(importlib.metadata.distribution("jaxlib").locate_file("jaxlib/include"))
 
 
 @contextlib.contextmanager

@@ -28,7 +28,11 @@ void plan_backward(Plan& plan) {
                                                   (shapes.key[3] + shapes.value[3])
                                             : 0;
   std::int64_t mask_sums = 0;
-  if (plan.gives("grad_attn_mask")) {
+  plan.set("normalizes", plan.gives("grad_attn_mask") || shapes.key[3] != shapes.value[3] ||
+                             plan.attribute("dropout_p").number() > 0);
+  if (plan.gives("grad_attn_mask") && plan.is_next_result_unread()) {
+    plan.result("unread", plan.next_result());
+  } else if (plan.gives("grad_attn_mask")) {
     require(
         plan.has("attn_mask") && plan.next_result().elements() == ir::element_count(shapes.mask),
         "the mask's gradient must have its shape");
@@ -50,6 +54,8 @@ struct Gradients {
   Heads<Output> value;
   /// Float32 sums, whose strides are 0 where the mask is broadcast.
   Heads<Output> mask;
+  /// Whether this is one of the cases in which the decomposition makes the weights sum to 1.
+  bool normalizes = false;
 };
 
 class Backward {
@@ -136,14 +142,13 @@ class Backward {
     }
   }
 
-  /// A huge logsumexp has rounded its logarithm away, and the weights then do not sum to 1. In the
-  /// cases that the decomposition names, they are made to.
+  /// A huge logsumexp has rounded its logarithm away, and the weights then do not sum to 1.
   void prepare_rows(const matrix::Left& query) {
     find_means();
     norms_.fill(1);
     constexpr float kHuge = 128;
     const auto is_huge = [](float shift) { return std::abs(shift) > kHuge; };
-    if (!p_.dropout && p_.key_width == p_.value_width && !g_.mask.data) return;
+    if (!g_.normalizes) return;
     if (std::none_of(shifts_.begin(), shifts_.begin() + height_, is_huge)) return;
     std::array<float, kQueryBlock> totals{};
     for (std::int64_t first = 0; seen_by_any(first) > 0; first += kKeyBlock) {
@@ -244,6 +249,7 @@ void backward(const Call& call) {
   Gradients gradients{input_heads(call, "grad_output"), input_heads(call, "output"),
                       call.input("logsumexp"),          output_heads(call, "grad_query"),
                       output_heads(call, "grad_key"),   output_heads(call, "grad_value")};
+  gradients.normalizes = call.flag("normalizes");
   // Heads that add to the same part of the mask's gradient are one task, and so add in order.
   std::int64_t task_batches = problem.batches;
   std::int64_t task_heads = problem.heads;

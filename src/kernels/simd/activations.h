@@ -4,6 +4,7 @@
 #pragma once
 
 #include <numbers>
+#include <utility>
 
 #include "kernels/simd/math.h"
 
@@ -56,12 +57,15 @@ struct TanhGelu {
 struct Silu {
   static auto value(const auto& x) { return x / (1.0F + exp(0.0F - x)); }
 
-  static auto slope(const auto& x) {
+  static auto value_and_slope(const auto& x) {
     const auto odds = exp_bounded(0.0F - abs(x));
     const auto high = 1.0F / (1.0F + odds);
     const auto low = odds * high;
-    return multiply_add(x * low, high, where_negative(x, low, high));
+    const auto gate = where_negative(x, low, high);
+    return std::pair(x * gate, multiply_add(x * low, high, gate));
   }
+
+  static auto slope(const auto& x) { return value_and_slope(x).second; }
 };
 
 struct Relu {

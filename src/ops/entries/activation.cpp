@@ -64,6 +64,19 @@ WHOLEOP_COMPOSITE(silu_backward, 1) {
   return op.tensor("grad_output") * s * (1 + x * (1 - s));
 }
 
+WHOLEOP_COMPOSITE(swiglu, 1, .signature = "(gate, up){} -> 1") {
+  const Value gate = op.tensor("gate");
+  return gate * logistic(gate) * op.tensor("up");
+}
+
+WHOLEOP_COMPOSITE(swiglu_backward, 1,
+                  .signature = "(grad_output, gate, up){} -> (grad_gate, grad_up)") {
+  const Value grad = op.tensor("grad_output");
+  const Value gate = op.tensor("gate");
+  const Value s = logistic(gate);
+  return {grad * op.tensor("up") * s * (1 + gate * (1 - s)), grad * (gate * s)};
+}
+
 WHOLEOP_COMPOSITE(relu, 1) { return maximum(op.tensor("self"), 0); }
 
 WHOLEOP_COMPOSITE(threshold, 1) {

@@ -49,6 +49,11 @@ WHOLEOP_PRIMITIVE(convert, .signature = "(self){} -> 1", .range = moved_range) {
   return op.raw("self");
 }
 
+// Data from the host, inside a recorded decomposition.
+WHOLEOP_PRIMITIVE(literal, .signature = "(){bytes: string} -> 1") {
+  return dense_constant(op.builder(), op.result(), op.text("bytes"));
+}
+
 // The scalars are int64 or float64, as in eager.
 WHOLEOP_PRIMITIVE(arange, .signature = "(start, step){} -> 1", .range = stepped_range) {
   const Value start = op.raw("start");

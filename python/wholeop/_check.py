@@ -1,0 +1,83 @@
+"""Gathers how far each kernel is from its decomposition, for ``wholeop check``."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from wholeop import _attributes, _kernels, _native
+
+# A result may be off by this share of its largest value, plus this many times what one rounding of
+# the operands changes it by. Half types compute in float32, so their own rounding covers more.
+_BOUNDS = {
+    torch.bfloat16: (2**-6, 2),
+    torch.float16: (2e-3, 2),
+    torch.float32: (2e-5, 8),
+    torch.float64: (1e-12, 8),
+}
+
+
+@dataclass
+class _Row:
+    calls: int = 0
+    largest: float = 0
+    # Of the result that came closest to its bound, or went furthest past it.
+    error: float = 0
+    allowed: float = 0
+    share: float = -1
+    place: str = ""
+
+
+class Check:
+    """From now on, every kernel also runs beside its decomposition."""
+
+    def __init__(self, rtol: float | None) -> None:
+        self._rtol = rtol
+        self._rows: dict[tuple[str, bool], _Row] = {}
+        _native.compare_kernels(self._add)
+
+    def disagreeing(self) -> list[str]:
+        return sorted({_full(name) for (name, _), row in self._rows.items() if row.share > 1})
+
+    def table(self) -> str:
+        lines = [f"{'Kernel':<58}{'Results':>8}{'Largest error':>15}{'Of its bound':>14}"]
+        for (name, is_users), row in sorted(self._rows.items()):
+            label = _full(name) + (" (yours)" if is_users else "")
+            verdict = "  DISAGREES" if row.share > 1 else ""
+            lines.append(f"{label:<58}{row.calls:>8}{row.largest:>15.2e}{row.share:>14.2g}{verdict}")
+            if verdict:
+                lines.append(f"  {row.place} is off by {row.error:.2e}; {row.allowed:.2e} is allowed")
+        if not self._rows:
+            lines = ["No kernel ran, so nothing was checked."]
+        ran = {_full(name) for name, is_users in self._rows if is_users}
+        unused = sorted({kernel.name for kernel in _kernels.registered.values()} - ran)
+        return "\n".join(lines + [f"Your kernel for {name} never ran." for name in unused])
+
+    def _add(
+        self,
+        name: str,
+        is_users: bool,
+        result: int,
+        kind: tuple[list[int], bytes],
+        error: float,
+        scale: float,
+        noise: float,
+    ) -> None:
+        dtype = _attributes.decode(kind[1])
+        rtol, roundings = _BOUNDS.get(dtype.to_real(), (0, 0))
+        if rtol and self._rtol is not None:
+            rtol = self._rtol
+        # Below its smallest normal number, a float has a fixed spacing, and XLA flushes it to zero.
+        floor = torch.finfo(dtype).tiny if roundings else 0
+        allowed = rtol * scale + roundings * noise + floor
+        share = error / allowed if allowed else (math.inf if error else 0)
+        row = self._rows.setdefault((name, is_users), _Row())
+        row.calls += 1
+        row.largest = max(row.largest, error)
+        if share > row.share:
+            row.error, row.allowed, row.share = error, allowed, share
+            row.place = f"result {result}, of {str(dtype).removeprefix('torch.')}{kind[0]},"
+
+
+def _full(name: str) -> str:
+    return name if "." in name else f"composite.{name}"

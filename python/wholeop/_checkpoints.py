@@ -1,0 +1,52 @@
+"""Makes ``torch.utils.checkpoint`` a plain call inside a user's composite.
+
+The backward composite recomputes all of the forward one anyway. A checkpoint's own recomputation
+would come when a module's parameters are no longer the composite's operands.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import checkpoint
+
+
+class _Thread(threading.local):
+    is_suspended = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    _install()
+    before, _thread.is_suspended = _thread.is_suspended, True
+    try:
+        yield
+    finally:
+        _thread.is_suspended = before
+
+
+@functools.cache
+def _install() -> None:
+    module: Any = checkpoint
+    reentrant = module.CheckpointFunction.apply.__func__
+    generator = module._checkpoint_without_reentrant_generator
+
+    def apply(kind: type, function: Callable[..., Any], keeps_rng: bool, *arguments: Any) -> Any:
+        if not _thread.is_suspended:
+            return reentrant(kind, function, keeps_rng, *arguments)
+        is_tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
+        with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
+            return function(*arguments)
+
+    @functools.wraps(generator)
+    def around_the_call(*arguments: Any, **keywords: Any) -> Any:
+        return iter([None]) if _thread.is_suspended else generator(*arguments, **keywords)
+
+    module.CheckpointFunction.apply = classmethod(apply)
+    module._checkpoint_without_reentrant_generator = around_the_call

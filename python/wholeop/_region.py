@@ -1,0 +1,240 @@
+"""Records one call of a user's composite, and later its backward composite.
+
+The function runs on twins: clones of its tensors that hold stand-ins, so that its ops make a
+decomposition and compute nothing. The twins keep their autograd history. The backward composite's
+decomposition is what autograd records between the results and the twins.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.utils import _pytree
+
+from wholeop import _checkpoints, _native
+
+
+def is_transformed() -> bool:
+    """Whether a transform or a mode is on that must see the small ops."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def can_record(tensors: Sequence[Tensor]) -> bool:
+    return any(map(_is_ours, tensors)) and all(map(_is_plain, tensors))
+
+
+def mutation_error(name: str, operand: str) -> RuntimeError:
+    return RuntimeError(
+        f"the composite {name!r} mutates its input {operand!r}. Return a new tensor in place of "
+        "changing that one, or move the update out of the composite."
+    )
+
+
+def call(
+    name: str,
+    version: int,
+    run: Callable[[list[Tensor]], Any],
+    operands: list[tuple[str, Tensor]],
+    attributes: dict[str, Any],
+) -> Any:
+    inputs = [_on_device(name, *operand) for operand in operands]
+    trace = _Trace(_native.Region(name, version), [key for key, _ in operands], attributes, [], [])
+    try:
+        leaves, structure = _trace_forward(trace, name, run, inputs)
+    except BaseException:
+        trace.region.release(_addresses(inputs))  # For the tensors that a debugger shows.
+        raise
+    # A tensor that the function stored somewhere, such as an auxiliary loss.
+    if trace.region.has_escapes():
+        trace.region.release(_addresses(inputs))
+    places = [i for i, leaf in enumerate(leaves) if _is_ours(leaf)]
+    if places:
+        is_tracked = any(trace.outputs)
+        # The caller may change an input in place later, wherever eager would allow it.
+        kept = [tensor.detach().clone() for tensor in inputs] if is_tracked else []
+        outputs = _Composite.apply(trace, [leaves[i] for i in places], kept, *inputs)
+        for i, output in zip(places, outputs, strict=True):
+            leaves[i] = output
+    return _pytree.tree_unflatten(leaves, structure)
+
+
+@dataclass
+class _Trace:
+    region: _native.Region
+    names: list[str]
+    attributes: dict[str, Any]
+    inputs: list[GradientEdge | None]
+    outputs: list[GradientEdge | None]
+
+
+def _trace_forward(
+    trace: _Trace, name: str, run: Callable[[list[Tensor]], Any], inputs: list[Tensor]
+) -> tuple[list[Any], _pytree.TreeSpec]:
+    """Gives the result, with unwritten tensors in place of those on the device."""
+    twins = [tensor.clone() for tensor in inputs]
+    trace.inputs = [_edge(twin) for twin in twins]
+    with _inside(trace.region, twins):
+        leaves, structure = _pytree.tree_flatten(run(twins))
+        if (changed := trace.region.find_changed(_addresses(twins))) is not None:
+            raise mutation_error(name, trace.names[changed])
+        results = list(filter(_is_ours, leaves))
+        trace.region.seal(_addresses(results))
+    trace.outputs = [_edge(result) for result in results]
+    _refuse_host_leaves(name, trace)
+    return [torch.empty_like(leaf) if _is_ours(leaf) else leaf for leaf in leaves], structure
+
+
+class _Composite(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, trace: _Trace, outputs: list[Tensor], kept: list[Tensor], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        # With gradients on, this counts as the forward pass of a training step.
+        with torch.set_grad_enabled(bool(kept)):
+            targets = list(enumerate(_addresses(outputs)))
+            trace.region.record(_addresses(inputs), targets, trace.attributes)
+        pairs = list(zip(outputs, trace.outputs, strict=True))
+        ctx.trace = trace
+        ctx.types = [(output.shape, output.dtype) for output, edge in pairs if edge]
+        ctx.mark_non_differentiable(*(output for output, edge in pairs if not edge))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*kept)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, trace = list(ctx.saved_tensors), ctx.trace
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.trace = None
+        gradients = [each for each, edge in zip(given, trace.outputs, strict=True) if edge]
+        present = [gradient for gradient in gradients if gradient is not None]
+        if not present:
+            return (None,) * (3 + len(inputs))
+        if torch.is_grad_enabled() or is_transformed() or not can_record(present):
+            trace.region.release(_addresses(inputs))
+            return None, None, None, *_differentiate(trace, gradients)
+
+        operands = [
+            present[0].new_zeros(shape, dtype=dtype) if gradient is None else gradient
+            for gradient, (shape, dtype) in zip(gradients, ctx.types, strict=True)
+        ] + inputs
+        try:
+            found = _trace_backward(trace, gradients, operands)
+        except BaseException:
+            trace.region.release(_addresses(operands))
+            raise
+        if targets := [(i, each._cdata) for i, each in enumerate(found) if each is not None]:
+            names = [f"grad_{trace.names[i]}" for i, _ in targets]
+            attributes = trace.attributes | {"result_names": names}
+            trace.region.record(_addresses(operands), targets, attributes)
+        if trace.region.has_escapes():
+            trace.region.release(_addresses(operands))
+        return None, None, None, *found
+
+
+def _trace_backward(
+    trace: _Trace, gradients: list[Tensor | None], operands: list[Tensor]
+) -> list[Tensor | None]:
+    """Gives an unwritten tensor for each input that has a gradient."""
+    twins = [operand.clone() for operand in operands[: len(gradients)]]
+    # The capture is this thread's. Anomaly mode's search for NaN would read values.
+    with (
+        _inside(trace.region, twins),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd.set_detect_anomaly(False),
+    ):
+        pairs = zip(gradients, twins, strict=True)
+        found = _differentiate(trace, [None if real is None else twin for real, twin in pairs])
+        trace.region.seal(_addresses([each for each in found if each is not None]))
+    return [None if each is None else torch.empty_like(each) for each in found]
+
+
+def _differentiate(trace: _Trace, gradients: list[Tensor | None]) -> list[Tensor | None]:
+    pairs = zip(filter(None, trace.outputs), gradients, strict=True)
+    outputs, given = zip(*((edge, each) for edge, each in pairs if each is not None), strict=True)
+    found = torch.autograd.grad(
+        outputs,
+        list(filter(None, trace.inputs)),
+        given,
+        retain_graph=True,  # A tensor that the function stored may share it.
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
+    remaining = iter(found)
+    return [next(remaining) if edge else None for edge in trace.inputs]
+
+
+@contextlib.contextmanager
+def _inside(region: _native.Region, twins: list[Tensor]) -> Iterator[None]:
+    region.enter(_addresses(twins))
+    try:
+        with saved_tensors_hooks(_keep_privately, lambda tensor: tensor), _checkpoints.suspended():
+            yield
+    finally:
+        region.leave()
+
+
+def _keep_privately(tensor: Tensor) -> Tensor:
+    """So that what autograd saves is not taken for a tensor that the user kept."""
+    if not _is_ours(tensor) or not _is_plain(tensor):
+        return tensor.detach()
+    kept = tensor.detach().clone()
+    _native.make_private(kept._cdata)
+    return kept
+
+
+def _refuse_host_leaves(name: str, trace: _Trace) -> None:
+    """A scalar on the CPU becomes a constant of the decomposition, and would lose its gradient."""
+    seen = {edge.node for edge in trace.inputs if edge}
+    pending: list[Any] = [edge.node for edge in trace.outputs if edge]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        following = node.next_functions
+        pending += [each for each, _ in following]
+        if not following and not _is_ours(getattr(node, "variable", None)):
+            raise RuntimeError(
+                f"the composite {name!r} captures a tensor: it uses one on the CPU that needs a "
+                "gradient. Move that tensor to the device, and pass it as an argument."
+            )
+
+
+def _on_device(name: str, key: str, tensor: Tensor) -> Tensor:
+    if _is_ours(tensor):
+        return tensor
+    if tensor.dim() == 0:
+        return tensor.to("wholeop")
+    raise RuntimeError(
+        f"the composite {name!r} has tensors on the wholeop device, but {key!r} is on "
+        f'{tensor.device}. Move it with .to("wholeop").'
+    )
+
+
+def _edge(tensor: Tensor) -> GradientEdge | None:
+    return get_gradient_edge(tensor) if tensor.requires_grad else None
+
+
+def _is_ours(value: object) -> bool:
+    return isinstance(value, Tensor) and value.device.type == "wholeop"
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(
+        tensor
+    )
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """The caller keeps the tensors alive."""
+    return [tensor._cdata for tensor in tensors]

@@ -1,0 +1,136 @@
+#include "bindings/user_kernels.h"
+
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "bindings/attributes.h"
+#include "device/device.h"
+#include "kernels/registry.h"
+#include "passes/custom_call.h"
+#include "trace/findings.h"
+#include "trace/program_cache.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace wholeop::bindings {
+namespace {
+
+namespace py = pybind11;
+namespace ffi = xla::ffi;
+
+/// Copies of a kernel's plan are made and dropped without the GIL, so plans hold only a number.
+struct Plan {
+  ir::KernelPlan operator()(const ir::Signature& signature) const;
+  std::int64_t number;
+};
+
+struct State {
+  std::vector<ir::Kernel> kernels = kernels::builtin_kernels();
+  py::object plan;
+  py::object run;
+  std::exception_ptr raised;
+};
+
+State& state() {
+  static auto& instance = *new State;
+  return instance;
+}
+
+ir::KernelPlan Plan::operator()(const ir::Signature& signature) const {
+  const py::gil_scoped_acquire gil;
+  const py::object answer = state().plan(number, signature.version, to_python(signature.operands),
+                                         to_python(signature.results), signature.result_places,
+                                         to_python(signature.attributes));
+  if (py::isinstance<py::str>(answer)) return ir::Declined{answer.cast<std::string>()};
+  return ir::KernelCall{.config = passes::handler_config(attributes_from(answer)),
+                        .needs_shapes = true};
+}
+
+void add_kernel(std::int64_t number, std::string composite, std::optional<int> version,
+                std::string platform, std::string target, bool may_raise) {
+  trace::forget_programs_with(composite);
+  state().kernels.insert(state().kernels.begin(), {.composite = std::move(composite),
+                                                   .version = version,
+                                                   .platform = std::move(platform),
+                                                   .target = std::move(target),
+                                                   .plan = Plan{number},
+                                                   .is_users = true,
+                                                   .may_raise = may_raise});
+}
+
+void remove_kernel(std::int64_t number) {
+  std::erase_if(state().kernels, [&](const ir::Kernel& kernel) {
+    const Plan* const plan = kernel.plan.target<Plan>();
+    if (plan == nullptr || plan->number != number) return false;
+    trace::forget_programs_with(kernel.composite);
+    return true;
+  });
+}
+
+ffi::Error call_python(ffi::RemainingArgs operands, ffi::RemainingRets results, std::int64_t call) {
+  const auto address = [](const ffi::AnyBuffer& buffer) {
+    return reinterpret_cast<std::uintptr_t>(buffer.untyped_data());
+  };
+  std::vector<std::uintptr_t> sources(operands.size());
+  for (size_t i = 0; i < sources.size(); ++i)
+    sources[i] = address(*operands.get<ffi::AnyBuffer>(i));
+  std::vector<std::uintptr_t> targets(results.size());
+  for (size_t i = 0; i < targets.size(); ++i)
+    targets[i] = address(**results.get<ffi::AnyBuffer>(i));
+
+  const py::gil_scoped_acquire gil;
+  bool has_failed = false;
+  trace::in_kernel() = true;
+  try {
+    device::with_default_state([&] { state().run(call, sources, targets); });
+  } catch (...) {
+    has_failed = true;
+    if (!state().raised) state().raised = std::current_exception();
+  }
+  trace::in_kernel() = false;
+  return has_failed ? ffi::Error::Internal("a Python kernel failed") : ffi::Error::Success();
+}
+
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
+  // Never destroyed, since XLA's threads may outlive static destructors.
+  static const auto* const handler = ffi::Ffi::Bind()
+                                         .RemainingArgs()
+                                         .RemainingRets()
+                                         .Attr<std::int64_t>("call")
+                                         .To(call_python)
+                                         .release();
+  return handler->Call(frame);
+}
+
+void compare_kernels(py::object report) {
+  trace::findings_reader() = [report = report.release()](const trace::Findings& findings) {
+    const py::gil_scoped_acquire gil;
+    for (const auto& [comparison, deviation] : findings) {
+      report(comparison.name, comparison.is_users, comparison.result,
+             to_python(std::vector{comparison.type})[0], deviation.error, deviation.scale,
+             deviation.noise);
+    }
+  };
+}
+
+}  // namespace
+
+void define_user_kernels(py::module_& module) {
+  using Locked = py::call_guard<trace::Lock>;
+  module.def("set_kernel_callbacks", [](py::object plan, py::object run) {
+    state().plan = std::move(plan);
+    state().run = std::move(run);
+  });
+  module.def("add_kernel", &add_kernel, Locked());
+  module.def("remove_kernel", &remove_kernel, Locked());
+  module.def("python_kernel_handler", [] { return py::capsule(reinterpret_cast<void*>(&handle)); });
+  module.def("compare_kernels", &compare_kernels, Locked());
+}
+
+const std::vector<ir::Kernel>& all_kernels() { return state().kernels; }
+
+std::exception_ptr take_kernel_exception() { return std::exchange(state().raised, nullptr); }
+
+}  // namespace wholeop::bindings

@@ -1,0 +1,21 @@
+// Users' kernels, which python/wholeop/_kernels.py keeps.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <exception>
+#include <vector>
+
+#include "ir/kernel.h"
+
+namespace wholeop::bindings {
+
+void define_user_kernels(pybind11::module_& module);
+
+/// Users' kernels from the latest, and then the built-in ones. The caller holds the Lock.
+const std::vector<ir::Kernel>& all_kernels();
+
+/// What a Python kernel raised since this was last called, if any did. The caller holds the GIL.
+std::exception_ptr take_kernel_exception();
+
+}  // namespace wholeop::bindings

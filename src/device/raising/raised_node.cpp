@@ -1,0 +1,103 @@
+#include "device/raising/raised_node.h"
+
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/full.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "device/tensor.h"
+
+namespace wholeop::device::raising {
+
+using torch::autograd::SavedVariable;
+using torch::autograd::variable_list;
+
+RaisedNode::RaisedNode(const Whole& whole, const Match& match, torch::autograd::Edge small_ops,
+                       const Recorded& recorded, std::vector<SavedVariable> saved)
+    : idiom_(whole.idiom),
+      inner_(match.nodes),
+      output_(type_of(recorded.output)),
+      backward_(recorded.backward),
+      saved_(std::move(saved)) {
+  for (size_t i = 0; i < kTensorCount; ++i) {
+    const auto name = static_cast<Tensor>(i);
+    if (!match.has(name) || !match[name].edge.is_valid()) continue;
+    add_next_edge(match[name].edge);
+    operands_.emplace_back(name, match.shape(name));
+  }
+  add_next_edge(std::move(small_ops));
+}
+
+std::vector<SavedVariable> RaisedNode::save(const Saved& tensors, bool is_real) {
+  std::vector<SavedVariable> saved;
+  saved.reserve(tensors.size() + 1);
+  for (const at::Tensor& tensor : tensors) {
+    saved.emplace_back(is_real || !tensor.defined() ? tensor : at::empty_like(tensor), false);
+  }
+  // Checkpointing gives back what a second run saved, and that run may not have been raised.
+  if (Scope::current().hooks[0] != nullptr)
+    saved.emplace_back(at::full({}, is_real, at::dtype(at::kBool)), false);
+  else
+    saved.emplace_back();
+  return saved;
+}
+
+void RaisedNode::release_variables() {
+  const std::scoped_lock lock(mutex_);
+  for (SavedVariable& variable : saved_) variable.reset_data();
+  token_.reset();
+}
+
+bool RaisedNode::is_observed() const {
+  const auto* const asked = torch::autograd::get_current_graph_task_exec_info();
+  return std::ranges::any_of(inner_, [&](Node* node) {
+    if (!node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty() ||
+        !node->pre_hooks().empty() || !node->post_hooks().empty())
+      return true;
+    if (asked == nullptr) return false;
+    const auto found = asked->find(node);
+    return found != asked->end() && found->second.captures_ != nullptr;
+  });
+}
+
+variable_list RaisedNode::through_composite(const at::Tensor& gradient) {
+  Saved saved;
+  for (const SavedVariable& variable : saved_) saved.push_back(variable.unpack());
+  if (saved.back().defined() && !saved.back().item<bool>()) return {};
+
+  Wanted wanted{};
+  for (size_t i = 0; i < operands_.size(); ++i)
+    wanted.at(operands_[i].first) = task_should_compute_output(i);
+  const BelowAutograd below;
+  const Tensors found =
+      backward_(gradient.reshape(output_.shape).to(scalar_type_of(output_.dtype)), saved, wanted);
+  variable_list gradients;
+  for (const auto& [name, shape] : operands_) {
+    const at::Tensor& given = found.at(name);
+    if (wanted.at(name) && !given.defined()) return {};
+    const bool is_reshaped = wanted.at(name) && given.numel() == ir::element_count(shape);
+    gradients.push_back(is_reshaped       ? given.reshape(shape)
+                        : wanted.at(name) ? given
+                                          : at::Tensor());
+  }
+  gradients.emplace_back();
+  return gradients;
+}
+
+variable_list RaisedNode::apply(variable_list&& gradients) {
+  const std::scoped_lock lock(mutex_);
+  const at::Tensor& gradient = gradients[0];
+  variable_list found;
+  if (gradient.defined() && backward_ && is_plain(gradient) && !at::GradMode::is_enabled() &&
+      !is_observed())
+    found = through_composite(gradient);
+  if (found.empty()) {
+    found.resize(num_outputs());
+    found.back() = gradient;
+  }
+  return found;
+}
+
+}  // namespace wholeop::device::raising

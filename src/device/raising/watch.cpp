@@ -1,0 +1,115 @@
+#include "device/raising/watch.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <utility>
+
+#include "device/arguments.h"
+#include "device/pacing.h"
+#include "device/raising/describe.h"
+#include "device/raising/raise.h"
+#include "device/tensor.h"
+#include "trace/record.h"
+
+namespace wholeop::device::raising {
+namespace {
+
+bool can_end_idiom(Op op) {
+  return op == Op::Add || op == Op::Multiply || op == Op::Concatenate || op == Op::Stack ||
+         op == Op::Matmul;
+}
+
+/// Gives whether the step's result is a new value that the tensor holds all of.
+bool complete(Step& step, const at::Tensor& result) {
+  if (!is_plain(result) || !result.is_floating_point() ||
+      (result.is_view() && result.requires_grad()))
+    return false;
+  const Snapshot snapshot(result);
+  const trace::ValueRef value = snapshot.value.lock();
+  if (!value || !value->node || value->id < step.first_id) return false;
+  if (!snapshot.is_whole() && !snapshot.is_reshape()) return false;
+  if (step.op == Op::Dropout) {
+    const trace::Node& node = *value->node;
+    if (!node.call->entry->traits.random) return false;
+    for (const char* name : {"seed", "offset"})
+      step.operands.push_back({.tensor = Snapshot(node.operands[node.call->index_of(name)])});
+  }
+  step.set_result(result);
+  return true;
+}
+
+class Watcher final : public c10::OperatorKernel {
+ public:
+  Watcher(const std::string& name, Kernel kernel, bool is_for_inference)
+      : describe_(describers().at(name)),
+        kernel_(std::move(kernel)),
+        is_for_inference_(is_for_inference) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const c10::FunctionSchema& schema = op.schema();
+    std::optional<Step> step;
+    if (is_for_inference_ == c10::InferenceMode::is_enabled() && !Unwatched::is_on() &&
+        !trace::in_optimizer()) {
+      step = locked([&] { return describe(torch::jit::last(*stack, schema.arguments().size())); });
+    }
+    kernel_(op, keys, stack);
+    if (!step) return;
+
+    c10::IValue& result = torch::jit::peek(*stack, 0, schema.returns().size());
+    const bool can_end = can_end_idiom(step->op) && !is_written(schema.arguments()[0]);
+    const bool is_remembered = locked([&] {
+      if (!complete(*step, result.toTensor())) return false;
+      remember(std::move(*step));
+      return true;
+    });
+    if (is_remembered && can_end) result = raise(result.toTensor());
+  }
+
+ private:
+  [[nodiscard]] std::optional<Step> describe(c10::ArrayRef<c10::IValue> arguments) const {
+    std::optional<Step> step = describe_(arguments);
+    if (step) {
+      step->scope = Scope::current();
+      step->first_id = trace::next_value_id();
+    }
+    return step;
+  }
+
+  Describe describe_;
+  Kernel kernel_;
+  bool is_for_inference_;
+};
+
+/// Puts a Watcher in front of the kernel that the dispatcher has for this key now.
+void watch_at(c10::DispatchKey key) {
+  // Never destroyed, since that would take the registrations back.
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  for (const auto& [name, describe] : describers()) {
+    const size_t dot = name.find('.');
+    const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
+        name.substr(0, dot).c_str(), dot == std::string::npos ? "" : &name[dot + 1]);
+    if (op.hasKernelForDispatchKey(key)) continue;
+    Kernel kernel = [inner = op.getComputedKernelForDispatchKey(key)](auto&&... arguments) {
+      inner.callBoxed(arguments...);
+    };
+    library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Watcher>(
+                                   name, std::move(kernel), key == c10::DispatchKey::PrivateUse1)));
+  }
+}
+
+}  // namespace
+
+bool is_watched(const std::string& name) { return describers().contains(name); }
+
+torch::CppFunction watched_in_inference(const std::string& name, Kernel kernel) {
+  return torch::CppFunction::makeFromBoxedFunctor(
+      std::make_unique<Watcher>(name, std::move(kernel), true));
+}
+
+void start_watching() {
+  watch_at(c10::DispatchKey::AutogradPrivateUse1);
+  watch_at(c10::DispatchKey::PrivateUse1);
+}
+
+}  // namespace wholeop::device::raising

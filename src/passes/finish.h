@@ -1,0 +1,23 @@
+// Turns a graph into the module that XLA gets: lowered, with kernels in place of composites.
+#pragma once
+
+#include <vector>
+
+#include "passes/lower.h"
+#include "passes/select_kernels.h"
+
+namespace wholeop::passes {
+
+struct Finished {
+  /// Its checks name nodes of the given graph.
+  Lowered lowered;
+  Outcomes outcomes;
+  /// If there are any, their result comes straight after the outputs.
+  std::vector<Comparison> comparisons;
+  /// It donates nothing, and so can be run again after it has failed.
+  bool is_repeatable = false;
+};
+
+Finished finish(const Graph& graph, const Target& target);
+
+}  // namespace wholeop::passes

@@ -1,0 +1,34 @@
+// What a program is compiled for, and which of its kernels takes a composite.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/kernel.h"
+
+namespace wholeop::passes {
+
+struct Target {
+  std::string platform;
+  /// In the order in which they are asked.
+  std::vector<ir::Kernel> kernels;
+  /// Each kernel also runs beside its decomposition; see comparisons.h.
+  bool compares = false;
+};
+
+struct Choice {
+  /// Null if none takes it.
+  const ir::Kernel* kernel = nullptr;
+  ir::KernelCall call;
+  /// Why the first kernel of that name, a user's if there is one, did not take it.
+  std::string declined;
+};
+
+/// Asks either the users' kernels or the built-in ones.
+Choice choose_kernel(const Target& target, const std::string& composite,
+                     const ir::Signature& signature, bool is_users);
+
+inline constexpr const char* kNoKernel = "no kernel";
+inline constexpr const char* kLeftOut = "the kernels option leaves it out";
+
+}  // namespace wholeop::passes
