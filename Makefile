@@ -7,8 +7,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export JAX_PLATFORMS ?= cpu
 
 WERROR := $(if $(CI),ON,OFF)
-CXX_FILES := $(shell find src bench tests -name '*.cpp' -o -name '*.h')
-# The benchmarks and the tests compile these themselves, so the build has no commands for them.
+CXX_FILES := $(shell find src bench tests examples -name '*.cpp' -o -name '*.h')
+# The benchmarks, tests and examples compile these themselves, so the build has no commands for them.
 LOOSE_CXX_FILES := $(filter-out src/%,$(CXX_FILES))
 BUILD_INPUTS := $(shell find src cmake) CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
@@ -54,7 +54,8 @@ lint: build
 	@echo $(filter src/%.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
 		$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch
 	@$(BIN)/clang-tidy --quiet $(LOOSE_CXX_FILES) -- -x c++ -std=c++20 -Isrc \
-		-Wno-pragma-once-outside-header -isystem $$(echo .venv/lib/*/site-packages/torch/include)
+		-Wno-pragma-once-outside-header -isystem $$(echo .venv/lib/*/site-packages/torch/include) \
+		-isystem $$(echo .venv/lib/*/site-packages/jaxlib/include)
 
 format: .venv/packages
 	$(BIN)/ruff check --fix-only

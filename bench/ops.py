@@ -84,6 +84,11 @@ def linear_cross_entropy(
     return functional.cross_entropy(functional.linear(x, weight), target)
 
 
+def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat((-high, low), -1) * sin
+
+
 MLP, HIDDEN, SCORES, IMAGES = (512, 3072), (512, 768), (48, 128, 128), (16, 64, 28, 28)
 PRODUCT = (512, 768, 3072)
 
@@ -108,6 +113,8 @@ OPS: dict[str, Workload] = {
     "gelu": op(functional.gelu, MLP, wanted=1),
     "gelu, tanh": op(partial(functional.gelu, approximate="tanh"), MLP, wanted=1),
     "silu": op(functional.silu, MLP, wanted=1),
+    "swiglu": op(lambda gate, up: functional.silu(gate) * up, MLP, MLP, wanted=2),
+    "rope": op(rope, (4, 12, 256, 64), (256, 64), (256, 64), wanted=1),
     "dropout": op(partial(functional.dropout, p=0.1), MLP, wanted=1),
     "softmax": op(lambda x: x.softmax(-1), SCORES, wanted=1),
     "log_softmax": op(lambda x: x.log_softmax(-1), (512, 16000), wanted=1),

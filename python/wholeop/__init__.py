@@ -16,6 +16,22 @@ from wholeop._program import stablehlo, sync
 from wholeop._python_kernels import KernelError
 from wholeop.engine import include_dir
 
-__all__ = ["Kernel", "KernelError", "Metrics", "OutOfRangeError", "Signature", "composite", "include_dir", "kernel", "mark", "metrics", "options", "register_kernel", "reset_metrics", "stablehlo", "sync"]
+__all__ = [
+    "Kernel",
+    "KernelError",
+    "Metrics",
+    "OutOfRangeError",
+    "Signature",
+    "composite",
+    "include_dir",
+    "kernel",
+    "mark",
+    "metrics",
+    "options",
+    "register_kernel",
+    "reset_metrics",
+    "stablehlo",
+    "sync",
+]
 
 _backend.register()

@@ -44,9 +44,13 @@ class Check:
         for (name, is_users), row in sorted(self._rows.items()):
             label = _full(name) + (" (yours)" if is_users else "")
             verdict = "  DISAGREES" if row.share > 1 else ""
-            lines.append(f"{label:<58}{row.calls:>8}{row.largest:>15.2e}{row.share:>14.2g}{verdict}")
+            lines.append(
+                f"{label:<58}{row.calls:>8}{row.largest:>15.2e}{row.share:>14.2g}{verdict}"
+            )
             if verdict:
-                lines.append(f"  {row.place} is off by {row.error:.2e}; {row.allowed:.2e} is allowed")
+                lines.append(
+                    f"  {row.place} is off by {row.error:.2e}; {row.allowed:.2e} is allowed"
+                )
         if not self._rows:
             lines = ["No kernel ran, so nothing was checked."]
         ran = {_full(name) for name, is_users in self._rows if is_users}

@@ -82,7 +82,9 @@ def _define(name: str, version: int) -> None:
 def _wrap(name: str, version: int, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def marked(*arguments: Any, **keywords: Any) -> Any:
-        return _call(name, version, function, arguments, keywords, getattr(function, "__self__", None))
+        return _call(
+            name, version, function, arguments, keywords, getattr(function, "__self__", None)
+        )
 
     return marked
 

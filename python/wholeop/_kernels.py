@@ -139,7 +139,9 @@ def _checked(name: str, version: int | None, accepts: Accepts | None) -> str:
         return _names.check_name(name)
     bare = name.removeprefix("composite.")
     if bare not in _selection.COMPOSITES:
-        _selection.require_known(_selection.parse([name], "kernel"), _selection.COMPOSITES, "kernel")
+        _selection.require_known(
+            _selection.parse([name], "kernel"), _selection.COMPOSITES, "kernel"
+        )
         raise ValueError(f"kernel: {name!r} is not the name of one composite")
     return f"composite.{bare}"
 
@@ -194,7 +196,7 @@ def _plan(
         return reason.encode(errors="backslashreplace").decode()
     if found._function is None:
         return {k: v for k, v in attributes.items() if k not in _python_kernels.OPTIONAL_KEYWORDS}
-    call = _python_kernels.Call(found.name, found._function, *types, places, attributes)
+    call = _python_kernels.Call(found.name, found._function, types[0], types[1], places, attributes)
     return {"call": _python_kernels.number_of(number, call)}
 
 

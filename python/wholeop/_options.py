@@ -68,7 +68,9 @@ def load_environment() -> None:
         ("kernels", "XLA_COMPOSITE_KERNELS", True),
         ("raising", "WHOLEOP_RAISING", True),
     ):
-        terms = selections[name] = _selection.parse(_environment.text(variable) or default, variable)
+        terms = selections[name] = _selection.parse(
+            _environment.text(variable) or default, variable
+        )
         # The user's own composites are not defined yet.
         ours = [term for term in terms if name == "raising" or not _selection.is_users(term)]
         _selection.require_known(ours, _names_for(name), variable)

@@ -61,7 +61,8 @@ def call(
         is_tracked = any(trace.outputs)
         # The caller may change an input in place later, wherever eager would allow it.
         kept = [tensor.detach().clone() for tensor in inputs] if is_tracked else []
-        outputs = _Composite.apply(trace, [leaves[i] for i in places], kept, *inputs)
+        apply: Callable[..., tuple[Tensor, ...]] = _Composite.apply
+        outputs = apply(trace, [leaves[i] for i in places], kept, *inputs)
         for i, output in zip(places, outputs, strict=True):
             leaves[i] = output
     return _pytree.tree_unflatten(leaves, structure)

@@ -31,6 +31,13 @@ bool spread_errors(const Nodes& nodes) {
   return any;
 }
 
+/// Fusing would leave it nothing to take.
+bool has_users_loss_kernel() {
+  return std::ranges::any_of(engine().kernels(), [](const ir::Kernel& kernel) {
+    return kernel.is_users && kernel.composite.starts_with("composite.cross_entropy");
+  });
+}
+
 class CutBuilder {
  public:
   explicit CutBuilder(const std::vector<ValueRef>& roots) {
@@ -74,7 +81,7 @@ class CutBuilder {
     cut_.options = recording().options;
     cut_.graph.options = cut_.options.get();
     fuse_optimizers(cut_.graph);
-    fuse_linear_cross_entropy(cut_.graph);
+    if (!has_users_loss_kernel()) fuse_linear_cross_entropy(cut_.graph);
     for (passes::Graph::Node& node : cut_.graph.nodes) {
       node.treatment = treatment(*node.call->entry, *node.options, *cut_.options);
     }

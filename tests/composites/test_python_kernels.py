@@ -70,6 +70,12 @@ def test_it_is_used_where_a_built_in_product_would_absorb_it_and_inside_a_compos
         assert (y.cpu() == 5).all()
 
 
+def test_a_loss_that_it_takes_is_not_fused_away():
+    x, target = torch.ones(32, 32, device=DEVICE), torch.zeros(32, dtype=torch.long).to(DEVICE)
+    with wholeop.kernel("cross_entropy")(lambda *_, **__: torch.tensor(5.0)):
+        assert F.cross_entropy(F.linear(x, x), target).item() == 5
+
+
 def test_names_of_operands_and_results_go_to_those_who_ask():
     seen = {}
 

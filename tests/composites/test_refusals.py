@@ -77,7 +77,9 @@ def test_an_attribute_that_cannot_be_encoded(value, message):
 
 def test_tensors_on_two_devices():
     with pytest.raises(RuntimeError, match=r"'b' is on cpu. Move it"):
-        wholeop.composite("acme.add")(lambda a, b: a + b)(torch.ones(2, device=DEVICE), torch.ones(2))
+        wholeop.composite("acme.add")(lambda a, b: a + b)(
+            torch.ones(2, device=DEVICE), torch.ones(2)
+        )
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,10 @@ SPELLINGS = {
     "gelu": {
         "gpt2": (gelu, X),
         "products": (lambda x: x * (1 + (SLOPE * (x * x * x * 0.044715 + x)).tanh()) / 2, X),
-        "factored": (lambda x: 0.5 * x * (1 + (x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh()), X),
+        "factored": (
+            lambda x: 0.5 * x * (1 + (x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh()),
+            X,
+        ),
         "erf": (lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))), X),
         "erf_times": (lambda x: x * ((torch.erf(x * 0.70710678) + 1) * 0.5), X),
         "of_a_product": (lambda x, y: gelu(2 * x * y), X, X),
@@ -138,6 +141,10 @@ SPELLINGS = {
         ),
         "in_halves": (
             lambda x, c, s: torch.cat(rope_in_parts(*x.chunk(2, -1), c, s), -1),
+            *(HEADS, HALF_TABLE, HALF_TABLE),
+        ),
+        "regrouping": (
+            lambda x, c, s: torch.cat(rope_in_parts(x[..., ::2], x[..., 1::2], c, s), -1),
             *(HEADS, HALF_TABLE, HALF_TABLE),
         ),
         "in_pairs": (
@@ -246,7 +253,10 @@ NEAR_MISSES = {
     "attention_axis": (lambda *x: attention(*x, dim=-2), SQUARE, SQUARE, SQUARE),
     "attention_transposed": (lambda *x: attention(*x, lambda s: s.mT), SQUARE, SQUARE, SQUARE),
     "attention_capped": (lambda *x: attention(*x, torch.tanh), *QKV),
-    "attention_small_fill": (lambda *x: attention(*x, lambda s: s.masked_fill(future(s), -1)), *QKV),
+    "attention_small_fill": (
+        lambda *x: attention(*x, lambda s: s.masked_fill(future(s), -1)),
+        *QKV,
+    ),
     "attention_regrouped": (
         lambda q, k, v: (q @ k.mT).view(2, 3, 10, 3).softmax(-1).view(2, 3, 5, 6) @ v,
         *QKV,

@@ -34,7 +34,7 @@ def from_environment() -> Callable[[], object]:
 
 
 def register_handler(target: str, handler: object, platform: str) -> str:
-    """Makes an XLA FFI handler, a ctypes function or a capsule, known as ``target``; returns that."""
+    """Makes an XLA FFI handler, a ctypes function or a capsule, known as ``target``."""
     is_function = isinstance(handler, ctypes._CFuncPtr)  # type: ignore[attr-defined]
     if not is_function and type(handler).__name__ != "PyCapsule":
         raise TypeError(

@@ -19,8 +19,9 @@ const Pattern x = kInput;
 
 constexpr double kCubic = 0.044715;
 const double kSlope = std::sqrt(2 / std::numbers::pi);
-const Pattern gelu_tanh =
-    tanh(either({kSlope * (x + kCubic * x * x * x), kSlope * x * (1.0 + kCubic * x * x)}));
+const Pattern expanded = kSlope * (x + kCubic * x * x * x);
+const Pattern factored = kSlope * x * (1.0 + kCubic * x * x);
+const Pattern gelu_tanh = tanh(either({expanded, factored}));
 
 Pattern tanh_gelu() { return 0.5 * x * (1.0 + gelu_tanh); }
 
@@ -47,13 +48,23 @@ Pattern layer_norm() {
   return either({scaled, scaled + kBias});
 }
 
-Pattern swiglu() { return either({apply(Op::Silu, {x}) * kUp, x * apply(Op::Sigmoid, {x}) * kUp}); }
+Pattern swiglu() {
+  const Pattern silu = x * apply(Op::Sigmoid, {x});
+  return either({apply(Op::Silu, {x}) * kUp, silu * kUp});
+}
 
-/// `join` puts two parts of the last dimension together again.
-Pattern rope(Part first, Part second, Pattern (*join)(const Pattern&, const Pattern&)) {
-  const Pattern a(kInput, first);
-  const Pattern b(kInput, second);
-  return either({x * kCos + join(-b, a) * kSin, join(a * kCos - b * kSin, b * kCos + a * kSin)});
+const Pattern low(kInput, Part::FirstHalf);
+const Pattern high(kInput, Part::SecondHalf);
+const Pattern even(kInput, Part::Even);
+const Pattern odd(kInput, Part::Odd);
+using Join = Pattern (*)(const Pattern&, const Pattern&);
+
+Pattern rope_in_parts(const Pattern& a, const Pattern& b, Join join) {
+  return join(a * kCos - b * kSin, b * kCos + a * kSin);
+}
+
+Pattern rope(const Pattern& a, const Pattern& b, Join join) {
+  return either({x * kCos + join(-b, a) * kSin, rope_in_parts(a, b, join)});
 }
 
 Pattern attention() {
@@ -85,8 +96,9 @@ const std::vector<Spelling>& spellings() {
       {&kLayerNorm, layer_norm()},
       {&kRmsNorm, rms_norm()},
       {&kSwiglu, swiglu()},
-      {&kRope, rope(Part::FirstHalf, Part::SecondHalf, cat)},
-      {&kInterleavedRope, rope(Part::Even, Part::Odd, stack)},
+      {&kRope, rope(low, high, cat)},
+      {&kInterleavedRope, rope(even, odd, stack)},
+      {&kRegroupingRope, rope_in_parts(even, odd, cat)},
       {&kAttention, attention()},
   };
   return all;

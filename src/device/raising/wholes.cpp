@@ -151,6 +151,22 @@ Recorded rope(const Match& /*match*/, const Tensors& given) {
       }};
 }
 
+/// Transposes the last dimension, seen as a matrix of this shape.
+at::Tensor regrouped(const at::Tensor& tensor, at::IntArrayRef shape) {
+  return tensor.unflatten(-1, shape).transpose(-1, -2).flatten(-2);
+}
+
+Recorded regrouping_rope(const Match& match, const Tensors& given) {
+  Tensors in_halves = given;
+  in_halves[kInput] = regrouped(given[kInput], {-1, 2});
+  Recorded made = rope<false>(match, in_halves);
+  made.backward = [inner = made.backward](const at::Tensor& gradient, const Saved& saved,
+                                          const Wanted& wanted) {
+    return only_input(regrouped(inner(gradient, saved, wanted)[kInput], {2, -1}));
+  };
+  return made;
+}
+
 }  // namespace
 
 const Whole kErfGelu{"gelu", keeps_shape, gelu<false>};
@@ -161,5 +177,6 @@ const Whole kLayerNorm{"layer_norm", is_norm, layer_norm};
 const Whole kSwiglu{"swiglu", has_equal_shapes<kUp>, swiglu};
 const Whole kRope{"rope", is_rope, rope<false>};
 const Whole kInterleavedRope{"rope", is_rope, rope<true>};
+const Whole kRegroupingRope{"rope", is_rope, regrouping_rope};
 
 }  // namespace wholeop::device::raising

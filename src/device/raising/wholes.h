@@ -46,6 +46,8 @@ extern const Whole kSwiglu;
 /// With tables of the input's width, or of half of it.
 extern const Whole kRope;
 extern const Whole kInterleavedRope;
+/// It takes neighbours as pairs, and gives them in halves.
+extern const Whole kRegroupingRope;
 extern const Whole kAttention;
 
 }  // namespace wholeop::device::raising

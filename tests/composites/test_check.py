@@ -1,0 +1,63 @@
+"""wholeop check."""
+
+from support import run_python
+
+TRAINING = """
+import sys, torch, transformers, wholeop
+torch.manual_seed(0)
+sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 97}
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=4))
+optimizer = torch.optim.AdamW(model.to("wholeop").parameters())
+ids = torch.randint(97, (2, 24)).to("wholeop")
+with torch.autocast("wholeop"):
+    loss = model(ids, labels=ids).loss
+loss.backward()
+optimizer.step()
+sys.exit(0)
+"""
+
+WRONG = """
+import torch, torch.nn.functional as F, wholeop
+
+@wholeop.kernel("composite.gelu_backward")
+def nearly_right(gradient, x, approximate):
+    return torch.ops.aten.gelu_backward(gradient, x, approximate="tanh")
+
+wholeop.kernel("gelu")(F.gelu)
+wholeop.kernel("silu")(lambda x: F.silu(x).index_fill(0, torch.tensor(3), torch.nan))
+wholeop.kernel("acme.unused")(print)
+
+x = torch.linspace(-4, 4, 100).to("wholeop").requires_grad_()
+y, z = F.gelu(x), F.silu(x)
+y.sum().backward()  # Nothing reads these.
+"""
+
+
+def check(tmp_path, source, *flags):
+    (tmp_path / "script.py").write_text(source)
+    result = run_python("-m", "wholeop", "check", *flags, tmp_path / "script.py")
+    return result, {line.split()[0]: line for line in result.stdout.splitlines()}
+
+
+def test_the_built_in_kernels_agree(tmp_path):
+    result, rows = check(tmp_path, TRAINING)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for name in ("mm", "adamw", "rope_backward", "swiglu", "scaled_dot_product_attention_backward"):
+        assert float(rows[f"composite.{name}"].split()[2]) < 1e-2
+
+
+def test_wrong_kernels_are_named(tmp_path):
+    result, rows = check(tmp_path, WRONG)
+    assert result.returncode == 1
+    assert result.stderr.endswith("decompositions: composite.gelu_backward, composite.silu\n")
+    assert 1e-4 < float(rows["composite.gelu_backward"].split()[3]) < 1e-2
+    assert "inf" in rows["composite.silu"]
+    assert "DISAGREES" not in rows["composite.gelu"]
+    assert "Your kernel for acme.unused never ran." in result.stdout
+
+
+def test_a_wider_tolerance_and_a_script_that_fails(tmp_path):
+    result, rows = check(tmp_path, WRONG + "x.grad.cpu(); 1 / 0", "--rtol", "0.01")
+    assert "DISAGREES" not in rows["composite.gelu_backward"]
+    assert result.returncode == 1
+    assert "ZeroDivisionError" in result.stderr
