@@ -93,7 +93,7 @@ def test_bad_targets(library, tmp_path):
         wholeop.register_kernel("acme.softcap", "Softcap", library=tmp_path / "missing.so")
     with pytest.raises(ValueError, match="exports no symbol 'Missing'"):
         wholeop.register_kernel("acme.softcap", "Missing", library=library)
-    with pytest.raises(TypeError, match="use @wholeop.kernel"):
+    with pytest.raises(TypeError, match=r"use @wholeop\.kernel"):
         wholeop.register_kernel("acme.softcap", lambda x: x)
     with wholeop.register_kernel("acme.softcap", "acme_missing"):
         y = softcap(torch.zeros(2, device=DEVICE))

@@ -153,7 +153,7 @@ def test_a_faulty_kernel_raises_and_costs_no_weights(function, message):
 def test_a_predicate_that_raises():
     with wholeop.kernel("acme.scaled", accepts=lambda signature: {}["key"])(lambda x: x):
         y = scaled(torch.ones(2, device=DEVICE), torch.ones(2, device=DEVICE))
-        with pytest.raises(wholeop.KernelError, match="predicate.*'acme.scaled' raised KeyError"):
+        with pytest.raises(wholeop.KernelError, match=r"predicate.*'acme.scaled' raised KeyError"):
             y.cpu()
     assert y.tolist() == [3, 3]
 

@@ -102,7 +102,7 @@ def test_bad_names_and_versions(arguments, error, message):
 
 def test_bad_targets():
     model = nn.Sequential(nn.ReLU())
-    with pytest.raises(TypeError, match="use wholeop.mark"):
+    with pytest.raises(TypeError, match=r"use wholeop\.mark"):
         wholeop.composite("acme.block")(model)
     with pytest.raises(ValueError, match="no module of the class Linear"):
         wholeop.mark(model, {nn.ReLU: "acme.relu", nn.Linear: "acme.linear"})

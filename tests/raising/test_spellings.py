@@ -145,7 +145,7 @@ def test_the_option_turns_each_idiom_off(idiom):
 
 
 def test_an_unknown_idiom():
-    with pytest.raises(ValueError, match="no idiom is named 'rms'. Did you mean 'rms_norm'"):
+    with pytest.raises(ValueError, match=r"no idiom is named 'rms'\. Did you mean 'rms_norm'"):
         wholeop.options(raising="rms")
 
 
