@@ -4,7 +4,7 @@ import signal
 os.environ["JAX_PLATFORMS"] = "cpu"
 # The tests set the options that they need.
 for variable in list(os.environ):
-    if variable.startswith(("XLA_COMPOSITE_", "WHOLEOP_")):
+    if variable.startswith(("XLA_COMPOSITE_", "WHOLEOP_", "PJRT_DEVICE")):
         del os.environ[variable]
 # A process that was started in the background ignores Ctrl-C, and so do its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,18 +13,26 @@ from wholeop.engine import shutdown
 observers: list[Callable[[str], None]] = []
 """Each is called with the text of every program that is compiled, as emitted."""
 
+BY_PATH = "plugin"
+"""The name of the platform when it is given as the path of a plugin."""
+
 
 def from_environment() -> Callable[[], object]:
-    """Reads the settings now, and returns what starts the engine."""
-    platform = _environment.text("WHOLEOP_PLATFORM") or "cpu"
+    """Reads our own settings now, and returns what starts the engine."""
+    own_choice = _environment.text("WHOLEOP_PLATFORM")
     keep_freed_memory = _environment.flag("WHOLEOP_KEEP_FREED_MEMORY", True)
     huge_pages = _environment.flag("WHOLEOP_HUGE_PAGES", True)
 
     def start() -> object:
         shutdown.note_thread()
         with _ctrl_c_put_off():
-            from wholeop.engine import allocator, xla
+            from wholeop.engine import allocator, platforms, xla
 
+        if own_choice:
+            platform = platforms.start("WHOLEOP_PLATFORM", own_choice)
+        else:
+            # Scripts for torch_xla set this themselves, and `wholeop run` imports us before that.
+            platform = platforms.start("PJRT_DEVICE", _environment.text("PJRT_DEVICE") or "cpu")
         started = xla.Engine(platform, observers)
         if keep_freed_memory and started.platform == "cpu":
             allocator.keep_freed_memory(huge_pages)
@@ -40,6 +48,11 @@ def register_handler(target: str, handler: object, platform: str) -> str:
         raise TypeError(
             "a kernel's target must be the name of a custom-call target, a ctypes function or a "
             f"capsule, not {handler!r:.80}. For a Python function, use @wholeop.kernel."
+        )
+    if platform == BY_PATH:
+        raise ValueError(
+            "a plugin that is given by its path cannot be handed a kernel. Give the name of a "
+            "custom-call target that it has already."
         )
     with _ctrl_c_put_off():
         import jax.ffi

@@ -6,13 +6,13 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.backend
 import ml_dtypes
 import numpy as np
 from jaxlib import xla_client
 
 from wholeop import _native
 from wholeop.engine import allocator, mlir, shutdown
+from wholeop.engine.platforms import Platform
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "i1": np.dtype(bool),
@@ -44,17 +44,6 @@ _CPU_OPTIONS: dict[str, str | bool] = {
 _LARGE_MODULE = 100_000
 
 
-def _client(platform: str) -> Any:
-    if platform == "cpu":
-        # A client of our own leaves the user's JAX alone. Being synchronous, it allocates on the
-        # calling thread, whose freed memory malloc can keep.
-        return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-    try:
-        return jax.extend.backend.get_backend(platform)
-    except RuntimeError as error:
-        raise ValueError(f"WHOLEOP_PLATFORM: JAX cannot start {platform!r}: {error}") from None
-
-
 class _Program(NamedTuple):
     """Neither of these runs any bytecode. jaxlib's other ways to unpack results do."""
 
@@ -63,16 +52,17 @@ class _Program(NamedTuple):
 
 
 class Engine:
-    def __init__(self, platform: str, observers: list[Callable[[str], None]]) -> None:
-        self.platform = platform
+    def __init__(self, platform: Platform, observers: list[Callable[[str], None]]) -> None:
+        self.platform = platform.name
         self._observers = observers
         self._process = os.getpid()
-        self._client = _client(platform)
+        self._client = platform.client
         self._device = self._client.local_devices()[0]
         self._sharding = jax.sharding.SingleDeviceSharding(self._device)
         self._running: list[Any] = []
         for target, kernel_platform, handler in _native.kernel_handlers():
-            jax.ffi.register_ffi_target(target, handler, platform=kernel_platform)
+            if kernel_platform == self.platform:
+                jax.ffi.register_ffi_target(target, handler, platform=kernel_platform)
 
     def upload(self, data: memoryview, dtype: str, shape: list[int]) -> Any:
         self._admit_caller()
