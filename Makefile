@@ -14,7 +14,7 @@ BUILD_INPUTS := $(shell find src cmake) CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
 PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
 
-.PHONY: build demo test conformance sanitize lint format bench check-install clean
+.PHONY: build demo test conformance sanitize catalogue fuzz lint format bench check-install clean
 
 build: .venv/built-werror-$(WERROR)
 
@@ -42,6 +42,13 @@ conformance: build
 
 sanitize: .venv/packages
 	tests/sanitize.sh $(ARGS)
+
+catalogue: build
+	$(BIN)/python tests/ops/update_examples.py
+	$(BIN)/wholeop ops > docs/composites.md
+
+fuzz:
+	tests/fuzz/run.sh $(ARGS)
 
 bench: build
 	$(BIN)/python bench/run.py $(ARGS)

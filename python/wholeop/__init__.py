@@ -8,6 +8,9 @@ from wholeop import _torch_check  # noqa: F401  (must run before the extension l
 # isort: split
 from wholeop import _backend
 from wholeop._composites import composite, mark
+from wholeop._export.folder import ExportError
+from wholeop._export.loading import GuardError, Step, load
+from wholeop._export.writing import export
 from wholeop._kernels import Kernel, Signature, kernel, register_kernel
 from wholeop._metrics import Metrics, metrics, reset_metrics
 from wholeop._native import OutOfRangeError
@@ -17,14 +20,19 @@ from wholeop._python_kernels import KernelError
 from wholeop.engine import include_dir
 
 __all__ = [
+    "ExportError",
+    "GuardError",
     "Kernel",
     "KernelError",
     "Metrics",
     "OutOfRangeError",
     "Signature",
+    "Step",
     "composite",
+    "export",
     "include_dir",
     "kernel",
+    "load",
     "mark",
     "metrics",
     "options",

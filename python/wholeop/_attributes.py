@@ -1,5 +1,6 @@
 """Python values as a composite's attributes, in the form that the extension takes and gives."""
 
+import contextlib
 import numbers
 from typing import Any
 
@@ -74,7 +75,16 @@ class Encoder:
             raise UnencodableError("holds text that is not valid Unicode") from None
 
 
+def dtype_name(dtype: torch.dtype) -> bytes:
+    return _DTYPES[dtype]
+
+
 def decode(value: Any) -> Any:
+    if isinstance(value, tuple):  # MLIR syntax, from a module that was read.
+        number, _, kind = value[0].partition(" : ")
+        with contextlib.suppress(ValueError):
+            return float(number) if "f" in kind else int(number)
+        return value[0]
     if isinstance(value, bytes):
         return _NAMED_DTYPES[value]
     if isinstance(value, list):

@@ -41,7 +41,7 @@ def register() -> None:
     backend_registration.rename_privateuse1_backend(_NAME)
     torch._register_device_module(_NAME, _device_module)
     backend_registration.generate_methods_for_privateuse1_backend()
-    _native.install(start_engine, _user_line, _decompositions.define_body)
+    _native.install(start_engine, user_line, _decompositions.define_body)
     _device_module.manual_seed(torch.initial_seed())
     _steps.install()
     _print_from_host()
@@ -50,7 +50,7 @@ def register() -> None:
     integrations.install()
 
 
-def _user_line() -> str:
+def user_line() -> str:
     """The innermost line outside installed libraries, or failing that outside torch and wholeop."""
     for skipped in (_LIBRARIES, _OURS):
         frame: FrameType | None = sys._getframe()

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,8 @@ from wholeop import _attributes, _names, _options, _region
 
 _Marked = TypeVar("_Marked", bound=Callable[..., Any])
 _Model = TypeVar("_Model", bound=nn.Module)
+# A module holds twins in place of its parameters while it is recorded.
+_modules_lock = threading.RLock()
 
 
 def composite(name: str, version: int = 1) -> Callable[[_Marked], _Marked]:
@@ -97,15 +100,25 @@ def _call(
     keywords: dict[str, Any],
     owner: object,
 ) -> Any:
-    if _region.is_transformed():
-        return function(*arguments, **keywords)
-    given = (owner, *arguments, *keywords.values())
-    modules = [value for value in given if isinstance(value, nn.Module)]
-    state = _State(modules)
-    found = [tensor for value in given for _, tensor in _tensors_in(value, "")]
-    if not _region.can_record([*found, *(tensor for _, tensor in state.tensors)]):
-        return function(*arguments, **keywords)
+    if not _region.is_transformed():
+        given = (owner, *arguments, *keywords.values())
+        modules = [value for value in given if isinstance(value, nn.Module)]
+        found = [tensor for value in given for _, tensor in _tensors_in(value, "")]
+        with _modules_lock if modules else contextlib.nullcontext():
+            state = _State(modules)
+            if _region.can_record([*found, *(tensor for _, tensor in state.tensors)]):
+                return _record(name, version, function, arguments, keywords, state)
+    return function(*arguments, **keywords)
 
+
+def _record(
+    name: str,
+    version: int,
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    state: "_State",
+) -> Any:
     bound = _signature(function).bind(*arguments, **keywords)
     bound.apply_defaults()
     named = dict(_by_name(bound))
@@ -114,9 +127,17 @@ def _call(
 
     def run(twins: list[torch.Tensor]) -> Any:
         remaining = iter(twins)
-        own = inspect.BoundArguments(bound.signature, _replaced(bound.arguments, remaining))
+        own = copy.copy(bound)
+        own.arguments = {k: _replaced(value, remaining) for k, value in bound.arguments.items()}
+        # These are copies, so a change to one would be lost.
+        copies = {k: _contents(x) for k, x in own.arguments.items() if x is not bound.arguments[k]}
         with state.replaced(name, list(remaining)):
-            return function(*own.args, **own.kwargs)
+            returned = function(*own.args, **own.kwargs)
+        for key, before in copies.items():
+            after = _contents(own.arguments[key])
+            if [(k, id(x)) for k, x in before] != [(k, id(x)) for k, x in after]:
+                raise _region.mutation_error(name, key)
+        return returned
 
     return _region.call(name, version, run, operands + state.tensors, attributes)
 
@@ -141,7 +162,7 @@ def _by_name(bound: inspect.BoundArguments) -> Iterator[tuple[str, Any]]:
     for key, value in bound.arguments.items():
         kind = bound.signature.parameters[key].kind
         if kind is inspect.Parameter.VAR_KEYWORD:
-            yield from value.items()
+            yield from sorted(value.items())
         elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
             yield key, value
 
@@ -169,9 +190,15 @@ def _attributes_of(name: str, named: dict[str, Any]) -> dict[str, Any]:
 
 
 def _children(value: object) -> list[tuple[object, Any]]:
+    """A dict's are sorted, so that the order of operands follows from the names alone."""
     if isinstance(value, dict):
-        return list(value.items())
+        return sorted(value.items(), key=lambda item: str(item[0]))
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
+
+
+def _contents(value: object, depth: int = 0) -> list[tuple[object, Any]]:
+    children = _children(value) if depth <= _attributes.DEEPEST else []
+    return children + [each for _, child in children for each in _contents(child, depth + 1)]
 
 
 def _tensors_in(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from wholeop import _native, _python_kernels
 
+_earlier_fallbacks: Counter[str] = Counter()
+_earlier_sync_points: Counter[str] = Counter()
+
 
 @dataclass(frozen=True)
 class Metrics:
@@ -48,7 +51,16 @@ def metrics() -> Metrics:
     return Metrics(**fields)
 
 
+def host_work() -> tuple[Counter[str], Counter[str]]:
+    """The fallbacks and the sync points since the process began."""
+    now = metrics()
+    return _earlier_fallbacks + now.fallbacks, _earlier_sync_points + now.sync_points
+
+
 def reset_metrics() -> None:
     """Sets all counts to zero. Compiled programs stay cached."""
+    now = metrics()
+    _earlier_fallbacks.update(now.fallbacks)
+    _earlier_sync_points.update(now.sync_points)
     _native.reset_metrics()
     _python_kernels.seconds.clear()

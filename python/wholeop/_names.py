@@ -2,7 +2,7 @@
 
 import re
 
-_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)+", re.ASCII)
+NAME = re.compile(r"[A-Za-z]\w*(\.\w+)+", re.ASCII)
 _RESERVED = ("composite", "chlo", "stablehlo")
 _LONGEST = 180
 
@@ -21,7 +21,7 @@ def check_name(name: object) -> str:
             f"the name {name!r} has no namespace. Put one of your own before it, as in "
             f"{'acme.' + (name or 'block')!r}."
         )
-    if not _NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         raise ValueError(
             f"the name {name!r} must be a namespace and a name, joined by a dot, of ASCII letters, "
             "digits and underscores, as in 'acme.block'."

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from wholeop import _environment, _native, _selection
@@ -89,6 +89,16 @@ def add_composite(name: str) -> None:
         _publish()
 
 
+def chosen_among(option: str, names: Collection[str]) -> set[str]:
+    """Those of these names, which may be any, that the option selects now."""
+    with _lock:
+        return _selection.resolve(_layer_of(option).selections[option], names)
+
+
+def _layer_of(option: str) -> _Layer:
+    return next(layer for layer in reversed(_layers) if option in layer.selections)
+
+
 def _names_for(option: str) -> set[str] | frozenset[str]:
     return IDIOMS if option == "raising" else _composites
 
@@ -109,7 +119,7 @@ def _applied(selections: dict[str, Terms], strict: bool | None) -> Iterator[None
 
 def _publish() -> None:
     def chosen(option: str) -> tuple[list[str], int]:
-        layer = next(layer for layer in reversed(_layers) if option in layer.selections)
+        layer = _layer_of(option)
         return list(_selection.resolve(layer.selections[option], _names_for(option))), layer.stamp
 
     strict = next(layer.strict for layer in reversed(_layers) if layer.strict is not None)

@@ -92,7 +92,7 @@ def _results(call: Call, returned: object) -> Sequence[Any]:
     if len(results) == len(call.results):
         return results
     # Only a call with names for its results can lack the last ones.
-    if len(results) > call.places[-1] and call.has_result_names:
+    if call.has_result_names and call.places and len(results) > call.places[-1]:
         return [results[place] for place in call.places]
     raise KernelError(
         f"the kernel for {call.name!r} returned {len(results)} results, but the composite gives "

@@ -6,8 +6,9 @@ decomposition is what autograd records between the results and the twins.
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -47,25 +48,22 @@ def call(
     attributes: dict[str, Any],
 ) -> Any:
     inputs = [_on_device(name, *operand) for operand in operands]
-    trace = _Trace(_native.Region(name, version), [key for key, _ in operands], attributes, [], [])
+    trace = _Trace(_native.Region(name, version), [key for key, _ in operands], attributes)
     try:
-        leaves, structure = _trace_forward(trace, name, run, inputs)
+        returned, outputs = _trace_forward(trace, name, run, inputs)
     except BaseException:
         trace.region.release(_addresses(inputs))  # For the tensors that a debugger shows.
         raise
     # A tensor that the function stored somewhere, such as an auxiliary loss.
     if trace.region.has_escapes():
         trace.region.release(_addresses(inputs))
-    places = [i for i, leaf in enumerate(leaves) if _is_ours(leaf)]
-    if places:
-        is_tracked = any(trace.outputs)
+    else:
+        trace.anchor = None
+    if outputs:
         # The caller may change an input in place later, wherever eager would allow it.
-        kept = [tensor.detach().clone() for tensor in inputs] if is_tracked else []
-        apply: Callable[..., tuple[Tensor, ...]] = _Composite.apply
-        outputs = apply(trace, [leaves[i] for i in places], kept, *inputs)
-        for i, output in zip(places, outputs, strict=True):
-            leaves[i] = output
-    return _pytree.tree_unflatten(leaves, structure)
+        kept = [tensor.detach().clone() for tensor in inputs] if any(trace.outputs) else []
+        _apply(_Composite, trace, outputs, kept, trace.anchor, *inputs)
+    return returned
 
 
 @dataclass
@@ -73,31 +71,86 @@ class _Trace:
     region: _native.Region
     names: list[str]
     attributes: dict[str, Any]
-    inputs: list[GradientEdge | None]
-    outputs: list[GradientEdge | None]
+    inputs: list[GradientEdge | None] = field(default_factory=list)
+    outputs: list[GradientEdge | None] = field(default_factory=list)
+    first_node: int = 0
+    anchor: Tensor | None = None
 
 
 def _trace_forward(
     trace: _Trace, name: str, run: Callable[[list[Tensor]], Any], inputs: list[Tensor]
-) -> tuple[list[Any], _pytree.TreeSpec]:
-    """Gives the result, with unwritten tensors in place of those on the device."""
-    twins = [tensor.clone() for tensor in inputs]
+) -> tuple[Any, list[Tensor]]:
+    """Gives what the function returned, with unwritten tensors in place of its own, and those."""
+    twins = [_twin(tensor) for tensor in inputs]
     trace.inputs = [_edge(twin) for twin in twins]
+    trace.first_node = torch._C._autograd._get_sequence_nr()
+    results: list[Tensor] = []
+
+    def note(result: Tensor) -> Tensor:
+        results.append(result)
+        return result
+
     with _inside(trace.region, twins):
-        leaves, structure = _pytree.tree_flatten(run(twins))
-        if (changed := trace.region.find_changed(_addresses(twins))) is not None:
-            raise mutation_error(name, trace.names[changed])
-        results = list(filter(_is_ours, leaves))
+        returned = run(twins)
+        changed = trace.region.find_changed(_addresses(twins))
+        for index, (twin, edge) in enumerate(zip(twins, trace.inputs, strict=True)):
+            if index == changed or twin.requires_grad != bool(edge):
+                raise mutation_error(name, trace.names[index])
+        _map_ours(returned, note)
         trace.region.seal(_addresses(results))
     trace.outputs = [_edge(result) for result in results]
     _refuse_host_leaves(name, trace)
-    return [torch.empty_like(leaf) if _is_ours(leaf) else leaf for leaf in leaves], structure
+    if any(trace.outputs):
+        trace.anchor = _apply(_Anchor, *(result for result in results if result.requires_grad))
+    outputs = [torch.empty_like(result) for result in results]
+    # One tensor that is returned twice stays one.
+    first = {
+        id(result): output for result, output in zip(results[::-1], outputs[::-1], strict=True)
+    }
+    return _map_ours(returned, lambda result: first[id(result)]), outputs
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    twin = tensor.clone()
+    vars(twin).update(vars(tensor))
+    if isinstance(tensor, torch.nn.Parameter):
+        vars(twin)["_is_param"] = True
+    return twin
+
+
+def _map_ours(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    def visit(leaf: Any) -> Any:
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for each in fields(leaf):
+                object.__setattr__(leaf, each.name, _map_ours(getattr(leaf, each.name), change))
+        return change(leaf) if _is_ours(leaf) else leaf
+
+    return _pytree.tree_map(visit, value)
+
+
+def _apply(function: Any, *arguments: Any) -> Any:
+    return function.apply(*arguments)
+
+
+class _Anchor(torch.autograd.Function):
+    """Keeps a way open into the small ops' graph, for whoever hooks a tensor that was stored."""
+
+    @staticmethod
+    def forward(ctx: Any, *results: Tensor) -> Tensor:
+        ctx.gradients = (None,) * len(results)
+        return torch.empty(0, device="wholeop")
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, (None,) * len(ctx.gradients)
+        return tuple(gradients)
 
 
 class _Composite(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, trace: _Trace, outputs: list[Tensor], kept: list[Tensor], *inputs: Tensor
+        ctx: Any, trace: _Trace, outputs: list[Tensor], kept: list[Tensor], _: Any, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         # With gradients on, this counts as the forward pass of a training step.
         with torch.set_grad_enabled(bool(kept)):
@@ -118,11 +171,14 @@ class _Composite(torch.autograd.Function):
             ctx.trace = None
         gradients = [each for each, edge in zip(given, trace.outputs, strict=True) if edge]
         present = [gradient for gradient in gradients if gradient is not None]
+        if trace.anchor is not None and _native.is_observed(trace.anchor._cdata, trace.first_node):
+            trace.anchor.grad_fn.gradients = gradients
+            present = []
         if not present:
-            return (None,) * (3 + len(inputs))
+            return (None,) * (4 + len(inputs))
         if torch.is_grad_enabled() or is_transformed() or not can_record(present):
             trace.region.release(_addresses(inputs))
-            return None, None, None, *_differentiate(trace, gradients)
+            return None, None, None, None, *_differentiate(trace, gradients)
 
         operands = [
             present[0].new_zeros(shape, dtype=dtype) if gradient is None else gradient
@@ -139,7 +195,7 @@ class _Composite(torch.autograd.Function):
             trace.region.record(_addresses(operands), targets, attributes)
         if trace.region.has_escapes():
             trace.region.release(_addresses(operands))
-        return None, None, None, *found
+        return None, None, None, None, *found
 
 
 def _trace_backward(
@@ -147,12 +203,8 @@ def _trace_backward(
 ) -> list[Tensor | None]:
     """Gives an unwritten tensor for each input that has a gradient."""
     twins = [operand.clone() for operand in operands[: len(gradients)]]
-    # The capture is this thread's. Anomaly mode's search for NaN would read values.
-    with (
-        _inside(trace.region, twins),
-        torch.autograd.set_multithreading_enabled(False),
-        torch.autograd.set_detect_anomaly(False),
-    ):
+    # Anomaly mode's search for NaN would read values.
+    with _inside(trace.region, twins), torch.autograd.set_detect_anomaly(False):
         pairs = zip(gradients, twins, strict=True)
         found = _differentiate(trace, [None if real is None else twin for real, twin in pairs])
         trace.region.seal(_addresses([each for each in found if each is not None]))
@@ -178,7 +230,11 @@ def _differentiate(trace: _Trace, gradients: list[Tensor | None]) -> list[Tensor
 def _inside(region: _native.Region, twins: list[Tensor]) -> Iterator[None]:
     region.enter(_addresses(twins))
     try:
-        with saved_tensors_hooks(_keep_privately, lambda tensor: tensor), _checkpoints.suspended():
+        with (
+            saved_tensors_hooks(_keep_privately, lambda tensor: tensor),
+            _checkpoints.suspended(),
+            torch.autograd.set_multithreading_enabled(False),  # The capture is this thread's.
+        ):
             yield
     finally:
         region.leave()

@@ -1,11 +1,14 @@
 """The signature of each composite, derived as the recorder derives it."""
 
+import functools
+import re
 from typing import Any
 
 import torch
 
 from wholeop import _native
 from wholeop._decompositions import overload
+from wholeop._selection import CATALOGUE
 
 _HEADER = """\
 # Composites
@@ -18,10 +21,10 @@ that can omit results does so in `result_names`. A `dtype` attribute is an MLIR 
 hold `chlo.erf` composites.
 
 Those marked † take their decomposition from PyTorch. A signature never changes under its version.
-`wholeop ops` prints this page.
+`wholeop ops` prints this page, and `wholeop ops NAME` shows a decomposition.
 
-| Composite | Version | Signature | Recorded from |
-| --- | --- | --- | --- |
+| Composite | Version | Signature | Recorded from | Kernel |
+| --- | --- | --- | --- | --- |
 """
 
 _ATTRIBUTE_TYPES = {
@@ -43,8 +46,9 @@ def _describe(kind: Any) -> str:
     return _ATTRIBUTE_TYPES.get(str(kind), str(kind))
 
 
+@functools.cache
 def signature(name: str) -> str:
-    entry = _native.catalogue()[name]
+    entry = CATALOGUE[name]
     if entry["signature"]:
         return entry["signature"]
     schema = overload(entry["aten"][0])._schema
@@ -62,13 +66,40 @@ def signature(name: str) -> str:
     return f"({', '.join(operands)}){{{', '.join(attributes)}}} -> {results}"
 
 
-def page() -> str:
-    """The catalogue of composites, in Markdown."""
-    rows = (
-        f"| `{name}` | {entry['version']} | `{signature(name)}` | "
-        f"{', '.join(f'`{op}`' for op in entry['aten']) or 'its own signature'}"
-        f"{' †' if entry['recorded'] else ''} |\n"
-        for name, entry in _native.catalogue().items()
+def parts(name: str) -> tuple[list[str], list[str], list[str]]:
+    """The names of the operands, with any ``?``, of the attributes and of the results."""
+    operands, attributes, results = re.split(r"\)\{|\} -> ", signature(name)[1:])
+    return (
+        re.findall(r"[^, ]+", operands),
+        re.findall(r"(\w+):", attributes),
+        [str(i) for i in range(int(results))] if results.isdigit() else re.findall(r"\w+", results),
+    )
+
+
+def entries() -> list[dict[str, Any]]:
+    """The catalogue of composites."""
+    kernels = {target: platform for target, platform, _ in _native.kernel_handlers()}
+    return [
+        {
+            "name": name,
+            "version": entry["version"],
+            "signature": signature(name),
+            "aten": entry["aten"],
+            "decomposition_from": "PyTorch" if entry["recorded"] else "wholeop",
+            "kernels": [kernels[target] for target in [f"wholeop_{name}"] if target in kernels],
+        }
+        for name, entry in CATALOGUE.items()
         if entry["version"] > 0
+    ]
+
+
+def page() -> str:
+    """The catalogue, in Markdown."""
+    rows = (
+        f"| `{entry['name']}` | {entry['version']} | `{entry['signature']}` | "
+        f"{', '.join(f'`{op}`' for op in entry['aten']) or 'its own signature'}"
+        f"{' †' if entry['decomposition_from'] == 'PyTorch' else ''} | "
+        f"{', '.join(entry['kernels'])} |\n"
+        for entry in entries()
     )
     return _HEADER + "".join(rows)

@@ -1,9 +1,11 @@
-// Attributes as Python objects. A dtype is its MLIR name, as bytes.
+// Attributes as Python objects. A dtype is its MLIR name, as bytes, and any other MLIR syntax is a
+// tuple of its text.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include "ir/attribute.h"
+#include "passes/outcomes.h"
 
 namespace wholeop::bindings {
 
@@ -12,5 +14,12 @@ ir::Attributes attributes_from(const pybind11::dict& given);
 pybind11::dict to_python(const ir::Attributes& attributes);
 /// As (shape, dtype) pairs.
 pybind11::list to_python(const std::vector<ir::Type>& types);
+
+/// As (name, operands, results, fate, reason).
+pybind11::list to_python(const std::vector<passes::Use>& uses);
+
+/// What is not UTF-8 becomes escapes.
+pybind11::str text_of(const std::string& bytes);
+ir::DType dtype_from(pybind11::handle given);
 
 }  // namespace wholeop::bindings

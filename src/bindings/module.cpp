@@ -5,9 +5,11 @@
 #include <utility>
 
 #include "bindings/attributes.h"
+#include "bindings/modules.h"
 #include "bindings/python_engine.h"
 #include "bindings/user_kernels.h"
 #include "device/device.h"
+#include "device/observers.h"
 #include "device/region.h"
 #include "kernels/registry.h"
 #include "kernels/timing.h"
@@ -116,6 +118,7 @@ void define_region(py::module_& module) {
           Locked())
       .def("has_escapes", &Region::has_escapes, Locked())
       .def("release", &Region::release, Locked());
+  module.def("is_observed", &device::is_any_observed);
   module.def("make_private", &device::make_private, Locked());
 }
 
@@ -140,6 +143,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("idioms", &device::idioms);
   define_region(module);
   define_user_kernels(module);
+  define_modules(module);
   module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());

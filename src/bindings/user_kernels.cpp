@@ -110,7 +110,7 @@ void compare_kernels(py::object report) {
     for (const auto& [comparison, deviation] : findings) {
       report(comparison.name, comparison.is_users, comparison.result,
              to_python(std::vector{comparison.type})[0], deviation.error, deviation.scale,
-             deviation.noise);
+             deviation.noise, deviation.reach);
     }
   };
 }

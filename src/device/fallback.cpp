@@ -13,6 +13,7 @@
 #include "trace/capture.h"
 #include "trace/metrics.h"
 #include "trace/record.h"
+#include "trace/tape.h"
 
 namespace wholeop::device {
 namespace {
@@ -57,6 +58,11 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::str
     capture->refuse(
         c10::str("calls ", bare_name(op), ", which falls back to the CPU since ", reason),
         "Move that call out of it.");
+  }
+  if (trace::Tape::current() != nullptr) {
+    trace::Tape::refuse(
+        c10::str("calls ", bare_name(op), ", which falls back to the CPU since ", reason),
+        "Move that call out of the step.");
   }
   run_on_host(op, stack, [&] { report_fallback(bare_name(op), reason); });
 }

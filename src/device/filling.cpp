@@ -7,6 +7,8 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include <cmath>
+
 #include "device/pacing.h"
 #include "device/tensor.h"
 #include "device/transfer.h"
@@ -90,6 +92,17 @@ at::Tensor& zero(at::Tensor& self) {
   return self;
 }
 
+bool is_exact_in_int64(const at::Scalar& start, const at::Scalar& end) {
+  return std::abs(start.toDouble()) < 0x1p53 && std::abs(end.toDouble()) < 0x1p53;
+}
+
+/// Its first 12 bits, whose product with a small index float32 holds exactly.
+double leading_part(double number) {
+  int exponent = 0;
+  const double fraction = std::frexp(number, &exponent);
+  return std::ldexp(std::trunc(std::ldexp(fraction, 12)), exponent - 12);
+}
+
 at::Tensor& arange(const at::Scalar& start, const at::Scalar& end, const at::Scalar& step,
                    at::Tensor& out) {
   const std::int64_t size = AT_DISPATCH_ALL_TYPES_AND2(
@@ -97,17 +110,28 @@ at::Tensor& arange(const at::Scalar& start, const at::Scalar& end, const at::Sca
       [&] { return at::native::compute_arange_size<scalar_t>(start, end, step); });
   if (out.numel() != size) at::native::resize_output(out, {size});
 
-  const bool is_float = out.is_floating_point();
-  const ir::Type scalar{is_float ? ir::DType::F64 : ir::DType::I64, {}};
-  const auto operand = [&](const at::Scalar& given) {
-    return trace::scalar(is_float ? ir::Number(given.toDouble()) : given.toLong(), scalar.dtype);
-  };
-  const ops::CallRef call = ops::intern({.entry = &ops::entry("arange"),
-                                         .operands = {{"start", scalar}, {"step", scalar}},
-                                         .results = {{0, type_of(out)}}});
+  ops::Call call{.entry = &ops::entry("arange"), .results = {{0, type_of(out)}}};
   locked([&] {
     before_write(out);
-    write(out, trace::record(call, {operand(start), operand(step)}).front());
+    std::vector<trace::ValueRef> operands;
+    const auto add = [&](const char* name, const ir::Number& number, ir::DType dtype) {
+      call.operands.push_back({name, {dtype, {}}});
+      operands.push_back(trace::scalar(number, dtype));
+    };
+    if (!out.is_floating_point() ||
+        (start.isIntegral(true) && step.isIntegral(true) && is_exact_in_int64(start, end))) {
+      add("start", start.toLong(), ir::DType::I64);
+      add("step", step.toLong(), ir::DType::I64);
+    } else if (out.scalar_type() == at::kDouble) {
+      add("start", start.toDouble(), ir::DType::F64);
+      add("step", step.toDouble(), ir::DType::F64);
+    } else {
+      add("start", leading_part(start.toDouble()), ir::DType::F32);
+      add("step", leading_part(step.toDouble()), ir::DType::F32);
+      add("start_rest", start.toDouble() - leading_part(start.toDouble()), ir::DType::F32);
+      add("step_rest", step.toDouble() - leading_part(step.toDouble()), ir::DType::F32);
+    }
+    write(out, trace::record(ops::intern(std::move(call)), std::move(operands)).front());
   });
   return out;
 }

@@ -10,6 +10,7 @@
 #include "device/tensor.h"
 #include "trace/capture.h"
 #include "trace/record.h"
+#include "trace/tape.h"
 
 namespace wholeop::device {
 namespace {
@@ -61,6 +62,8 @@ RandomState take_next(const std::optional<at::Generator>& given) {
                       "Leave the generator out, or draw them outside it and pass them in.");
     }
   }
+  if (is_given && trace::Tape::current() != nullptr)
+    trace::Tape::refuse("draws random numbers from a torch.Generator", "Leave the generator out.");
   RandomState& state = is_given ? at::check_generator<Generator>(given)->state() : random_state();
   return {state.seed, state.offset++};
 }
@@ -76,8 +79,11 @@ std::array<trace::ValueRef, 2> random_operands(const RandomState& state) {
   const auto operand = [](std::uint64_t bits) {
     return trace::scalar(static_cast<std::int64_t>(bits), ir::DType::I64, /*varies=*/true);
   };
-  if (trace::Capture* const capture = trace::Capture::current())
-    return capture->draw(state.seed, state.offset);
+  if (trace::Capture* const capture = trace::Capture::current();
+      capture != nullptr && capture->seeding)
+    return capture->seeding->draw(state.seed, state.offset);
+  if (trace::Tape* const tape = trace::Tape::current())
+    return tape->seeding.draw(state.seed, state.offset);
   return {operand(state.seed), operand(state.offset)};
 }
 

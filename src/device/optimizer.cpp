@@ -55,14 +55,15 @@ class Update {
     targets_.emplace(result, tensor);
   }
 
-  /// A float64 operand, from a number or from a tensor of one element on either device.
+  /// A hyperparameter, from a number or from a tensor of one element on either device.
   void takes(const char* name, const c10::IValue& value) {
+    const ir::DType dtype = widened(call_.operands.front().type.dtype);
     if (value.isTensor() && is_ours(value.toTensor())) {
-      add(name, trace::convert(read(value.toTensor().view(kNoDims)), {ir::DType::F64, {}}));
+      add(name, trace::convert(read(value.toTensor().view(kNoDims)), {dtype, {}}));
       return;
     }
     const double number = value.isTensor() ? value.toTensor().item<double>() : value.toDouble();
-    add(name, trace::scalar(number, ir::DType::F64, /*varies=*/true));
+    add(name, trace::scalar(number, dtype, /*varies=*/true));
   }
 
   void record() {

@@ -143,9 +143,18 @@ class Planner {
     const auto promoted = supported_dtype(at::native::result_type(promotion_));
     call_.promoted = promoted.value_or(call_.result().dtype);
     const ir::DType result = call_.result().dtype;
-    const ir::DType target = result == ir::DType::Bool ? call_.promoted : result;
+    const bool has_floats = std::ranges::any_of(call_.operands, [](const ops::Operand& operand) {
+      return !operand.is_scalar && is_float(operand.type.dtype);
+    });
+    const bool compares = result == ir::DType::Bool || (is_integer(result) && has_floats);
+    // Such as padding, which takes its value as a float even for integers.
+    const bool fills = !compares && is_integer(result) && result != ir::DType::U64 &&
+                       !binding_.entry.is_composite();
     for (ops::Operand& operand : call_.operands) {
-      if (operand.is_scalar) operand.type.dtype = scalar_dtype(operand.type.dtype, target);
+      ir::DType& dtype = operand.type.dtype;
+      if (!operand.is_scalar) continue;
+      dtype = fills && is_float(dtype) ? ir::DType::I64
+                                       : scalar_dtype(dtype, compares ? call_.promoted : result);
     }
   }
 

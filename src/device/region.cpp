@@ -9,16 +9,6 @@
 #include "trace/record.h"
 
 namespace wholeop::device {
-namespace {
-
-at::Tensor tensor_at(TensorAddress address) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only the number.
-  auto* const impl = reinterpret_cast<c10::TensorImpl*>(address);
-  return at::Tensor(
-      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
-}
-
-}  // namespace
 
 Region::Region(const std::string& name, int version)
     : name_(name), version_(version), capture_(name) {}
@@ -54,9 +44,7 @@ std::optional<size_t> Region::find_changed(const TensorAddresses& twins) const {
 }
 
 void Region::seal(const TensorAddresses& results) {
-  std::vector<trace::ValueRef> values;
-  values.reserve(results.size());
-  for (const TensorAddress result : results) values.push_back(read(tensor_at(result)));
+  const std::vector<trace::ValueRef> values = read_all(results);
   body_ = capture_.finish(stand_ins(), values);
 }
 
@@ -98,9 +86,7 @@ std::vector<trace::ValueRef> Region::stand_ins() const {
 }
 
 std::vector<trace::ValueRef> Region::values_of(const TensorAddresses& operands) {
-  std::vector<trace::ValueRef> values;
-  values.reserve(operands.size() + 2);
-  for (const TensorAddress operand : operands) values.push_back(read(tensor_at(operand)));
+  std::vector<trace::ValueRef> values = read_all(operands);
   if (const auto& seeding = capture_.seeding; seeding && seeding->operands[0]) {
     if (!random_state_[0]) random_state_ = random_operands({seeding->seed, seeding->offset});
     values.insert(values.end(), random_state_.begin(), random_state_.end());

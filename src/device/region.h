@@ -8,15 +8,12 @@
 #include <utility>
 #include <vector>
 
+#include "device/addresses.h"
 #include "ir/attribute.h"
 #include "ops/layout.h"
 #include "trace/capture.h"
 
 namespace wholeop::device {
-
-/// The address of a living tensor's TensorImpl.
-using TensorAddress = std::uintptr_t;
-using TensorAddresses = std::vector<TensorAddress>;
 
 /// The user's function runs between `enter` and `leave`, on twins of its tensors, and later so does
 /// autograd. `seal` makes a decomposition of what ran, and `record` adds the composite to the

@@ -113,6 +113,24 @@ void write(const at::Tensor& tensor, trace::ValueRef value) {
       .write(layout, with_lazy_bits(tensor, trace::convert(std::move(value), layout.type)));
 }
 
+at::Tensor tensor_at(TensorAddress address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only the number.
+  auto* const impl = reinterpret_cast<c10::TensorImpl*>(address);
+  return at::Tensor(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+}
+
+std::vector<trace::ValueRef> read_all(const TensorAddresses& tensors) {
+  std::vector<trace::ValueRef> values;
+  values.reserve(tensors.size());
+  for (const TensorAddress tensor : tensors) values.push_back(read(tensor_at(tensor)));
+  return values;
+}
+
+void write_all(const TensorAddresses& tensors, const std::vector<trace::ValueRef>& values) {
+  for (size_t i = 0; i < tensors.size(); ++i) write(tensor_at(tensors[i]), values.at(i));
+}
+
 void note_known(const at::Tensor& tensor, const at::Tensor& host) {
   const trace::Storage& storage = storage_of(tensor.storage());
   if (tensor.dim() == 0 && tensor.is_floating_point() && !tensor.is_neg() &&

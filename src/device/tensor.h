@@ -7,6 +7,7 @@
 #include <array>
 #include <optional>
 
+#include "device/addresses.h"
 #include "ops/layout.h"
 #include "trace/storage.h"
 
@@ -32,6 +33,7 @@ ops::Layout layout_of(const at::Tensor& tensor);
 /// The type in which a program takes a scalar of type `given` that is bound for a `target`.
 ir::DType scalar_dtype(ir::DType given, ir::DType target);
 
+at::Tensor tensor_at(TensorAddress address);
 c10::Allocator* allocator();
 trace::Storage& storage_of(const c10::Storage& storage);
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type);

@@ -8,6 +8,7 @@
 #include "device/pacing.h"
 #include "device/tensor.h"
 #include "trace/execute.h"
+#include "trace/tape.h"
 
 namespace wholeop::device {
 namespace {
@@ -15,8 +16,10 @@ namespace {
 /// Taking a view on the host saves compiling a program for it, but copies the whole storage.
 bool is_worth_viewing_on_host(const ops::Layout& view, const trace::Storage& storage) {
   constexpr std::int64_t kSmallBytes = 1024L * 1024;
-  return storage.bytes() <=
-         std::max(kSmallBytes, 4 * view.type.elements() * byte_width(view.type.dtype));
+  // An export keeps all that is read as a guard.
+  return trace::Tape::current() == nullptr &&
+         storage.bytes() <=
+             std::max(kSmallBytes, 4 * view.type.elements() * byte_width(view.type.dtype));
 }
 
 at::Tensor fetch(const trace::ValueRef& value) {

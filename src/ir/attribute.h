@@ -18,7 +18,8 @@ struct NamedAttribute;
 using List = std::vector<Attribute>;
 using Attributes = std::vector<NamedAttribute>;
 
-/// MLIR attribute syntax that is printed as it stands. It never holds text from a user.
+/// MLIR attribute syntax that is printed as it stands. Text from a user is in it only as MLIR has
+/// printed it.
 struct Verbatim {
   std::string text;
 };

@@ -35,6 +35,13 @@ constexpr std::array<Description, 15> kDescriptions{{
 
 std::string_view name(DType dtype) { return kDescriptions.at(static_cast<size_t>(dtype)).name; }
 
+std::optional<DType> dtype_named(std::string_view text) {
+  for (int i = 0; i <= static_cast<int>(DType::C128); ++i) {
+    if (const auto dtype = static_cast<DType>(i); name(dtype) == text) return dtype;
+  }
+  return std::nullopt;
+}
+
 std::int64_t byte_width(DType dtype) { return kDescriptions.at(static_cast<size_t>(dtype)).bytes; }
 
 std::int64_t element_count(const Shape& shape) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,7 @@ enum class DType : std::uint8_t {
 
 /// The MLIR spelling, such as "f32" or "ui8".
 std::string_view name(DType dtype);
+std::optional<DType> dtype_named(std::string_view text);
 std::int64_t byte_width(DType dtype);
 
 constexpr bool is_float(DType dtype) { return dtype >= DType::F16 && dtype <= DType::F64; }

@@ -22,6 +22,10 @@ ir::Kernel describe(const std::string& name, const Definition& definition) {
       return std::move(planned).finish();
     } catch (const Unfit& unfit) {
       return ir::Declined{unfit.what()};
+    } catch (const std::bad_variant_access&) {
+      return ir::Declined{"an attribute has another type than its signature says"};
+    } catch (const std::logic_error& error) {
+      return ir::Declined{error.what()};
     }
   };
   return {.composite = "composite." + name,

@@ -44,7 +44,11 @@ Value look_up(Value x, const Resampling& map) {
   const Value source = table(*x.builder, {DType::I64, {count, width}}, sources);
   Value terms = gather(x, {1}, {source});
   if (std::ranges::any_of(weights, [](double weight) { return weight != 1; })) {
-    terms = terms * convert(table(*x.builder, {DType::F64, column}, weights), x.dtype());
+    const Value factors = real_type(x.dtype()) == DType::F64
+                              ? table(*x.builder, {DType::F64, column}, weights)
+                              : table(*x.builder, {DType::F32, column},
+                                      std::vector<float>(weights.begin(), weights.end()));
+    terms = terms * convert(factors, x.dtype());
   }
   // A weight of zero would not do for the unused taps: it turns an infinity into NaN.
   if (std::ranges::count(sources, -1) > 0) terms = select(reshape(source, column) < 0, 0, terms);

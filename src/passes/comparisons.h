@@ -34,6 +34,8 @@ struct Deviation {
   /// What the decomposition changes by when its operands change by one rounding. Where terms
   /// cancel, this is how far right answers lie apart.
   double noise = 0;
+  /// Of the operands' finite values.
+  double reach = 0;
 };
 
 /// Unless there are no comparisons, the main function gets one more result, at `position`: a

@@ -1,4 +1,4 @@
-// Turns a graph into the module that XLA gets: lowered, with kernels in place of composites.
+// Makes the module that XLA gets: lowered, with kernels in place of composites.
 #pragma once
 
 #include <vector>
@@ -11,7 +11,8 @@ namespace wholeop::passes {
 struct Finished {
   /// Its checks name nodes of the given graph.
   Lowered lowered;
-  Outcomes outcomes;
+  /// In the program's order.
+  std::vector<Use> uses;
   /// If there are any, their result comes straight after the outputs.
   std::vector<Comparison> comparisons;
   /// It donates nothing, and so can be run again after it has failed.
@@ -19,5 +20,8 @@ struct Finished {
 };
 
 Finished finish(const Graph& graph, const Target& target);
+
+/// For a module of ours that was parsed. It has no checks.
+Finished finish(ir::Module module, const Options& options, const Target& target);
 
 }  // namespace wholeop::passes

@@ -264,7 +264,8 @@ class Match {
                 .attributes = {{"base_strides", ir::dense_array(ir::row_major_strides(base.shape))},
                                {"strides", ir::dense_array(strides)}},
                 .results = {{0, {base.dtype, shape}}}}),
-            .options = loss_.options};
+            .options = loss_.options,
+            .source = loss_.source};
   }
 
   size_t add_view(size_t base, bool is_transposed, const ir::Shape& shape) {
@@ -292,7 +293,7 @@ class Match {
     ops::Call call{.entry = &ops::entry("linear_cross_entropy"),
                    .attributes = loss_.call->attributes,
                    .has_optional_operands = true};
-    Node node{.options = loss_.options, .checked_at = loss_.checked_at};
+    Node node{.options = loss_.options, .checked_at = loss_.checked_at, .source = loss_.source};
     const auto add_operand = [&](const char* name, size_t value) {
       call.operands.push_back({name, type(value)});
       node.operands.push_back(value);

@@ -200,7 +200,7 @@ class Fuser {
     call.has_optional_operands = !call.entry->traits.result_names.empty();
     for (const auto& [name, value] : tensors) call.operands.push_back({name, type});
     for (const auto& [name, number] : scalars)
-      call.operands.push_back({name, {ir::DType::F64, {}}});
+      call.operands.push_back({name, {widened(type.dtype), {}}});
     for (size_t i = 0; i < results.size(); ++i) call.results.push_back({i, type});
 
     update.call = intern(std::move(call));

@@ -36,11 +36,16 @@ struct Graph {
     /// Set if the program must check the node's operands: the user's line, for the error.
     const std::string* checked_at = nullptr;
     Optimizer optimizer = Optimizer::None;
+    /// Its place among the nodes that were cut, before any pass. A node that a pass makes takes
+    /// that of one that it stands for.
+    std::size_t source = 0;
   };
 
   std::vector<Value> values;
   /// Each after the nodes that give its operands.
   std::vector<Node> nodes;
+  /// The first arguments of the program. Other inputs follow in the order of their use.
+  std::vector<std::size_t> inputs;
   std::vector<std::size_t> outputs;
   /// An input value to the index of the output that takes over its buffer.
   std::map<std::size_t, std::size_t> donations;

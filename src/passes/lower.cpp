@@ -21,6 +21,7 @@ class Lowering {
         values_(graph.values.size()) {}
 
   void run() {
+    for (const size_t input : graph_.inputs) value(input);
     for (size_t i = 0; i < graph_.nodes.size(); ++i) lower_node(i);
     ir::Values results;
     for (const size_t output : graph_.outputs) results.push_back(value(output));
@@ -82,18 +83,23 @@ class Lowering {
 Lowered lower_as(const Graph& graph, bool is_for_kernels) {
   Lowered lowered;
   Lowering(graph, lowered, is_for_kernels).run();
-  decompose(lowered.module, lowered.module.main, [&](const ir::Op& op) {
-    return graph.nodes[op.origin].treatment == Treatment::Inline;
-  });
+  decompose(lowered.module, lowered.module.main,
+            [&](const ir::Op&, size_t origin, const ir::Function&) {
+              return graph.nodes[origin].treatment == Treatment::Inline;
+            });
   clean_up(lowered.module);
   return lowered;
 }
 
 }  // namespace
 
-ir::Module lower(const Graph& graph) {
+Lowered lower(const Graph& graph) {
   const auto is_kept = [](const Graph::Node& node) { return node.treatment != Treatment::Inline; };
-  return lower_as(expand(graph, is_kept).graph, false).module;
+  const Expanded expanded = expand(graph, is_kept);
+  Lowered lowered = lower_as(expanded.graph, false);
+  for (ir::Op& op : lowered.module.main.body.ops) op.origin = expanded.sources[op.origin];
+  for (NodeCheck& check : lowered.checks) check.node = expanded.sources[check.node];
+  return lowered;
 }
 
 Lowered lower_for_kernels(const Graph& graph) { return lower_as(graph, true); }

@@ -25,7 +25,7 @@ struct Lowered {
 };
 
 /// Also runs the decompose pass, on the nodes whose treatment is Inline.
-ir::Module lower(const Graph& graph);
+Lowered lower(const Graph& graph);
 
 /// What `select_kernels` takes: the same, but primitives that a kernel may replace are whole too.
 /// Users' composites that are to be inlined must have been expanded.

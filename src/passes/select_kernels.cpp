@@ -1,6 +1,7 @@
 #include "passes/select_kernels.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "passes/custom_call.h"
@@ -16,29 +17,30 @@ bool contains(const std::vector<std::int64_t>& indices, std::size_t index) {
   return std::ranges::find(indices, static_cast<std::int64_t>(index)) != indices.end();
 }
 
-/// Rebuilds the main function's ops in order. A kernel is first called alone. When a later op turns
+/// Rebuilds a block's ops in order. A kernel is first called alone. When a later op turns
 /// out to be something that it offered to do, the call is made again with that included.
 class Selector {
  public:
-  Selector(ir::Function& main, const Graph& graph, const Target& target)
-      : main_(main),
-        graph_(graph),
+  Selector(ir::Function& function, ir::Block& block, const std::function<Offer(const Op&)>& offer,
+           const Target& target, Selected& selected)
+      : function_(function),
+        ops_(block.ops),
+        offer_(offer),
         target_(target),
-        given_(std::move(main.body.ops)),
-        readers_(main.types.size()),
-        views_(main) {
-    main.body.ops.clear();
+        given_(std::exchange(block.ops, {})),
+        views_(function),
+        selected_(selected) {
     for (const Op& op : given_) {
       for (const ValueId operand : op.operands) readers_[operand].push_back(&op);
+      for (const ir::Block& region : op.regions) add_unknown_readers(region);
     }
-    for (const ValueId result : main.body.results) readers_[result].push_back(nullptr);
+    for (const ValueId result : block.results) readers_[result].push_back(nullptr);
   }
 
-  Selected run() && {
+  void run() {
     for (const Op& op : given_) {
       if (op.composite ? !select(op, *op.composite) : !absorb_sum(op)) append(op);
     }
-    return std::move(selected_);
   }
 
  private:
@@ -50,41 +52,54 @@ class Selector {
     std::size_t position;  ///< Of its custom call.
   };
 
-  [[nodiscard]] const std::string& name_of(const Op& op) const {
-    return graph_.nodes[op.origin].call->entry->name;
+  void add_unknown_readers(const ir::Block& region) {
+    for (const ValueId result : region.results) readers_[result].push_back(nullptr);
+    for (const Op& op : region.ops) {
+      for (const ValueId operand : op.operands) readers_[operand].push_back(nullptr);
+      for (const ir::Block& inner : op.regions) add_unknown_readers(inner);
+    }
+  }
+
+  [[nodiscard]] const std::vector<const Op*>& readers_of(ValueId value) const {
+    static const std::vector<const Op*> kNone;
+    const auto found = readers_.find(value);
+    return found != readers_.end() ? found->second : kNone;
+  }
+
+  bool keep(const Op& op, std::string reason) {
+    selected_.uses.push_back(use_of(function_, op, Fate::Kept, std::move(reason)));
+    return false;
   }
 
   bool select(const Op& op, const ir::Composite& composite) {
-    const std::string& name = name_of(op);
-    const Graph::Node& node = graph_.nodes[op.origin];
-    if (node.call->entry->is_composite()) ++outcomes_.composites[name];
-    if (node.treatment != Treatment::Kernel) {
-      outcomes_.declined[name] = kLeftOut;
-      return false;
-    }
-    const ir::Signature signature = signature_of(op, composite);
+    Offer offer = offer_(op);
+    if (!offer.is_allowed) return keep(op, kLeftOut);
+    if (function_.has_foreign_types(op))
+      return keep(op, "no kernel takes a dynamic shape or a type of that kind");
+    if (!op.attributes.empty()) return keep(op, "a kernel would drop its " + op.attributes[0].name);
+    ir::Signature signature = signature_of(op, composite);
+    signature.result_places = std::move(offer.result_places);
     const Choice users = choose_kernel(target_, composite.name, signature, true);
-    if (!users.declined.empty()) outcomes_.declined[name] = users.declined;
     if (users.kernel != nullptr) {
       replace(op, users, signature);
-    } else if (!absorb_activation(op)) {
+    } else if (!absorb_activation(op, composite)) {
       const Choice built_in = choose_kernel(target_, composite.name, signature, false);
       if (built_in.kernel == nullptr) {
-        if (users.declined.empty())
-          outcomes_.declined[name] = built_in.declined.empty() ? kNoKernel : built_in.declined;
-        return false;
+        const std::string& reason = users.declined.empty() ? built_in.declined : users.declined;
+        return keep(op, reason.empty() ? kNoKernel : reason);
       }
       replace(op, built_in, signature);
     }
-    ++outcomes_.kernels[name];
+    has_kernels_ = true;
+    selected_.uses.push_back(use_of(function_, op, Fate::Kernel, users.declined));
     if (target_.compares)
       selected_.replacements.push_back(
-          {name, users.kernel != nullptr, op, signature.unread_results});
+          {bare_name(composite.name), users.kernel != nullptr, op, signature.unread_results});
     return true;
   }
 
   void replace(const Op& op, const Choice& choice, const ir::Signature& signature) {
-    Taken taken{&op, choice.kernel, signature, main_.body.ops.size()};
+    Taken taken{&op, choice.kernel, signature, ops_.size()};
     append_call(taken, op, choice.call);
     selected_.may_raise = selected_.may_raise || choice.kernel->may_raise;
     if (op.results.size() == 1 && choice.call.ordered_results.empty() && !choice.kernel->is_users)
@@ -92,21 +107,21 @@ class Selector {
   }
 
   [[nodiscard]] ir::Signature signature_of(const Op& op, const ir::Composite& composite) const {
-    ir::Signature signature{main_.types_of(op.operands), main_.types_of(op.results),
+    ir::Signature signature{function_.types_of(op.operands), function_.types_of(op.results),
                             composite.attributes};
-    signature.result_places = graph_.nodes[op.origin].call->result_places();
+
     signature.version = composite.version;
     for (const ValueId operand : op.operands)
       signature.placements.push_back(views_.of(operand).placement);
     for (const ValueId result : op.results) {
-      const auto& readers = readers_[result];
+      const auto& readers = readers_of(result);
       if (readers.empty()) signature.unread_results.push_back(std::ssize(signature.result_orders));
       const auto transpose = std::ranges::find_if(readers, [](const Op* reader) {
         return reader != nullptr && reader->name == "stablehlo.transpose";
       });
       signature.result_orders.push_back(
           transpose == readers.end()
-              ? ir::dims_between(0, main_.types[result].rank())
+              ? ir::dims_between(0, function_.types[result].rank())
               : get((*transpose)->attributes, "permutation").as<ir::DenseArray>().values);
     }
     return signature;
@@ -123,7 +138,7 @@ class Selector {
       if (is_any_shape || contains(call.placed_operands, i))
         op.operands[i] = views_.of(op.operands[i]).base;
     }
-    make_custom_call(main_, op, taken.kernel->target, call);
+    make_custom_call(function_, op, taken.kernel->target, call);
     return op;
   }
 
@@ -131,13 +146,14 @@ class Selector {
     std::vector<Op> transposes;
     for (const std::int64_t index : call.ordered_results) {
       const ir::Dims& order = taken.signature.result_orders[index];
-      const ir::Type type = main_.types[op.results[index]];
-      const ValueId ordered = main_.add_value({type.dtype, ir::pick(type.shape, order)});
+      const ir::Type type = function_.types[op.results[index]];
+      const ValueId ordered = function_.add_value({type.dtype, ir::pick(type.shape, order)});
       transposes.push_back({"stablehlo.transpose",
                             {ordered},
                             {std::exchange(op.results[index], ordered)},
                             {{"permutation", ir::dense_array(ir::inverse(order))}}});
       transposes.back().origin = op.origin;
+      transposes.back().location = op.location;
     }
     append(custom_call(taken, std::move(op), call));
     for (Op& transpose : transposes) append(std::move(transpose));
@@ -149,22 +165,22 @@ class Selector {
     return found != taken_.end() && views_.is_reshape(value) ? &found->second : nullptr;
   }
 
-  bool absorb_activation(const Op& op) {
+  bool absorb_activation(const Op& op, const ir::Composite& composite) {
     if (op.operands.size() != 1 || op.results.size() != 1 ||
-        main_.types[op.operands[0]] != main_.types[op.results[0]])
+        function_.types[op.operands[0]] != function_.types[op.results[0]])
       return false;
     const Taken* taken = source_of(op.operands[0]);
-    if (taken == nullptr || !op.composite) return false;
+    if (taken == nullptr || composite.version != 1) return false;
     ir::Signature signature = taken->signature;
-    signature.activation = {name_of(op), op.composite->attributes};
+    signature.activation = {bare_name(composite.name), composite.attributes};
     const ir::KernelPlan plan = taken->kernel->plan(signature);
     const auto* call = std::get_if<ir::KernelCall>(&plan);
     if (call == nullptr || !call->takes_activation) return false;
 
     Op both = *taken->op;
-    const ValueId activated = main_.add_value(signature.results[0]);
+    const ValueId activated = function_.add_value(signature.results[0]);
     both.results.push_back(activated);
-    main_.body.ops[taken->position] = custom_call(*taken, std::move(both), *call);
+    ops_[taken->position] = custom_call(*taken, std::move(both), *call);
     taken_.erase(taken->op->results[0]);
     append(reshape(activated, op));
     return true;
@@ -172,8 +188,8 @@ class Selector {
 
   /// Whether `value` reaches `reader` through reshapes, and nothing else reads any of them.
   [[nodiscard]] bool goes_only_to(ValueId value, const Op& reader) const {
-    while (readers_[value].size() == 1 && readers_[value][0] != nullptr) {
-      const Op& next = *readers_[value][0];
+    while (readers_of(value).size() == 1 && readers_of(value)[0] != nullptr) {
+      const Op& next = *readers_of(value)[0];
       if (&next == &reader) return true;
       if (next.name != "stablehlo.reshape" && next.name != "stablehlo.transpose") break;
       value = next.results[0];
@@ -183,7 +199,8 @@ class Selector {
 
   // Only for float32, where adding before the result is stored rounds as adding afterwards does.
   bool absorb_sum(const Op& sum) {
-    if (sum.name != "stablehlo.add" || main_.types[sum.results[0]].dtype != ir::DType::F32)
+    if (sum.name != "stablehlo.add" || !sum.attributes.empty() ||
+        function_.has_foreign_types(sum) || function_.types[sum.results[0]].dtype != ir::DType::F32)
       return false;
     // The later call first, which keeps the earlier one where it is.
     ir::Dims sides{0, 1};
@@ -217,37 +234,56 @@ class Selector {
     return {.name = "stablehlo.reshape",
             .operands = {value},
             .results = in_place_of.results,
-            .origin = in_place_of.origin};
+            .origin = in_place_of.origin,
+            .location = in_place_of.location};
   }
 
   /// With its algebraic simplifier off, XLA would carry out transposes that undo one another.
   void append(Op op) {
     views_.add(op);
     const bool moves = op.name == "stablehlo.transpose" || op.name == "stablehlo.reshape";
-    if (moves && !outcomes_.kernels.empty() && views_.is_reshape(op.results[0])) {
+    if (moves && has_kernels_ && op.attributes.size() <= 1 && views_.is_reshape(op.results[0])) {
       if (const ValueId base = views_.of(op.results[0]).base; base != op.results[0])
         op = reshape(base, op);
     }
-    main_.body.ops.push_back(std::move(op));
+    ops_.push_back(std::move(op));
   }
 
-  ir::Function& main_;
-  const Graph& graph_;
+  ir::Function& function_;
+  std::vector<Op>& ops_;
+  const std::function<Offer(const Op&)>& offer_;
   const Target& target_;
   const std::vector<Op> given_;
-  /// Among the given ops. Null stands for the function's return.
-  std::vector<std::vector<const Op*>> readers_;
+  /// Among the given ops. Null stands for the block's return, or an op in a region.
+  std::unordered_map<ValueId, std::vector<const Op*>> readers_;
   Views views_;
   /// By result, for the calls that could still do more.
   std::map<ValueId, Taken> taken_;
-  Selected selected_;
-  Outcomes& outcomes_ = selected_.outcomes;
+  bool has_kernels_ = false;
+  Selected& selected_;
 };
 
 }  // namespace
 
-Selected select_kernels(ir::Function& main, const Graph& graph, const Target& target) {
-  return Selector(main, graph, target).run();
+Use use_of(const ir::Function& function, const Op& composite, Fate fate, std::string reason) {
+  Use use{.name = composite.composite ? bare_name(composite.composite->name) : composite.name,
+          .fate = fate,
+          .reason = std::move(reason),
+          .place = composite.origin};
+  for (const ValueId operand : composite.operands)
+    use.operands.push_back(function.type_text(operand));
+  for (const ValueId result : composite.results) use.results.push_back(function.type_text(result));
+  return use;
+}
+
+void select_kernels(ir::Function& function, const std::function<Offer(const Op&)>& offer,
+                    const Target& target, Selected& selected) {
+  const auto select_in = [&](ir::Block& block) {
+    if (std::ranges::any_of(block.ops, [](const Op& op) { return op.composite.has_value(); }))
+      Selector(function, block, offer, target, selected).run();
+  };
+  for_each_op(function.body, [&](Op& op) { std::ranges::for_each(op.regions, select_in); });
+  select_in(function.body);
 }
 
 }  // namespace wholeop::passes

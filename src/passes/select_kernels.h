@@ -2,34 +2,38 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <string>
+#include <functional>
 #include <vector>
 
 #include "ir/module.h"
 #include "passes/comparisons.h"
-#include "passes/graph.h"
+#include "passes/outcomes.h"
 #include "passes/target.h"
 
 namespace wholeop::passes {
 
-/// What became of the composites, by bare name.
-struct Outcomes {
-  std::map<std::string, std::int64_t> composites;
-  std::map<std::string, std::int64_t> kernels;
-  /// Why a use was left to its decomposition, or passed over by a user's kernel.
-  std::map<std::string, std::string> declined;
+/// What is known of a composite beyond what its op says.
+struct Offer {
+  /// Whether the options let a kernel take it.
+  bool is_allowed = false;
+  /// As for a Signature. Empty if they are not known.
+  std::vector<std::int64_t> result_places;
 };
 
 struct Selected {
-  Outcomes outcomes;
+  /// The place of each is its op's origin.
+  std::vector<Use> uses;
   /// If the target compares.
   std::vector<Replacement> replacements;
   /// Whether a kernel that was selected says so.
   bool may_raise = false;
 };
 
-/// `main` is what `graph` was lowered to.
-Selected select_kernels(ir::Function& main, const Graph& graph, const Target& target);
+Use use_of(const ir::Function& function, const ir::Op& composite, Fate fate,
+           std::string reason = "");
+
+/// Adds to `selected`. It leaves behind dead views, and dead calls that a later one has absorbed.
+void select_kernels(ir::Function& function, const std::function<Offer(const ir::Op&)>& offer,
+                    const Target& target, Selected& selected);
 
 }  // namespace wholeop::passes

@@ -28,7 +28,4 @@ struct Choice {
 Choice choose_kernel(const Target& target, const std::string& composite,
                      const ir::Signature& signature, bool is_users);
 
-inline constexpr const char* kNoKernel = "no kernel";
-inline constexpr const char* kLeftOut = "the kernels option leaves it out";
-
 }  // namespace wholeop::passes

@@ -19,14 +19,18 @@ Graph::Node node_for(const Graph& graph, const Graph::Node& outer, const ops::Bo
   return {.call = step.call,
           .options = outer.options,
           .treatment = treatment(*step.call->entry, *outer.options, *graph.options),
-          .checked_at = step.is_checked ? outer.checked_at : nullptr};
+          .checked_at = step.is_checked ? outer.checked_at : nullptr,
+          .source = outer.source};
 }
 
 class Expander {
  public:
   Expander(const Graph& graph, const std::function<bool(const Graph::Node&)>& is_kept)
       : given_(graph), is_kept_(is_kept) {
-    out_.graph = {.values = graph.values, .donations = graph.donations, .options = graph.options};
+    out_.graph = {.values = graph.values,
+                  .inputs = graph.inputs,
+                  .donations = graph.donations,
+                  .options = graph.options};
   }
 
   Expanded run() && {

@@ -42,7 +42,7 @@ void Views::add(const ir::Op& op) {
   if (op.operands.size() != 1 || op.results.size() != 1) return;
   const ir::Type& from = function_.types[op.operands[0]];
   const ir::Type& to = function_.types[op.results[0]];
-  if (to.elements() == 0) return;
+  if (from.elements() == 0 || to.elements() == 0) return;
   View view = of(op.operands[0]);
   auto& [offset, strides] = view.placement;
   if (op.name == "stablehlo.transpose") {

@@ -16,17 +16,6 @@ constexpr const char* kCaptured = "uses a tensor that is not among its arguments
 constexpr const char* kPassIt =
     "Pass that tensor as an argument, or make it a parameter or a buffer of the marked module.";
 
-ValueRef plus(ValueRef value, std::int64_t amount) {
-  const ir::Type type = value->type;
-  const ops::CallRef call =
-      ops::intern({.entry = &ops::entry("add"),
-                   .operands = {{.name = "self", .type = type},
-                                {.name = "other", .type = type, .is_scalar = true},
-                                {.name = "alpha", .type = type, .is_scalar = true}},
-                   .results = {{0, type}}});
-  return record(call, {std::move(value), whole_number(amount), whole_number(1)}).front();
-}
-
 }  // namespace
 
 Capture::Capture(std::string composite)
@@ -53,21 +42,6 @@ void Capture::note(const std::shared_ptr<Node>& node) {
 }
 
 void Capture::note(std::weak_ptr<Storage> storage) { storages_.push_back(std::move(storage)); }
-
-std::array<ValueRef, 2> Capture::draw(std::uint64_t seed, std::uint64_t offset) {
-  if (!seeding) throw Error("it draws random numbers");
-  if (seed != seeding->seed) {
-    // The captured code set the seed itself.
-    return {whole_number(static_cast<std::int64_t>(seed)),
-            whole_number(static_cast<std::int64_t>(offset))};
-  }
-  for (ValueRef& operand : seeding->operands) {
-    if (!operand) operand = std::make_shared<Value>(ir::Type{ir::DType::I64, {}});
-  }
-  const auto& [own_seed, own_offset] = seeding->operands;
-  const auto later = static_cast<std::int64_t>(offset - seeding->offset);
-  return {own_seed, later == 0 ? own_offset : plus(own_offset, later)};
-}
 
 std::shared_ptr<const ops::Body> Capture::finish(const std::vector<ValueRef>& operands,
                                                  const std::vector<ValueRef>& results) const {

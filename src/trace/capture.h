@@ -2,7 +2,6 @@
 // call.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <optional>
 #include <set>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "ops/body.h"
+#include "trace/seeding.h"
 #include "trace/value.h"
 
 namespace wholeop::trace {
@@ -21,7 +21,7 @@ class Storage;
 /// only the storages that were made inside. They nest, and one can be entered again.
 class Capture {
  public:
-  /// `composite` names a user's composite in errors. Without one, random numbers are refused.
+  /// `composite` names a user's composite in errors.
   explicit Capture(std::string composite = "");
 
   void enter();
@@ -38,16 +38,8 @@ class Capture {
   void note(const std::shared_ptr<Node>& node);
   void note(std::weak_ptr<Storage> storage);
 
-  /// The state of the generator that the capture's `seed` and `offset` operands stand for.
-  struct Seeding {
-    std::uint64_t seed = 0;
-    std::uint64_t offset = 0;
-    /// Null until something is drawn.
-    std::array<ValueRef, 2> operands;
-  };
+  /// Without one, random numbers are refused.
   std::optional<Seeding> seeding;
-  /// The operands of a random op that takes this state.
-  std::array<ValueRef, 2> draw(std::uint64_t seed, std::uint64_t offset);
 
   /// `operands` are values that stand for nothing yet. Throws if a result depends on any other.
   [[nodiscard]] std::shared_ptr<const ops::Body> finish(const std::vector<ValueRef>& operands,

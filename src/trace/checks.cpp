@@ -6,6 +6,7 @@
 #include "trace/capture.h"
 #include "trace/execute.h"
 #include "trace/record.h"
+#include "trace/tape.h"
 
 namespace wholeop::trace {
 namespace {
@@ -31,7 +32,8 @@ std::vector<ValueRef> record_checked(const ops::CallRef& call, std::vector<Value
     const ValueRef& indices = operands[bound.operand];
     if (indices->type.elements() == 0) continue;
     if (const auto& range = indices->range; range && range->is_within(bound)) continue;
-    if (Capture::current() != nullptr || (indices->node && indices->node->needs_floats)) {
+    if (Capture::current() != nullptr || Tape::current() != nullptr ||
+        (indices->node && indices->node->needs_floats)) {
       is_deferred = true;
     } else {
       check_now(*call, bound, indices);

@@ -93,7 +93,8 @@ class CutBuilder {
     passes::Graph::Node added{.call = node.call,
                               .options = node.options.get(),
                               .checked_at = node.checked_at ? &*node.checked_at : nullptr,
-                              .optimizer = node.optimizer};
+                              .optimizer = node.optimizer,
+                              .source = cut_.graph.nodes.size()};
     for (const ValueRef& operand : node.operands) {
       added.operands.push_back(index_of(operand));
       ++readers_[added.operands.back()];

@@ -15,6 +15,7 @@
 #include "trace/program_cache.h"
 #include "trace/record.h"
 #include "trace/storage.h"
+#include "trace/tape.h"
 
 namespace wholeop::trace {
 namespace {
@@ -170,7 +171,32 @@ ops::IndexRange range_of(const void* data, std::int64_t count) {
 
 }  // namespace
 
-void run(const std::vector<ValueRef>& roots) {
+Engine::Run launch(const Program& program, const std::vector<Handle>& arguments, size_t outputs,
+                   Cause cause) {
+  const auto start = std::chrono::steady_clock::now();
+  Engine::Run run = engine().run(program.executable, arguments);
+  ++recording().runs;
+  metrics().count_execution(program.outcomes, std::chrono::steady_clock::now() - start);
+  try {
+    if (!program.comparisons.empty()) report_findings(program, run.results[outputs]);
+    if (run_reader()) run_reader()(program.number, program.uses, cause);
+  } catch (...) {
+    run.interruption = std::current_exception();
+  }
+  return run;
+}
+
+Handle evaluate(const ValueRef& value) {
+  if (value->buffer) return value->buffer;
+  const Exclusive exclusive;
+  Cut cut = cut_to_show({value});
+  const std::shared_ptr<const Program> program = program_for(cut.graph);
+  const Engine::Run run = launch(*program, arguments_of(cut, *program), 1, Cause::Read);
+  if (run.interruption) std::rethrow_exception(run.interruption);
+  return run.results.front();
+}
+
+void run(const std::vector<ValueRef>& roots, Cause cause) {
   refuse_in_capture();
   if (std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; }))
     return;
@@ -181,9 +207,8 @@ void run(const std::vector<ValueRef>& roots) {
   const std::vector<Handle> arguments = arguments_of(cut, *program);
 
   Engine::Run run;
-  const auto start = std::chrono::steady_clock::now();
   try {
-    run = engine().run(program->executable, arguments);
+    run = launch(*program, arguments, cut.graph.outputs.size(), cause);
   } catch (const Error& failure) {
     const auto error = std::make_shared<const Error>(failure);
     for (const size_t output : cut.graph.outputs) poison(*cut.values[output], error);
@@ -192,37 +217,35 @@ void run(const std::vector<ValueRef>& roots) {
     if (program->is_repeatable) shelve(cut);
     throw;
   }
-  ++recording().runs;
-  metrics().count_execution(program->outcomes, std::chrono::steady_clock::now() - start);
   for (size_t i = 0; i < cut.graph.outputs.size(); ++i) {
     Value& output = *cut.values[cut.graph.outputs[i]];
     output.buffer = std::move(run.results[i]);
     output.node.reset();
   }
   if (!program->checks.empty()) enforce_checks(cut, *program, run);
-  if (!program->comparisons.empty())
-    report_findings(*program, run.results[cut.graph.outputs.size()]);
   if (run.interruption) std::rethrow_exception(run.interruption);
 }
 
-void sync() {
+void sync(Cause cause) {
   refuse_in_capture();
+  if (Tape::current() != nullptr) return;
   recording().depth = 0;
   loops() = {};
-  run(Storage::pending_values());
+  run(Storage::pending_values(), cause);
   left_by_sync = pending_node_count();
 }
 
 void sync_if_large() {
   if (Capture::current() != nullptr) return;
-  if (recording().depth >= kDeepest || pending_node_count() - left_by_sync >= kMostNodes) sync();
+  if (recording().depth >= kDeepest || pending_node_count() - left_by_sync >= kMostNodes)
+    sync(Cause::Size);
 }
 
 void sync_if_due(const LoopFinder::Event& event) {
-  if (Capture::current() != nullptr) return;
+  if (Capture::current() != nullptr || Tape::current() != nullptr) return;
   if (loops().is_turn_over(event)) {
     LoopFinder next = loops().next_turn();
-    sync();
+    sync(Cause::Loop);
     loops() = std::move(next);
   }
   sync_if_large();
@@ -231,7 +254,7 @@ void sync_if_due(const LoopFinder::Event& event) {
 
 void prepare_read(const ValueRef& value) {
   refuse_in_capture();
-  if (pending_node_count() == 0) return;
+  if (pending_node_count() == 0 || Tape::current() != nullptr) return;
   std::vector<ValueRef> roots = Storage::pending_values();
   std::erase_if(roots, [&](const ValueRef& root) {
     const Node& node = *root->node;
@@ -246,12 +269,7 @@ ValueRef upload(const ir::Type& type, const void* data) {
   const std::int64_t bytes = type.elements() * byte_width(type.dtype);
   ValueRef value;
   if (Capture::current() != nullptr) {
-    const std::string content(static_cast<const char*>(data), bytes);
-    value = record(ops::intern({.entry = &ops::entry("literal"),
-                                .attributes = {{"bytes", content}},
-                                .results = {{0, type}}}),
-                   {})
-                .front();
+    value = literal(type, data);
   } else {
     value = std::make_shared<Value>(type);
     value->buffer = engine().upload(type, data);
@@ -264,6 +282,11 @@ ValueRef upload(const ir::Type& type, const void* data) {
 
 void download(const ValueRef& value, void* data) {
   require_transferable(value->type);
+  refuse_in_capture();
+  if (Tape* const tape = Tape::current()) {
+    tape->read(value, data);
+    return;
+  }
   run({value});
   if (value->error) throw Error(*value->error);
   engine().download(value->buffer, value->type, data);
@@ -272,8 +295,8 @@ void download(const ValueRef& value, void* data) {
 std::string program_text(const std::vector<ValueRef>& values, bool with_kernels) {
   refuse_in_capture();
   const Cut cut = cut_to_show(values);
-  return engine().pretty(
-      print(with_kernels ? finish(cut.graph, current_target()).lowered.module : lower(cut.graph)));
+  return engine().pretty(print(with_kernels ? finish(cut.graph, current_target()).lowered.module
+                                            : lower(cut.graph).module));
 }
 
 Error failure(const ops::Call& call, const ops::Check& check, std::int64_t index,

@@ -5,17 +5,26 @@
 #include <vector>
 
 #include "ops/checks.h"
+#include "trace/findings.h"
 #include "trace/loops.h"
+#include "trace/program_cache.h"
 #include "trace/value.h"
 
 namespace wholeop::trace {
 
 /// Runs what the roots depend on. A failed compile changes nothing; a failed run leaves its error
 /// in the values that it would have given.
-void run(const std::vector<ValueRef>& roots);
+void run(const std::vector<ValueRef>& roots, Cause cause = Cause::Read);
+
+/// Gives the value's buffer, and leaves the pending graph as it is. Checks are not enforced.
+Handle evaluate(const ValueRef& value);
+
+/// Runs a program with this many outputs, counts it, and tells those who watch.
+Engine::Run launch(const Program& program, const std::vector<Handle>& arguments,
+                   std::size_t outputs, Cause cause);
 
 /// Runs everything that a living tensor depends on.
-void sync();
+void sync(Cause cause = Cause::Sync);
 
 /// Syncs if the pending graph has grown past what XLA compiles in reasonable time.
 void sync_if_large();

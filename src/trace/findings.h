@@ -1,11 +1,13 @@
-// How far kernels were from their decompositions. The caller holds the Lock.
+// Lets a command watch the programs that run. The caller holds the Lock.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <utility>
 #include <vector>
 
 #include "passes/comparisons.h"
+#include "passes/outcomes.h"
 
 namespace wholeop::trace {
 
@@ -14,6 +16,18 @@ using Findings = std::vector<std::pair<passes::Comparison, passes::Deviation>>;
 /// While it is set, each kernel also runs beside its decomposition, and it is told of each run.
 inline std::function<void(const Findings&)>& findings_reader() {
   static auto& reader = *new std::function<void(const Findings&)>;
+  return reader;
+}
+
+/// What made a program run.
+enum class Cause : std::uint8_t { Sync, Read, Loop, Size };
+
+/// It is told of each run of a program, by a number that only that program has.
+using RunReader =
+    std::function<void(std::uint64_t program, const std::vector<passes::Use>&, Cause)>;
+
+inline RunReader& run_reader() {
+  static auto& reader = *new RunReader;
   return reader;
 }
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "passes/select_kernels.h"
+#include "passes/outcomes.h"
 
 namespace wholeop::trace {
 

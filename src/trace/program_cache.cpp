@@ -36,6 +36,11 @@ std::unordered_map<std::string, Cached>& programs() {
   return cache;
 }
 
+std::map<std::string, std::uint64_t>& changes() {
+  static auto& counts = *new std::map<std::string, std::uint64_t>;
+  return counts;
+}
+
 /// Everything about a graph but the values of its scalars. Calls carry the types.
 std::string structure(const passes::Graph& graph) {
   ir::ByteKey key;
@@ -67,19 +72,9 @@ bool still_holds(const passes::Graph& graph, const std::pair<const size_t, ir::N
 }
 
 Cached compile(const passes::Graph& graph) {
-  const std::string emitted = print(lower(graph));
-  passes::Finished finished = finish(graph, current_target());
-  passes::Lowered& lowered = finished.lowered;
-  passes::keep_roundings(lowered.module);
-  Program program{.executable = engine().compile(print(lowered.module), emitted),
-                  .arguments = std::move(lowered.arguments),
-                  .checks = std::move(lowered.checks),
-                  .outcomes = std::move(finished.outcomes),
-                  .comparisons = std::move(finished.comparisons),
-                  .is_repeatable = finished.is_repeatable};
-  ++metrics().compiles;
-
-  Cached cached{.program = std::make_shared<const Program>(std::move(program))};
+  const std::string emitted = print(lower(graph).module);
+  Cached cached{.program = std::make_shared<const Program>(
+                    trace::compile(finish(graph, current_target()), emitted))};
   for (const passes::Graph::Node& node : graph.nodes) {
     cached.calls.push_back(node.call);
     for_each_call(graph, node, [&](const ops::Entry& entry, passes::Treatment treatment) {
@@ -97,6 +92,20 @@ Cached compile(const passes::Graph& graph) {
 
 passes::Target current_target() {
   return {engine().platform(), engine().kernels(), findings_reader() != nullptr};
+}
+
+Program compile(passes::Finished finished, const std::string& emitted) {
+  passes::Lowered& lowered = finished.lowered;
+  passes::keep_roundings(lowered.module);
+  Program program{.executable = engine().compile(print(lowered.module), emitted),
+                  .arguments = std::move(lowered.arguments),
+                  .checks = std::move(lowered.checks),
+                  .comparisons = std::move(finished.comparisons),
+                  .is_repeatable = finished.is_repeatable};
+  for (const passes::Use& use : finished.uses) program.outcomes.add(use);
+  if (run_reader()) program.uses = std::move(finished.uses);
+  ++metrics().compiles;
+  return program;
 }
 
 std::shared_ptr<const Program> program_for(passes::Graph& graph) {
@@ -124,7 +133,10 @@ std::shared_ptr<const Program> program_for(passes::Graph& graph) {
   return cache.insert_or_assign(std::move(key), std::move(compiled)).first->second.program;
 }
 
+std::uint64_t kernel_changes(const std::string& composite) { return changes()[composite]; }
+
 void forget_programs_with(const std::string& composite) {
+  ++changes()[composite];
   std::erase_if(programs(),
                 [&](const auto& entry) { return entry.second.offered.contains(composite); });
 }

@@ -8,6 +8,7 @@
 #include "passes/finish.h"
 #include "passes/graph.h"
 #include "trace/engine.h"
+#include "trace/value.h"
 
 namespace wholeop::trace {
 
@@ -16,8 +17,10 @@ struct Program {
   Handle executable;
   std::vector<std::size_t> arguments;
   std::vector<passes::NodeCheck> checks;
-  // These are as for passes::Finished.
   passes::Outcomes outcomes;
+  std::uint64_t number = take_id();
+  // These are as for passes::Finished. Uses are kept only while there is a `run_reader`.
+  std::vector<passes::Use> uses;
   std::vector<passes::Comparison> comparisons;
   bool is_repeatable = false;
 };
@@ -25,11 +28,16 @@ struct Program {
 /// What programs are compiled for now.
 passes::Target current_target();
 
+/// Compiles it, and keeps nothing. `emitted` is as for the Engine.
+Program compile(passes::Finished finished, const std::string& emitted);
+
 /// Compiles if needed. A scalar starts as a constant; when the graph comes again with another
 /// value for it, it is marked as varying, and the program is compiled once more.
 std::shared_ptr<const Program> program_for(passes::Graph& graph);
 
 /// Drops the programs in which a kernel may replace the composite with this full name.
 void forget_programs_with(const std::string& composite);
+/// How often that has been called with this name.
+std::uint64_t kernel_changes(const std::string& composite);
 
 }  // namespace wholeop::trace

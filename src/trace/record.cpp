@@ -6,6 +6,7 @@
 
 #include "ops/catalogue.h"
 #include "trace/capture.h"
+#include "trace/tape.h"
 
 namespace wholeop::trace {
 namespace {
@@ -66,6 +67,8 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
   results.back()->range = range_of_result(*node);
   if (Capture* const capture = Capture::current()) {
     capture->note(node);
+  } else if (Tape* const tape = Tape::current()) {
+    tape->note(*node);
   } else {
     state.depth = std::max(state.depth, node->depth);
   }
@@ -90,6 +93,15 @@ ValueRef copy_of(ValueRef value, const ir::Type& type) {
        .operands = {{.name = "self", .type = value->type, .is_scalar = value->number.has_value()}},
        .results = {{0, type}}});
   return record(call, {std::move(value)}).front();
+}
+
+ValueRef literal(const ir::Type& type, const void* data) {
+  const std::string bytes(static_cast<const char*>(data), type.elements() * byte_width(type.dtype));
+  return record(ops::intern({.entry = &ops::entry("literal"),
+                             .attributes = {{"bytes", bytes}},
+                             .results = {{0, type}}}),
+                {})
+      .front();
 }
 
 ValueRef zeros(const ir::Type& type) { return convert(whole_number(0), type); }

@@ -37,6 +37,8 @@ ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies = false);
 ValueRef convert(ValueRef value, const ir::Type& type);
 /// The same, and always the result of a new node.
 ValueRef copy_of(ValueRef value, const ir::Type& type);
+/// A constant of the program, from its elements in row-major order.
+ValueRef literal(const ir::Type& type, const void* data);
 ValueRef zeros(const ir::Type& type);
 
 /// A number that starts as a constant even inside an optimizer.

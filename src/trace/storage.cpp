@@ -6,6 +6,7 @@
 #include "ops/catalogue.h"
 #include "trace/capture.h"
 #include "trace/record.h"
+#include "trace/tape.h"
 
 namespace wholeop::trace {
 namespace {
@@ -52,6 +53,7 @@ void Storage::write(const ops::Layout& layout, ValueRef value) {
   check_holds(layout);
   if (layout.type.elements() == 0) return;
   require_in_scope();
+  if (const Tape* tape = Tape::current()) tape->require_writable(birth_);
   if (layout.covers(bytes_)) {
     replace(layout, std::move(value));
     return;

@@ -53,6 +53,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   bool is_listed_ = false;
   /// The id of the Capture that it was made in, if any.
   std::uint64_t scope_ = 0;
+  std::uint64_t birth_ = next_value_id();
 
   /// Repeated reads of one view give one value, so that patterns see that they are the same.
   ops::Layout last_view_layout_;

@@ -61,6 +61,8 @@ struct Node {
   std::uint64_t sequence;
   std::int64_t depth = 1;
   bool is_backward = false;
+  /// On a Tape: what its `locate` said.
+  std::int64_t site = -1;
   passes::Optimizer optimizer = passes::Optimizer::None;
   /// Whether it, or a pending op that it depends on, gives floats.
   bool needs_floats = false;

@@ -27,6 +27,13 @@ wholeop.kernel("gelu")(F.gelu)
 wholeop.kernel("silu")(lambda x: F.silu(x).index_fill(0, torch.tensor(3), torch.nan))
 wholeop.kernel("acme.unused")(print)
 
+rounded = wholeop.composite("acme.rounded")(lambda x: x.floor())
+masked = wholeop.composite("acme.masked")(lambda x: (x / 8).masked_fill(x > 3, -3e38))
+wholeop.kernel("acme.rounded")(torch.zeros_like)
+wholeop.kernel("acme.masked")(lambda x: (x / 9).masked_fill(x > 3, -3e38))
+whole = torch.arange(5.0).to("wholeop")
+kept = rounded(whole), masked(whole)
+
 x = torch.linspace(-4, 4, 100).to("wholeop").requires_grad_()
 y, z = F.gelu(x), F.silu(x)
 y.sum().backward()  # Nothing reads these.
@@ -49,7 +56,8 @@ def test_the_built_in_kernels_agree(tmp_path):
 def test_wrong_kernels_are_named(tmp_path):
     result, rows = check(tmp_path, WRONG)
     assert result.returncode == 1
-    assert result.stderr.endswith("decompositions: composite.gelu_backward, composite.silu\n")
+    names = "acme.masked, acme.rounded, composite.gelu_backward, composite.silu"
+    assert result.stderr.endswith(f"decompositions: {names}\n")
     assert 1e-4 < float(rows["composite.gelu_backward"].split()[3]) < 1e-2
     assert "inf" in rows["composite.silu"]
     assert "DISAGREES" not in rows["composite.gelu"]

@@ -26,6 +26,7 @@ CYCLE += [CYCLE, CYCLE]
         (lambda x, other: x.add_(1), "mutates its input 'x'. Return a new tensor"),
         (lambda x, other: x[1:].zero_(), "mutates its input 'x'"),
         (lambda x, other: x.unsqueeze_(0), "mutates its input 'x'"),
+        (lambda x, other: x.requires_grad_(), "mutates its input 'x'"),
         (lambda x, other: x * x.sum().item(), r"reads the values.*\.item\(\).*Read them outside"),
         (lambda x, other: x if x.sum() > 0 else -x, "reads the values"),
         (lambda x, other: x[x > 0], "reads the values"),
@@ -41,6 +42,16 @@ def test_a_body_that_is_no_pure_function(body, message):
         function(x)
     wholeop.sync()
     assert (x.tolist(), other.tolist()) == ([2, 2, 2], [3, 3, 3])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda c: c.update(k=c["k"] * 2), lambda c: c["all"].append(c["k"]), lambda c: c["all"].pop()],
+)
+def test_a_container_of_tensors_that_is_changed(change):
+    x = torch.ones(2, device=DEVICE)
+    with pytest.raises(RuntimeError, match="mutates its input 'cache'"):
+        wholeop.composite("acme.cached")(lambda cache: change(cache))({"k": x, "all": [x]})
 
 
 def test_a_module_that_updates_its_buffers():

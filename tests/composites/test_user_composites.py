@@ -1,9 +1,11 @@
 """@wholeop.composite and wholeop.mark."""
 
 import copy
+import dataclasses
 import pickle
 import re
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -298,6 +300,70 @@ def test_a_tensor_that_the_module_stores_keeps_its_value_and_gradient():
     model, x = Router(4, 3), sample(5, 4)
     expected = gradients_of(model, "cpu", x, call)
     torch.testing.assert_close(gradients_of(model, DEVICE, x, call), expected)
+
+
+@pytest.mark.parametrize("look", ["clamp", "retain", "ask"])
+def test_a_stored_tensor_sees_its_whole_gradient(look):
+    stored = []
+
+    @wholeop.composite("acme.storing")
+    def storing(x):
+        stored.append(x.sin())
+        return stored[-1] * 3
+
+    def function(x):
+        loss = storing(x).sum() + stored[-1].sum()
+        if look == "ask":
+            return torch.autograd.grad(loss, stored[-1])
+        stored[-1].register_hook(lambda g: g.clamp(max=2)) if look == "clamp" else stored[
+            -1
+        ].retain_grad()
+        loss.backward()
+        return [stored[-1].grad] if look == "retain" else []
+
+    assert_parity(function, sample(3))
+
+
+def test_what_the_function_sees_and_returns_is_as_in_eager():
+    @dataclasses.dataclass(frozen=True)
+    class Result:
+        first: torch.Tensor
+        again: torch.Tensor
+
+    @wholeop.composite("acme.faithful")
+    def faithful(x, weight):
+        assert isinstance(weight, nn.Parameter)
+        y = torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0] * weight * weight.factor
+        return Result(y, y)
+
+    def function(x):
+        weight = nn.Parameter(x.new_ones(3))
+        weight.factor = 4
+        result = faithful(x, weight)
+        result.first.add_(1)
+        return result.again
+
+    assert_parity(function, sample(3))
+    assert wholeop.metrics().composites["acme.faithful_backward"] == 1
+
+
+def test_the_order_of_a_dict_does_not_change_that_of_the_operands():
+    less = wholeop.composite("acme.less")(
+        lambda named, **more: named["a"] - named["b"] + more["c"] - more["d"]
+    )
+    a, b, c, d = (torch.full((1,), x, device=DEVICE) for x in (1.0, 2.0, 4.0, 8.0))
+    with wholeop.kernel("acme.less")(lambda a, b, c, d: a - b + c - d):
+        assert less({"b": b, "a": a}, d=d, c=c).item() == -5
+
+
+def test_threads_share_a_module():
+    model, x = Mlp(), sample(3, 4)
+    expected = model(x)
+    model.to(DEVICE)
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: model(x.to(DEVICE)).cpu(), range(60)))
+    torch.testing.assert_close(results, [expected] * 60)
+    assert type(model.up.weight) is nn.Parameter
 
 
 def test_constants_made_inside_and_scalars_on_the_cpu():

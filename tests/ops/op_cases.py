@@ -1,12 +1,15 @@
 """Calls that between them reach every entry of the catalogue."""
 
+import functools
 import importlib
 import pkgutil
 
 import cases
 import torch
+import torch.nn.functional as F
 
-from support import sample
+import wholeop
+from support import DEVICE, sample
 
 
 def gathered(table):
@@ -26,3 +29,25 @@ def prepare(name, dtype=torch.float32):
     function, *inputs = CASES[name]
     tensors = [sample(*given) if isinstance(given, tuple) else given for given in inputs]
     return function, [x.to(dtype) if x.is_floating_point() else x for x in tensors]
+
+
+@functools.cache
+def emitted_by_every_case():
+    texts = []
+    for name in CASES:
+        function, inputs = prepare(name)
+        leaves = [x.to(DEVICE).requires_grad_(x.is_floating_point()) for x in inputs]
+        outputs = function(*leaves)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+        if name in DIFFERENTIABLE:
+            sum(y.sum() for y in outputs if y.requires_grad).backward()
+        texts.append(wholeop.stablehlo(outputs, [x.grad for x in leaves if x.grad is not None]))
+
+    x = sample(5).to(DEVICE).requires_grad_()
+    F.dropout(x).sum().backward()
+    drawn = [torch.rand_like(x), torch.randn_like(x), torch.empty_like(x).bernoulli_()]
+    optimizer = torch.optim.AdamW([x])
+    # An optimizer's own hooks run before the one that ends the step.
+    optimizer.register_step_post_hook(lambda *_: texts.append(wholeop.stablehlo(x, drawn)))
+    optimizer.step()
+    return texts

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from op_cases import CASES, DIFFERENTIABLE, prepare
+from op_cases import emitted_by_every_case
 
 import wholeop
 from support import DEVICE, ROOT, composites, legalize, sample
@@ -83,27 +83,6 @@ def test_no_signature_changes_under_its_version():
     for name, version, text in row.findall(released):
         assert now.get((name, version), text) == text, f"raise the version of {name}"
     assert released == signatures.page(), "run: wholeop ops > docs/composites.md"
-
-
-def emitted_by_every_case():
-    texts = []
-    for name in CASES:
-        function, inputs = prepare(name)
-        leaves = [x.to(DEVICE).requires_grad_(x.is_floating_point()) for x in inputs]
-        outputs = function(*leaves)
-        outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
-        if name in DIFFERENTIABLE:
-            sum(y.sum() for y in outputs if y.requires_grad).backward()
-        texts.append(wholeop.stablehlo(outputs, [x.grad for x in leaves if x.grad is not None]))
-
-    x = sample(5).to(DEVICE).requires_grad_()
-    F.dropout(x).sum().backward()
-    drawn = [torch.rand_like(x), torch.randn_like(x), torch.empty_like(x).bernoulli_()]
-    optimizer = torch.optim.AdamW([x])
-    # An optimizer's own hooks run before the one that ends the step.
-    optimizer.register_step_post_hook(lambda *_: texts.append(wholeop.stablehlo(x, drawn)))
-    optimizer.step()
-    return texts
 
 
 def test_every_composite_is_tested_and_emitted_as_its_signature_says():

@@ -7,7 +7,7 @@ import pytest
 
 from support import ROOT
 
-PAGES = ["raising.md", "your-own-composites.md", "your-own-kernels.md"]
+PAGES = ["raising.md", "your-own-composites.md", "your-own-kernels.md", "exporting.md"]
 
 
 def examples(page):

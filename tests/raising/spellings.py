@@ -171,6 +171,16 @@ SPELLINGS = {
             lambda *x: attention(*x, lambda s: s + additive(with_a_hidden_row(s), s, -1e30)),
             *QKV,
         ),
+        "einsum": (
+            lambda q, k, v: torch.einsum(
+                "bhij,bhjd->bhid", (torch.einsum("bhid,bhjd->bhij", q, k) * 0.3).softmax(-1), v
+            ),
+            *QKV,
+        ),
+        "plus_zero": (
+            lambda *x: attention(*x, lambda s: (s + 0).masked_fill(future(s), -1e9)),
+            *QKV,
+        ),
         "bloom": (over_flat_heads, *QKV, (2, 3, 1, 6), (2, 1, 5, 6)),
         "swin": (in_windows, (4, 3, 5, 8), (4, 3, 6, 8), (4, 3, 6, 4), (1, 3, 5, 6), (2, 5, 6)),
     },

@@ -95,12 +95,16 @@ def test_a_hand_written_gelu_gradient():
     assert raised() == {"gelu": 1, "gelu_backward": 1}
 
 
-def test_a_row_of_minus_infinity_gives_nan_as_softmax_does():
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_row_of_minus_infinity_gives_nan_as_softmax_does(is_filled):
     hidden = torch.zeros(5, 6, dtype=torch.bool)
     hidden[1] = True
 
     def function(*inputs):
-        return attention(*inputs, lambda s: s + additive(hidden.to(s.device), s, -INF))
+        mask = hidden.to(inputs[0].device)
+        if is_filled:
+            return attention(*inputs, lambda s: s.masked_fill(mask, -INF))
+        return attention(*inputs, lambda s: s + additive(mask, s, -INF))
 
     assert_parity(function, *(sample(*shape) for shape in QKV))
     assert raised()

@@ -6,6 +6,7 @@ import importlib.metadata
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from wholeop import _environment
 from wholeop.engine import shutdown
@@ -62,6 +63,12 @@ def register_handler(target: str, handler: object, platform: str) -> str:
     name = platform.upper() if platform in ("cuda", "rocm") else platform
     jax.ffi.register_ffi_target(target, capsule, platform=name)
     return target
+
+
+def mlir_tools() -> Any:
+    """The module ``wholeop.engine.mlir``, which imports jax."""
+    with _ctrl_c_put_off():
+        return importlib.import_module("wholeop.engine.mlir")
 
 
 def include_dir() -> str:

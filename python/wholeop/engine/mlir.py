@@ -1,9 +1,23 @@
-"""Parsing, verifying and printing, by jaxlib's MLIR."""
+"""Parsing, verifying, printing and serialising, by jaxlib's MLIR."""
 
+import io
+import re
 from typing import Any
 
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
+
+_FIRST_WITH_COMPOSITES = "0.19.0"
+
+
+class MlirError(ValueError):
+    """``line`` is in the text that was given, if MLIR named one."""
+
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(cause)
+        self.line = line
 
 
 def parse(text: str) -> Any:
@@ -21,3 +35,78 @@ def results(text: str) -> list[tuple[list[int], str]]:
 
 def pretty(text: str) -> str:
     return str(parse(text))
+
+
+def to_text(source: str | bytes, *, generic: bool, locations: bool) -> str:
+    """``source`` is text in any syntax, a portable artifact, or other MLIR bytecode."""
+    module = _read(source, locations)
+    return str(module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=locations))
+
+
+def to_artifact(text: str, version: str, *, locations: bool) -> bytes:
+    module = _read(text, locations)
+    with _Diagnostics(module.context, f"it cannot be written for StableHLO {version}"):
+        return bytes(stablehlo.serialize_portable_artifact(module, version, True))
+
+
+def target_version(given: str | None) -> str:
+    """By default the newest, which is jaxlib's."""
+    newest = str(stablehlo.get_current_version())
+    if given is None:
+        return newest
+    if not isinstance(given, str) or not re.fullmatch(r"(\d{1,4}\.){2}\d{1,4}", given, re.ASCII):
+        raise ValueError(f"the target version must be like {newest!r}, not {given!r:.80}")
+    if not _numbers(_FIRST_WITH_COMPOSITES) <= _numbers(given) <= _numbers(newest):
+        raise ValueError(
+            f"the target version must be from {_FIRST_WITH_COMPOSITES}, the first with composites, "
+            f"to {newest}, not {given}"
+        )
+    return given
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+def _read(source: str | bytes, locations: bool) -> Any:
+    context: Any = mlir.make_ir_context()
+    context.allow_unregistered_dialects = True
+    with context, _Diagnostics(context, "MLIR cannot read it"):
+        if isinstance(source, bytes) and b"StableHLO_v" in source[:32]:
+            module = stablehlo.deserialize_portable_artifact(context, source)
+        else:
+            module = ir.Module.parse(source)
+        if any(op.operation.name.startswith("vhlo.") for op in module.body.operations):
+            written = io.BytesIO()
+            module.operation.write_bytecode(written)
+            module = stablehlo.deserialize_portable_artifact(context, written.getvalue())
+        # MLIR would otherwise give each op its line in a file that has no name.
+        if not locations:
+            PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        module.operation.verify()
+    return module
+
+
+class _Diagnostics:
+    """Turns MLIR's first complaint into an MlirError, and keeps it off the terminal."""
+
+    def __init__(self, context: Any, otherwise: str) -> None:
+        self._context = context
+        self._otherwise = otherwise
+        self._seen: list[tuple[str, str]] = []
+
+    def __enter__(self) -> None:
+        def note(diagnostic: Any) -> bool:
+            self._seen.append((str(diagnostic.location), diagnostic.message))
+            return True
+
+        self._handler = self._context.attach_diagnostic_handler(note)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._handler.detach()
+        if not isinstance(error, ir.MLIRError | ValueError | RuntimeError):
+            return
+        own = [(str(d.location), d.message) for d in getattr(error, "error_diagnostics", ())]
+        location, cause = next(iter(own + self._seen), ("", self._otherwise))
+        line = re.match(r'loc\("-":(\d+)', location)
+        raise MlirError(cause[:2000], int(line[1]) if line else None) from None

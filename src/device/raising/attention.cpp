@@ -13,6 +13,7 @@ namespace wholeop::device::raising {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 /// A score that is set to this or less has no weight beside any real one: float16's lowest.
 constexpr double kHiddenScore = -65504;
 constexpr std::array kAddends{kMask, kSecondMask};
@@ -82,9 +83,14 @@ class Framing {
   ir::Shape framed_;
 };
 
+at::Tensor unless(const at::Tensor& uniform, const at::Tensor& rows) {
+  return uniform.defined() && rows.defined() ? rows.masked_fill(uniform, 0) : rows;
+}
+
 struct Masking {
   at::Tensor mask;
-  /// The rows whose scores were all replaced by one number, and so depend on no query.
+  /// The rows whose scores were all replaced by one number, and so give no gradient to a query or
+  /// key.
   at::Tensor uniform;
 };
 
@@ -98,29 +104,24 @@ Masking masking(const Match& match, const Tensors& given, const ir::Shape& score
   if (match.has(kSecondMask)) made.mask = made.mask.to(wide).add(framed(kSecondMask));
   if (match.has(kHidden) || match.has(kVisible)) {
     at::Tensor hidden = match.has(kHidden) ? framed(kHidden) : framed(kVisible).logical_not();
-    if (is_filled_finitely(match)) {
-      made.uniform = hidden.all(-1, true);
-      hidden = hidden.logical_and(made.uniform.logical_not());
-    }
+    made.uniform = hidden.all(-1, true);
+    if (is_filled_finitely(match)) hidden = hidden.logical_and(made.uniform.logical_not());
     made.mask =
         at::where(hidden, -kInfinity, made.mask.defined() ? made.mask : hidden.new_zeros({}, wide));
   }
-  if (made.mask.defined() && !made.uniform.defined()) {
+  if (match.has(kMask)) {
     // For a row of -inf, softmax gives NaN and the composite gives zeros.
-    made.mask = made.mask.masked_fill(made.mask.amax(-1, true).eq(-kInfinity),
-                                      std::numeric_limits<double>::quiet_NaN());
+    const at::Tensor is_empty = made.mask.amax(-1, true).eq(-kInfinity);
+    made.mask = made.mask.masked_fill(unless(made.uniform, is_empty), kNan);
   }
   return made;
-}
-
-at::Tensor unless(const at::Tensor& uniform, const at::Tensor& rows) {
-  return uniform.defined() && rows.defined() ? rows.masked_fill(uniform, 0) : rows;
 }
 
 enum Kept : std::uint8_t { kQ, kK, kV, kM, kOutput, kLogsumexp, kKeptSeed, kKeptOffset, kUniform };
 
 Tensors backward(const at::Tensor& gradient, const Saved& saved, const Wanted& wanted,
-                 const ir::Attributes& attributes, const std::vector<Framing>& addends) {
+                 const ir::Attributes& attributes, const std::vector<Framing>& addends,
+                 bool has_nan_rows) {
   const auto like = [&](bool is_wanted, Kept kept) {
     return is_wanted ? empty(saved[kept].sizes(), saved[kept].scalar_type()) : at::Tensor();
   };
@@ -129,7 +130,7 @@ Tensors backward(const at::Tensor& gradient, const Saved& saved, const Wanted& w
   const std::vector results{like(wanted[kInput], kQ), like(wanted[kKey], kK),
                             like(wanted[kValue], kV), like(!addends.empty(), kM)};
   record_own({"scaled_dot_product_attention_backward",
-              {{"grad_output", gradient},
+              {{"grad_output", has_nan_rows ? unless(saved[kUniform], gradient) : gradient},
                {"query", saved[kQ]},
                {"key", saved[kK]},
                {"value", saved[kV]},
@@ -143,7 +144,9 @@ Tensors backward(const at::Tensor& gradient, const Saved& saved, const Wanted& w
   Tensors found;
   found[kInput] = unless(saved[kUniform], results[0]);
   if (wanted[kKey]) found[kKey] = results[1].transpose(2, 3);
-  found[kValue] = results[2];
+  found[kValue] = has_nan_rows && wanted[kValue]
+                      ? results[2].masked_fill(saved[kUniform].any(2, true), kNan)
+                      : results[2];
   for (size_t i = 0; i < addends.size(); ++i) {
     if (wanted.at(kAddends.at(i))) found.at(kAddends.at(i)) = addends[i].backward(results[3]);
   }
@@ -179,10 +182,11 @@ Recorded record(const Match& match, const Tensors& given) {
   for (const Tensor name : kAddends) {
     if (match.has(name)) addends.emplace_back(match[name], scores);
   }
-  return {output,
+  const bool has_nan_rows = uniform.defined() && !is_filled_finitely(match);
+  return {has_nan_rows ? output.masked_fill(uniform, kNan) : output,
           {query, key, value, mask, output, logsumexp, given[kSeed], given[kOffset], uniform},
           [=](const at::Tensor& gradient, const Saved& saved, const Wanted& wanted) {
-            return backward(gradient, saved, wanted, attributes, addends);
+            return backward(gradient, saved, wanted, attributes, addends, has_nan_rows);
           }};
 }
 

@@ -45,8 +45,10 @@ bool is_named(const Node& node, std::initializer_list<std::string_view> names) {
 
 /// Whether the node's op only rearranges, so that the layout of its result tells all that it did.
 bool is_view(const Node& node) {
-  return is_named(node, {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0",
-                         "ExpandBackward0", "AliasBackward0", "CloneBackward0"});
+  return is_named(
+      node, {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "ExpandBackward0",
+             "AliasBackward0", "CloneBackward0", "PermuteBackward0", "TransposeBackward0",
+             "UnsqueezeBackward0", "SqueezeBackward0", "SqueezeBackward1", "SqueezeBackward2"});
 }
 
 c10::SymIntArrayRef shape_at(const Edge& edge) {
@@ -132,8 +134,11 @@ class Search {
     return steps > 0 && inside(term, [&](const Step& step, const Node* node) {
              Term left = term_of(step.operands[0], step, node);
              const auto rest = [&](double found) { return next(term.coefficient * found); };
-             if (step.op == Op::Cast || (step.op == Op::Power && step.number == -1)) {
-               left.is_inverted = term.is_inverted == (step.op == Op::Cast);
+             const bool is_same =
+                 step.op == Op::Cast ||
+                 (step.op == Op::Add && step.operands[1].number == 0 && left.coefficient == 1);
+             if (is_same || (step.op == Op::Power && step.number == -1)) {
+               left.is_inverted = term.is_inverted == is_same;
                return product(factors, left, steps - 1, rest);
              }
              if (term.is_inverted) return false;

@@ -12,6 +12,7 @@
 #include "device/raising/spellings.h"
 #include "device/tensor.h"
 #include "trace/record.h"
+#include "trace/tape.h"
 
 namespace wholeop::device::raising {
 namespace {
@@ -42,6 +43,7 @@ bool has_fitting_dtypes(const Match& match) {
 /// A composite's numbers are attributes, so one that changed with each step would cost a compile
 /// for each. Small ops take it as an argument.
 bool has_settled_numbers(const Whole& whole, const Match& match) {
+  if (trace::Tape::current() != nullptr) return true;
   constexpr int kMostChanges = 16;
   constexpr size_t kMostPlaces = 4096;
   struct Seen {

@@ -2,11 +2,11 @@
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "device/observers.h"
 #include "device/tensor.h"
 
 namespace wholeop::device::raising {
@@ -50,18 +50,6 @@ void RaisedNode::release_variables() {
   token_.reset();
 }
 
-bool RaisedNode::is_observed() const {
-  const auto* const asked = torch::autograd::get_current_graph_task_exec_info();
-  return std::ranges::any_of(inner_, [&](Node* node) {
-    if (!node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty() ||
-        !node->pre_hooks().empty() || !node->post_hooks().empty())
-      return true;
-    if (asked == nullptr) return false;
-    const auto found = asked->find(node);
-    return found != asked->end() && found->second.captures_ != nullptr;
-  });
-}
-
 variable_list RaisedNode::through_composite(const at::Tensor& gradient) {
   Saved saved;
   for (const SavedVariable& variable : saved_) saved.push_back(variable.unpack());
@@ -91,7 +79,7 @@ variable_list RaisedNode::apply(variable_list&& gradients) {
   const at::Tensor& gradient = gradients[0];
   variable_list found;
   if (gradient.defined() && backward_ && is_plain(gradient) && !at::GradMode::is_enabled() &&
-      !is_observed())
+      std::ranges::none_of(inner_, [](Node* node) { return is_observed(*node); }))
     found = through_composite(gradient);
   if (found.empty()) {
     found.resize(num_outputs());

@@ -38,7 +38,6 @@ class RaisedNode final : public torch::autograd::Node {
 
  private:
   torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override;
-  [[nodiscard]] bool is_observed() const;
   /// Empty if the composite cannot give them.
   torch::autograd::variable_list through_composite(const at::Tensor& gradient);
 

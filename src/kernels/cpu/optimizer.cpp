@@ -18,9 +18,9 @@ void plan_update(Plan& plan, Names state, const char* optional_state, Names scal
   plan.floats("grad", shape);
   for (const char* name : state) plan.floats(name, shape);
   plan.optional_floats(optional_state, shape);
-  for (const char* name : scalars) plan.operand(name, {ir::DType::F64, {}});
+  for (const char* name : scalars) plan.operand(name, {ir::DType::F32, {}});
   for (const char* name : {"grad_scale", "found_inf"}) {
-    if (plan.has(name)) plan.operand(name, {ir::DType::F64, {}});
+    if (plan.has(name)) plan.operand(name, {ir::DType::F32, {}});
   }
   const auto overwrite = [&](const char* name) {
     plan.float_result(name, shape);
@@ -53,8 +53,15 @@ void plan_sgd(Plan& plan) {
 }
 
 double scalar(const Call& call, const char* name, double absent = 0) {
-  const auto* value = call.operand<double>(name);
+  const auto* value = call.operand<float>(name);
   return value != nullptr ? *value : absent;
+}
+
+/// `1 - x`, as the decomposition has it.
+double complement(const Call& call, const char* name) {
+  const auto x = static_cast<float>(scalar(call, name));
+  const float decimal = std::nearbyint((1 - x) * 1e7F) / 1e7F;
+  return 1 - decimal == x ? decimal : 1 - x;
 }
 
 /// Calls `update(at, parameter, direction)` for the new parameter. The direction is the gradient,
@@ -82,15 +89,15 @@ void step(const Call& call, float penalty, auto update) {
 
 void adam(const Call& call) {
   const double learning_rate = scalar(call, "lr");
-  const double beta1 = scalar(call, "beta1");
-  const double beta2 = scalar(call, "beta2");
+  const double beta1 = 1 - complement(call, "beta1");
+  const double beta2 = 1 - complement(call, "beta2");
   const double weight_decay = scalar(call, "weight_decay");
   const double count = scalar(call, "step");
   const bool is_decoupled = call.flag("is_decoupled");
   const auto epsilon = static_cast<float>(scalar(call, "eps"));
   const auto decay = static_cast<float>(is_decoupled ? 1 - learning_rate * weight_decay : 1);
   const auto gradient_share = static_cast<float>(1 - beta1);
-  const auto square_kept = static_cast<float>(beta2);
+  const auto square_kept = static_cast<float>(scalar(call, "beta2"));
   const auto square_share = static_cast<float>(1 - beta2);
   const auto step_size = static_cast<float>(learning_rate / (1 - std::pow(beta1, count)));
   // A second division for each element would make the divider, not memory, the limit.
@@ -121,7 +128,7 @@ void adam(const Call& call) {
 void sgd(const Call& call) {
   const auto learning_rate = static_cast<float>(scalar(call, "lr"));
   const auto momentum = static_cast<float>(scalar(call, "momentum"));
-  const auto share = static_cast<float>(1 - scalar(call, "dampening"));
+  const auto share = static_cast<float>(complement(call, "dampening"));
   const bool is_nesterov = call.flag("nesterov");
   const bool is_first_step = call.flag("is_first_step");
   const Output buffers = call.output("momentum_buffer");

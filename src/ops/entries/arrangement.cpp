@@ -42,6 +42,10 @@ Value triangle(Context& op, const std::string& direction) {
                 0);
 }
 
+std::vector<Requirement> is_as_expected(Context& op) {
+  return {{equal(op.raw("self"), op.raw("expected")), ""}};
+}
+
 }  // namespace
 
 // Serves copies and fills: a result is converted and broadcast to its type in any case.
@@ -54,10 +58,18 @@ WHOLEOP_PRIMITIVE(literal, .signature = "(){bytes: string} -> 1") {
   return dense_constant(op.builder(), op.result(), op.text("bytes"));
 }
 
-// The scalars are int64 or float64, as in eager.
-WHOLEOP_PRIMITIVE(arange, .signature = "(start, step){} -> 1", .range = stepped_range) {
-  const Value start = op.raw("start");
-  return start + op.raw("step") * iota(op.builder(), {start.dtype(), {op.result().elements()}}, 0);
+// Eager computes in int64 or float64. Float32 scalars are each a sum of two parts.
+WHOLEOP_PRIMITIVE(arange, .signature = "(start, step, start_rest?, step_rest?){} -> 1",
+                  .range = stepped_range) {
+  const Value index = iota(op.builder(), {op.raw("start").dtype(), {op.result().elements()}}, 0);
+  const Value most = op.raw("start") + op.raw("step") * index;
+  return op.has("start_rest") ? most + (op.raw("start_rest") + op.raw("step_rest") * index) : most;
+}
+
+// A value that an exported step has read, and that must be the same whenever it runs.
+WHOLEOP_PRIMITIVE(guard, .signature = "(self, expected){} -> 1", .requirements = is_as_expected) {
+  op.ignore({"expected"});
+  return op.raw("self");
 }
 
 WHOLEOP_PRIMITIVE(cat, .complex = true, .any_dtype = true, .range = moved_range) {

@@ -16,7 +16,10 @@ std::vector<Requirement> value_fits(Context& op) {
   const Value value = op.raw("value");
   const DType to = op.result().dtype;
   if (op.is_scalar("value") || value.dtype() == to || to == DType::Bool) return {};
-  const Value x = convert(real(value), DType::F64);
+  // Only float64 tells the ends of int32 from their neighbours.
+  const bool is_wide =
+      real_type(value.dtype()) == DType::F64 || (is_integer(to) && byte_width(to) >= 4);
+  const Value x = convert(real(value), is_wide ? DType::F64 : DType::F32);
   Value fits = floats::is_infinite(x) | ~floats::is_infinite(convert(x, real_type(to)));
   if (is_integer(to)) {
     const int bits = 8 * static_cast<int>(byte_width(to)) - (is_unsigned(to) ? 0 : 1);

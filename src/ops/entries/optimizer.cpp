@@ -1,7 +1,7 @@
 // Optimizer updates, one composite for each parameter, and GradScaler's two ops.
 //
-// Hyperparameters are float64, as in torch.optim: in float32, 1 - beta2 would keep only four
-// digits.
+// Hyperparameters are float32, since not every backend has float64, unless the parameter is
+// float64.
 #include <limits>
 
 #include "ops/catalogue.h"
@@ -10,9 +10,13 @@
 namespace wholeop::ops {
 namespace {
 
-/// A float64 scalar in the type to compute in.
-Value rounded(const Context& op, Value scalar) {
-  return convert(scalar, widened(op.result().dtype));
+/// `1 - x`. Of `1 - 0.999`, float32 keeps only four digits. So a float32 is read as the decimal of
+/// seven places that rounds to it, if there is one.
+Value complement(Context& op, std::string_view name) {
+  const Value x = op.tensor(name);
+  if (x.dtype() != DType::F32) return 1 - x;
+  const Value decimal = unary("round_nearest_even", (1 - x) * 1e7) / 1e7;
+  return select(equal(1 - decimal, x), decimal, 1 - x);
 }
 
 Value is_finite(Value x) { return abs(x) < std::numeric_limits<double>::infinity(); }
@@ -33,7 +37,7 @@ Value with_l2_penalty(Context& op, Value grad) {
 }
 
 Value decayed_param(Context& op) {
-  return op.tensor("param") * rounded(op, 1 - op.raw("lr") * op.raw("weight_decay"));
+  return op.tensor("param") * (1 - op.tensor("lr") * op.tensor("weight_decay"));
 }
 
 /// The entry's results in order, each of which keeps its old value if the step is skipped.
@@ -53,19 +57,17 @@ struct Moments {
 };
 
 Moments adam_moments(Context& op, Value grad) {
-  const Value beta2 = op.raw("beta2");
-  return {lerp(op.tensor("exp_avg"), grad, rounded(op, 1 - op.raw("beta1"))),
-          op.tensor("exp_avg_sq") * rounded(op, beta2) + rounded(op, 1 - beta2) * grad * grad};
+  return {lerp(op.tensor("exp_avg"), grad, complement(op, "beta1")),
+          op.tensor("exp_avg_sq") * op.tensor("beta2") + complement(op, "beta2") * grad * grad};
 }
 
 /// What is taken from the parameter.
 Value adam_step(Context& op, Value average, Value square) {
   const auto correction = [&](std::string_view beta) {
-    return 1 - power(op.raw(beta), op.raw("step"));
+    return -expm1(op.tensor("step") * log1p(-complement(op, beta)));
   };
-  const Value denominator =
-      sqrt(square) / rounded(op, sqrt(correction("beta2"))) + op.tensor("eps");
-  return rounded(op, op.raw("lr") / correction("beta1")) * average / denominator;
+  const Value denominator = sqrt(square) / sqrt(correction("beta2")) + op.tensor("eps");
+  return op.tensor("lr") / correction("beta1") * average / denominator;
 }
 
 }  // namespace
@@ -109,8 +111,7 @@ WHOLEOP_COMPOSITE(sgd, 1,
   if (op.has("momentum_buffer")) {
     const Value momentum = op.tensor("momentum");
     if (!op.flag("is_first_step")) {
-      buffer = op.tensor("momentum_buffer") * momentum +
-               direction * rounded(op, 1 - op.raw("dampening"));
+      buffer = op.tensor("momentum_buffer") * momentum + direction * complement(op, "dampening");
     }
     direction = op.flag("nesterov") ? direction + buffer * momentum : buffer;
   }
@@ -125,7 +126,7 @@ WHOLEOP_COMPOSITE(adagrad, 1,
                   .result_names = {"param", "state_sum", "grad"}) {
   const Value grad = with_l2_penalty(op, descent_grad(op));
   const Value total = op.tensor("state_sum") + grad * grad;
-  const Value rate = rounded(op, op.raw("lr") / (1 + (op.raw("step") - 1) * op.raw("lr_decay")));
+  const Value rate = op.tensor("lr") / (1 + (op.tensor("step") - 1) * op.tensor("lr_decay"));
   const Value step = rate * grad / (sqrt(total) + op.tensor("eps"));
   return unless_skipped(op, {op.tensor("param") - step, total, unscaled_grad(op)});
 }
@@ -142,9 +143,7 @@ WHOLEOP_COMPOSITE(amp_update_scale, 1,
                       "(scale, growth_tracker, found_inf){growth_factor: f64, backoff_factor: f64, "
                       "growth_interval: i64} -> (scale, growth_tracker)") {
   const Value scale = op.raw("scale");
-  const auto scaled_by = [&](std::string_view factor) {
-    return convert(convert(scale, DType::F64) * op.number(factor), DType::F32);
-  };
+  const auto scaled_by = [&](std::string_view factor) { return scale * op.number(factor); };
   const Value overflowed = not_equal(op.raw("found_inf"), 0);
   const Value streak = convert(op.raw("growth_tracker"), DType::I64) + 1;
   const Value is_due = equal(streak, scalar_like(streak, op.integer("growth_interval")));

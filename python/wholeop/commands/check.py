@@ -1,11 +1,14 @@
-"""Gathers how far each kernel is from its decomposition, for ``wholeop check``."""
+"""Run a script, and compare each kernel with its decomposition."""
 
+import argparse
 import math
+import sys
 from dataclasses import dataclass
 
 import torch
 
 from wholeop import _attributes, _kernels, _native
+from wholeop.commands import scripts
 
 # A result may be off by this share of its largest value, plus this many times what one rounding of
 # the operands changes it by. Half types compute in float32, so their own rounding covers more.
@@ -15,6 +18,33 @@ _BOUNDS = {
     torch.float32: (2e-5, 8),
     torch.float64: (1e-12, 8),
 }
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rtol", type=_tolerance, help="the error allowed, as a share of a result's largest value"
+    )
+    scripts.add_arguments(parser)
+
+
+def perform(arguments: argparse.Namespace) -> None:
+    scripts.require(arguments.parser, arguments.script)
+    check = _Check(arguments.rtol)
+    try:
+        scripts.run_to_the_end(arguments.script, arguments.arguments)
+    finally:
+        print(check.table(), flush=True)
+    if names := check.disagreeing():
+        sys.exit(f"These kernels disagree with their decompositions: {', '.join(names)}")
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
 
 
 @dataclass
@@ -28,7 +58,7 @@ class _Row:
     place: str = ""
 
 
-class Check:
+class _Check:
     """From now on, every kernel also runs beside its decomposition."""
 
     def __init__(self, rtol: float | None) -> None:
@@ -66,6 +96,7 @@ class Check:
         error: float,
         scale: float,
         noise: float,
+        reach: float,
     ) -> None:
         dtype = _attributes.decode(kind[1])
         rtol, roundings = _BOUNDS.get(dtype.to_real(), (0, 0))
@@ -73,7 +104,11 @@ class Check:
             rtol = self._rtol
         # Below its smallest normal number, a float has a fixed spacing, and XLA flushes it to zero.
         floor = torch.finfo(dtype).tiny if roundings else 0
-        allowed = rtol * scale + roundings * noise + floor
+        # More than this is no rounding: the operands were moved across a step, as of floor().
+        credible = (2**-30 if dtype.to_real() == torch.float64 else 2**-11) * max(
+            scale, reach
+        ) + rtol * scale
+        allowed = rtol * scale + roundings * min(noise, credible) + floor
         share = error / allowed if allowed else (math.inf if error else 0)
         row = self._rows.setdefault((name, is_users), _Row())
         row.calls += 1

@@ -1,0 +1,70 @@
+"""Writes files and folders so that a reader finds the old one or the new one, whole."""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def write_file(path: Path, data: bytes) -> None:
+    if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    draft = _beside(path)
+    try:
+        draft.write_bytes(data)
+        if path.exists():
+            shutil.copymode(path, draft)
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which then takes the place of ``path`` and of all that is in it."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _beside(path)
+    draft.mkdir()
+    try:
+        yield draft
+        for each in (*draft.iterdir(), draft):
+            _flush(each)
+        if path.is_dir() and any(path.iterdir()):
+            _exchange(draft, path)
+        else:
+            draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(draft: Path, path: Path) -> None:
+    here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
+    if ctypes.CDLL(None).renameat2(here, bytes(draft), here, bytes(path), exchange) == 0:
+        return
+    # Some file systems cannot. The old folder is then under another name for a moment.
+    old = path.rename(_beside(path))
+    try:
+        draft.rename(path)
+    except BaseException:
+        old.rename(path)
+        raise
+    old.rename(draft)

@@ -1,0 +1,1 @@
+"""The subcommands of ``wholeop``, one in each module."""

@@ -1,0 +1,70 @@
+"""Decompose the composites of any StableHLO module, give them kernels, or adapt them."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from wholeop import _files, _modules, _selection, engine, profiles
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="IN", help="text or a portable artifact; - for stdin")
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", default="-", help="an artifact if it ends in .mlirbc"
+    )
+    parser.add_argument("--decompose", metavar="SELECTION", help="inline these composites")
+    parser.add_argument("--kernels", metavar="SELECTION", help="call the CPU kernels for these")
+    parser.add_argument(
+        "--profile", metavar="NAME", help=f"{', '.join(profiles.BUILT_IN)}, or a file of your own"
+    )
+    parser.add_argument(
+        "--target-version", metavar="X.Y.Z", help="write a portable artifact of this version"
+    )
+
+
+def perform(arguments: argparse.Namespace) -> None:
+    try:
+        _convert(arguments)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        name = arguments.input if error.filename == arguments.input else arguments.output
+        sys.exit(f"wholeop opt: {name}: {error.strerror}")
+    except ValueError as error:
+        sys.exit(f"wholeop opt: {error}")
+
+
+def read(name: str) -> _modules.Module:
+    if name == "-":
+        return _modules.read_file(sys.stdin.buffer, "<stdin>")
+    with open(name, "rb") as file:
+        return _modules.read_file(file, name)
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    version = engine.mlir_tools().target_version(arguments.target_version)
+    profile = None if arguments.profile is None else profiles.load(arguments.profile)
+    module = read(arguments.input)
+    names = _selection.COMPOSITES | module.parsed.bare_names()
+
+    def selected(option: str) -> set[str]:
+        terms = _selection.parse(getattr(arguments, option), f"--{option}")
+        _selection.require_known(terms, names, f"--{option}")
+        return _selection.resolve(terms, names)
+
+    if arguments.decompose is not None:
+        module.parsed.decompose(selected("decompose"))
+    if arguments.kernels is not None:
+        module.parsed.select_kernels(selected("kernels"), "cpu")
+    if profile is not None:
+        module.parsed.apply_profile(profile)
+
+    # A name that says text is text, of what that version would hold.
+    wants_artifact = arguments.target_version is not None or arguments.output.endswith(".mlirbc")
+    data = module.artifact(version) if wants_artifact else module.text().encode()
+    if wants_artifact and arguments.output.endswith(".mlir"):
+        data = _modules.read(data, module.name).text().encode()
+    if arguments.output == "-":
+        sys.stdout.buffer.write(data)
+    else:
+        _files.write_file(Path(arguments.output), data)

@@ -1,0 +1,172 @@
+"""Show what becomes of each composite of a script, an export or a module."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from wholeop import _backend, _files, _metrics, _modules, _native, _options
+from wholeop._export import folder
+from wholeop.commands import opt, report_page, scripts
+
+_Use = tuple[str, list[str], list[str], str, str]
+_CAUSES = {
+    "sync": "the end of a step",
+    "read": "a value was read",
+    "loop": "another turn of a loop",
+    "size": "the pending graph was too large",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--json] [--html [FILE]] [-o FILE] TARGET [-- ARGUMENTS]"
+    parser.add_argument(
+        "target", nargs="?", help="a .py script, an export, a module, or - for stdin"
+    )
+    parser.add_argument("arguments", nargs="*", help="after --, passed on to the script")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true")
+    form.add_argument(
+        "--html", nargs="?", const="-", metavar="FILE", help="one self-contained page"
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="in place of stdout")
+
+
+def perform(arguments: argparse.Namespace) -> None:
+    target, page = arguments.target, arguments.html
+    if target is None and page not in (None, "-"):  # --html TARGET
+        target, page = page, "-"
+    if target is None:
+        arguments.parser.error("give a script, an export or a module")
+    output = arguments.output or page or "-"
+    if output != "-" and Path(output).suffix in (".py", ".mlir", ".mlirbc"):
+        arguments.parser.error(f"the report would overwrite {output}. Give the target first.")
+    output = output if output == "-" else os.path.abspath(output)  # A script may change directory.
+
+    if target.endswith(".py"):
+        scripts.require(arguments.parser, Path(target))
+        report = _of_script(Path(target), arguments.arguments + arguments.after_dashes)
+    else:
+        try:
+            report = _of_module(target)
+        except (OSError, ValueError) as error:
+            sys.exit(f"wholeop report: {error}")
+    report = {"target": target.encode(errors="replace").decode(), **report}
+
+    if page:
+        text = report_page.page(report)
+    else:
+        text = json.dumps(report, indent=1) + "\n" if arguments.json else _table(report)
+    if output == "-":
+        sys.stdout.buffer.write(text.encode())
+        return
+    try:
+        _files.write_file(Path(output), text.encode())
+    except OSError as error:
+        sys.exit(f"wholeop report: {output}: {error.strerror}")
+
+
+def _of_module(target: str) -> dict[str, Any]:
+    """As it would run on the CPU, under the options in the environment."""
+    module: _modules.Module
+    module = folder.open_folder(Path(target)).module if os.path.isdir(target) else opt.read(target)
+    names = module.parsed.bare_names()
+    whole = _options.chosen_among("composites", names) - _options.chosen_among("decompose", names)
+    module.parsed.decompose(names - whole)
+    module.parsed.select_kernels(_options.chosen_among("kernels", names), "cpu")
+    return _summary([(module.parsed.uses(), 1)]) | {"fallbacks": {}, "syncs": []}
+
+
+def _of_script(script: Path, arguments: list[str]) -> dict[str, Any]:
+    programs: dict[int, list[_Use]] = {}
+    runs: Counter[int] = Counter()
+    syncs: Counter[tuple[str, str]] = Counter()
+
+    def note(program: int, uses: Callable[[], list[_Use]], cause: str) -> None:
+        if program not in programs:
+            programs[program] = uses()
+        runs[program] += 1
+        syncs[_CAUSES[cause], _backend.user_line()] += 1
+
+    _native.watch_runs(note)
+    with _stdout_to_stderr():
+        scripts.run_to_the_end(script, arguments)
+    fallbacks, shaped = _metrics.host_work()
+    syncs.update({(f"the shape of {op} depends on the data", ""): n for op, n in shaped.items()})
+    return _summary([(programs[number], count) for number, count in runs.items()]) | {
+        "fallbacks": fallbacks,
+        "syncs": [{"cause": cause, "line": line, "count": n} for (cause, line), n in syncs.items()],
+    }
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """So that stdout has only the report."""
+    stdout, own = sys.stdout, os.dup(1)
+    stdout.flush()
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout = stdout
+        stdout.flush()
+        os.dup2(own, 1)
+        os.close(own)
+
+
+def _summary(programs: list[tuple[list[_Use], int]]) -> dict[str, Any]:
+    """``step`` has the composites of the program that ran the most of them, in order."""
+    programs = [([use for use in uses if use[0] != "mm"], runs) for uses, runs in programs]
+    groups: dict[tuple[str, str, str], Counter[str]] = {}
+    for uses, runs in programs:
+        for name, operands, results, fate, reason in uses:
+            shapes = groups.setdefault((name, fate, reason), Counter())
+            shapes[f"({_brief(operands)}) -> ({_brief(results)})"] += runs
+    step, _ = max(reversed(programs), key=lambda each: len(each[0]) * each[1], default=([], 0))
+    return {
+        "programs": len(programs),
+        "composites": [
+            {
+                "name": name,
+                "count": shapes.total(),
+                "fate": fate,
+                "reason": reason or "a kernel takes it",
+                "shapes": dict(shapes.most_common()),
+            }
+            for (name, fate, reason), shapes in sorted(groups.items())
+        ],
+        "step": [{"name": use[0], "fate": use[3]} for use in step],
+    }
+
+
+def _brief(types: list[str]) -> str:
+    return ", ".join(each[7:-1] if each.startswith("tensor<") else each for each in types)
+
+
+def _table(report: dict[str, Any]) -> str:
+    rows = report["composites"]
+    width = max((len(_printable(row["name"])) for row in rows), default=0) + 2
+    lines = [
+        f"{'Composite':<{width}}{'Count':>7}  {'Fate':<12}Reason" if rows else "No composites."
+    ]
+    for row in rows:
+        name, reason = _printable(row["name"]), _printable(row["reason"])
+        lines.append(f"{name:<{width}}{row['count']:>7}  {row['fate']:<12}{reason}")
+        lines += [f"  {count:>5} x {shapes}" for shapes, count in row["shapes"].items()]
+    lines += ["", "Fallbacks to the CPU:" + ("" if report["fallbacks"] else " none")]
+    lines += [f"  {count:>5} x {op}" for op, count in report["fallbacks"].items()]
+    lines += ["Syncs:" + ("" if report["syncs"] else " none")]
+    for each in report["syncs"]:
+        where = f", at {_printable(each['line'])}" if each["line"] else ""
+        lines.append(f"  {each['count']:>5} x {each['cause']}{where}")
+    return "\n".join(lines) + "\n"
+
+
+def _printable(text: str) -> str:
+    """A name from a file must not drive the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

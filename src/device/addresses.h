@@ -1,0 +1,18 @@
+// Tensors, for code that includes nothing from torch. The caller holds the Lock.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "trace/value.h"
+
+namespace wholeop::device {
+
+/// The address of a living tensor's TensorImpl.
+using TensorAddress = std::uintptr_t;
+using TensorAddresses = std::vector<TensorAddress>;
+
+std::vector<trace::ValueRef> read_all(const TensorAddresses& tensors);
+void write_all(const TensorAddresses& tensors, const std::vector<trace::ValueRef>& values);
+
+}  // namespace wholeop::device

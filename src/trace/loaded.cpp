@@ -1,0 +1,69 @@
+#include "trace/loaded.h"
+
+#include <utility>
+
+#include "ir/byte_key.h"
+#include "trace/capture.h"
+#include "trace/execute.h"
+#include "trace/record.h"
+#include "trace/tape.h"
+
+namespace wholeop::trace {
+
+Loaded::Loaded(passes::ParsedModule parsed, std::map<size_t, size_t> donations)
+    : names_(parsed.bare_names()), module_(std::move(parsed.module)) {
+  module_.main.attributes.reset();
+  module_.main.donations = std::move(donations);
+}
+
+const Program& Loaded::program() {
+  const std::shared_ptr<const passes::Options> options = recording().options;
+  ir::ByteKey key;
+  key.add(findings_reader() != nullptr);
+  for (const std::string& name : names_) {
+    key.add(options->composites.names.contains(name), options->decompose.names.contains(name),
+            options->kernels.names.contains(name),
+            kernel_changes(ops::Entry{name}.composite_name()));
+  }
+  if (program_ && key.bytes == key_) return *program_;
+  program_.reset();
+  key_ = std::move(key.bytes);
+  return program_.emplace(compile(finish(module_, *options, current_target()), print(module_)));
+}
+
+void Loaded::run(const std::vector<ValueRef>& arguments,
+                 const std::function<void(std::vector<ValueRef>)>& keep) {
+  if (Tape::current() != nullptr)
+    Tape::refuse("calls a step that was loaded", "Export the model's own code.");
+  const ir::Function& main = module_.main;
+  if (!std::ranges::equal(arguments, main.types_of(main.body.arguments), {}, &Value::type))
+    throw Error("the arguments of a loaded step do not have its types");
+  trace::run(arguments);
+  std::vector<Handle> buffers;
+  for (const ValueRef& argument : arguments) {
+    if (argument->error) throw Error(*argument->error);
+    buffers.push_back(argument->buffer);
+  }
+
+  const Program& compiled = program();
+  Engine::Run run;
+  try {
+    run = launch(compiled, buffers, main.body.results.size(), Cause::Sync);
+  } catch (const Error& failure) {
+    for (const auto& [argument, result] : main.donations) {
+      if (compiled.is_repeatable) break;
+      arguments[argument]->buffer.reset();
+      arguments[argument]->error = std::make_shared<const Error>(failure);
+    }
+    throw;
+  }
+  std::vector<ValueRef> results;
+  for (size_t i = 0; i < main.body.results.size(); ++i) {
+    results.push_back(std::make_shared<Value>(main.types[main.body.results[i]]));
+    results.back()->buffer = std::move(run.results[i]);
+  }
+  keep(std::move(results));
+  if (run.interruption) std::rethrow_exception(run.interruption);
+}
+
+}  // namespace wholeop::trace

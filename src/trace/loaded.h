@@ -1,0 +1,34 @@
+// Runs the module of an export. The caller holds the Lock.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "passes/parsed_module.h"
+#include "trace/program_cache.h"
+
+namespace wholeop::trace {
+
+/// It compiles again when the options or the kernels for its composites change.
+class Loaded {
+ public:
+  /// `donations` is as for a Function.
+  Loaded(passes::ParsedModule parsed, std::map<std::size_t, std::size_t> donations);
+
+  /// Nothing else may hold the buffers of the arguments that are donated. `keep` takes the results.
+  void run(const std::vector<ValueRef>& arguments,
+           const std::function<void(std::vector<ValueRef>)>& keep);
+
+ private:
+  const Program& program();
+
+  std::set<std::string> names_;
+  ir::Module module_;
+  std::string key_;
+  std::optional<Program> program_;
+};
+
+}  // namespace wholeop::trace

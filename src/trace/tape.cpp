@@ -1,0 +1,179 @@
+#include "trace/tape.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "ops/catalogue.h"
+#include "passes/lower.h"
+#include "trace/cut.h"
+#include "trace/execute.h"
+#include "trace/record.h"
+
+namespace wholeop::trace {
+namespace {
+
+thread_local Tape* active = nullptr;
+
+/// More than a check on the inputs needs. A step that reads more of them depends on their data.
+constexpr std::int64_t kLargestGuard = 16;
+
+/// The tensors that the step uses, and that are no inputs, become constants.
+void embed_constants(Cut& cut) {
+  passes::Graph& graph = cut.graph;
+  std::vector<bool> is_given(graph.values.size());
+  for (const size_t input : graph.inputs) is_given[input] = true;
+  std::vector<passes::Graph::Node> constants;
+  for (size_t i = 0; i < graph.values.size(); ++i) {
+    graph.values[i].varies = false;
+    if (i >= cut.values.size() || is_given[i] || !cut.values[i] || !cut.values[i]->buffer) continue;
+    const Value& value = *cut.values[i];
+    std::string bytes(value.type.elements() * byte_width(value.type.dtype), '\0');
+    engine().download(value.buffer, value.type, bytes.data());
+    constants.push_back({.call = ops::intern({.entry = &ops::entry("literal"),
+                                              .attributes = {{"bytes", std::move(bytes)}},
+                                              .results = {{0, value.type}}}),
+                         .results = {i},
+                         .options = graph.options,
+                         .source = cut.nodes.size()});
+  }
+  graph.nodes.insert(graph.nodes.begin(), constants.begin(), constants.end());
+}
+
+}  // namespace
+
+Tape* Tape::current() { return active; }
+void Tape::leave() { active = nullptr; }
+
+void Tape::refuse(const std::string& deed, const std::string& remedy) {
+  const trace::Lock lock;
+  const std::string line = engine().user_line();
+  throw Error("the step cannot be exported: " + (line.empty() ? "" : "at " + line + " ") + "it " +
+              deed + ". " + remedy);
+}
+
+std::vector<ValueRef> Tape::enter(const std::vector<ValueRef>& values,
+                                  const std::vector<Role>& roles) {
+  if (active != nullptr)
+    throw Error("wholeop.export cannot be called inside a step that is being exported");
+  run(values);
+  for (const ValueRef& input : std::exchange(inputs_, {})) known_.at(input.get()).index.reset();
+  guards_.clear();
+  for (size_t i = 0; i < values.size(); ++i) {
+    ValueRef input = values[i];
+    if (input->error) throw Error(*input->error);
+    if (roles[i] != Role::Buffer || !known_.contains(input.get()) || known_.at(input.get()).index) {
+      input = std::make_shared<Value>(input->type);
+      input->buffer = values[i]->buffer;
+    }
+    known_[input.get()] = {input, roles[i], i};
+    inputs_.push_back(std::move(input));
+  }
+  active = this;
+  return inputs_;
+}
+
+void Tape::require_writable(std::uint64_t birth) const {
+  if (birth >= birth_) return;
+  refuse("changes a tensor that is neither the model's nor the optimizer's",
+         "Pass its model or optimizer to export, make it a buffer, or return the new value.");
+}
+
+std::vector<const Tape::Input*> Tape::inputs_of(const std::vector<ValueRef>& values) const {
+  std::vector<const Input*> found;
+  const auto visit = [&](const ValueRef& value) {
+    if (const auto input = known_.find(value.get()); input != known_.end())
+      found.push_back(&input->second);
+  };
+  std::ranges::for_each(values, visit);
+  for (const auto& node : ancestors(values)) std::ranges::for_each(node->operands, visit);
+  if (std::ranges::all_of(found, [](const Input* input) { return input->index.has_value(); }))
+    return found;
+  throw Error(
+      "the step cannot be exported: it uses a tensor that an earlier call left behind, and that is "
+      "no "
+      "parameter, buffer or optimizer state. If that is a gradient, call optimizer.zero_grad() in "
+      "the "
+      "step. Otherwise make it a buffer.");
+}
+
+void Tape::read(const ValueRef& value, void* data) {
+  const std::vector<const Input*> sources = inputs_of({value});
+  const auto has = [&](Role role) { return std::ranges::count(sources, role, &Input::role) > 0; };
+  if (has(Role::State)) {
+    refuse(
+        "reads a value that depends on the weights, the optimizer or random numbers, as .item(), "
+        "print and an if on a tensor do",
+        "An export is one fixed program: return that tensor, or use torch.where.");
+  }
+  if (has(Role::Argument) &&
+      (is_float(real_type(value->type.dtype)) || value->type.elements() > kLargestGuard)) {
+    refuse("reads data of its inputs",
+           "Only a check on them, which reads a few bools or integers, can become a guard. Use "
+           "torch.where, or read them outside the step.");
+  }
+  engine().download(evaluate(value), value->type, data);
+  if (sources.empty()) return;
+  const ops::CallRef call =
+      ops::intern({.entry = &ops::entry("guard"),
+                   .operands = {{"self", value->type}, {"expected", value->type}},
+                   .results = {{0, value->type}},
+                   .has_value_checks = true});
+  guards_.push_back(record(call, {value, literal(value->type, data)}).front());
+  guards_.back()->node->checked_at = engine().user_line();
+}
+
+bool Tape::needs_backward(const ValueRef& value) {
+  return std::ranges::any_of(ancestors({value}),
+                             [](const auto& node) { return node->is_backward; });
+}
+
+Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
+                        const std::vector<size_t>& changed) const {
+  for (const ValueRef& guard : guards_) {
+    for (const Input* input : inputs_of({guard})) {
+      if (input->role != Role::Buffer || std::ranges::count(changed, input->index.value_or(0)) == 0)
+        continue;
+      throw Error("the step cannot be exported: at " + guard->node->checked_at.value_or("") +
+                  " it reads a buffer that it also changes. Use torch.where.");
+    }
+  }
+  std::vector<ValueRef> roots = outputs;
+  roots.insert(roots.end(), guards_.begin(), guards_.end());
+  std::ignore = inputs_of(roots);
+  roots.insert(roots.end(), inputs_.begin(), inputs_.end());
+  Cut cut = cut_to_show(roots);
+  passes::Graph& graph = cut.graph;
+  graph.inputs.assign(graph.outputs.end() - std::ssize(inputs_), graph.outputs.end());
+  graph.outputs.resize(outputs.size());
+  embed_constants(cut);
+
+  passes::Lowered lowered = lower(graph);
+  Step step{.module = std::move(lowered.module)};
+  std::unordered_map<size_t, size_t> places;
+  for (size_t i = 0; i < graph.inputs.size(); ++i) places[graph.inputs[i]] = i;
+  for (const passes::Graph::Node& node : graph.nodes) {
+    Call& call = step.calls.emplace_back(Call{.name = node.call->entry->name});
+    if (node.source < cut.nodes.size()) call.site = cut.nodes[node.source]->site;
+    if (!node.operands.empty() && places.contains(node.operands[0]))
+      call.input = places[node.operands[0]];
+  }
+  for (passes::NodeCheck& check : lowered.checks)
+    step.checks.push_back({check.node, std::move(check.check)});
+  return step;
+}
+
+void Tape::close() {
+  // They share buffers with tensors that a later step may update in place.
+  const auto error = std::make_shared<const Error>(
+      "this tensor was made while wholeop.export recorded a step, and so has no value");
+  for (auto& [address, input] : std::exchange(known_, {})) {
+    input.value->buffer.reset();
+    input.value->error = error;
+  }
+  inputs_.clear();
+  guards_.clear();
+  seeding = {};
+}
+
+}  // namespace wholeop::trace

@@ -1,0 +1,67 @@
+"""Other runtimes train an exported transformer from its files alone, and match eager."""
+
+import json
+
+import iree.compiler
+import iree.runtime
+import numpy as np
+import pytest
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+from safetensors.numpy import load_file
+from tiny import eager_losses
+
+from support import ROOT, run_python
+
+STEPS = 4
+
+
+def train(path, run):
+    """Checks the first step against the sample, and all losses against eager's."""
+    manifest = json.loads((path / "manifest.json").read_text())
+    tensors = load_file(path / "state.safetensors") | load_file(path / "sample.safetensors")
+    inputs, losses = [tensors[entry["name"]] for entry in manifest["inputs"]], []
+    for step in range(STEPS):
+        results = run(inputs)
+        losses.append(results[0].item())
+        for entry, result in zip(manifest["results"], results, strict=True):
+            if step == 0:
+                expected = tensors[f"results.{entry['name']}"]
+                np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-5, strict=True)
+            if "replaces" in entry:
+                inputs[entry["replaces"]] = result
+    assert losses == pytest.approx(eager_losses(STEPS), abs=1e-5)
+
+
+def test_a_process_with_jax_and_no_torch(exported):
+    barred = "import sys, runpy; sys.modules['torch'] = sys.modules['wholeop'] = None; "
+    script = str(ROOT / "examples/train_export_with_jax.py")
+    result = run_python("-c", barred + f"runpy.run_path({script!r})", exported, STEPS)
+    assert result.returncode == 0, result.stderr
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert losses == pytest.approx(eager_losses(STEPS), abs=1e-5)
+
+
+def test_the_reference_interpreter(exported):
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        module = stablehlo.deserialize_portable_artifact(
+            context, (exported / "step.mlirbc").read_bytes()
+        )
+
+        def run(inputs):
+            results = stablehlo.eval_module(module, [ir.DenseElementsAttr.get(x) for x in inputs])
+            return [np.array(result).reshape(result.type.shape) for result in results]
+
+        train(exported, run)
+
+
+def test_iree(exported):
+    program = iree.compiler.compile_file(
+        str(exported / "step.mlirbc"),
+        input_type="stablehlo",
+        target_backends=["llvm-cpu"],
+        extra_args=["--iree-llvmcpu-target-cpu=generic"],
+    )
+    main = iree.runtime.load_vm_flatbuffer(program, driver="local-sync").main
+    train(exported, lambda inputs: [np.array(result) for result in main(*inputs)])
