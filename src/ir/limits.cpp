@@ -10,6 +10,13 @@
 namespace wholeop::ir {
 namespace {
 
+/// Of the string that starts at `quote`. One that is not closed ends with its line.
+std::size_t end_of_string(std::string_view text, std::size_t quote) {
+  std::size_t at = quote + 1;
+  while (at < text.size() && text[at] != '"' && text[at] != '\n') at += text[at] == '\\' ? 2 : 1;
+  return std::min(at + 1, text.size());
+}
+
 class Measurer {
  public:
   explicit Measurer(std::string_view text) : text_(text), total_(text.size()) {}

@@ -66,12 +66,6 @@ bool is_word_letter(char letter) {
          std::string_view("_$.-").find(letter) != std::string_view::npos;
 }
 
-std::size_t end_of_string(std::string_view text, std::size_t quote) {
-  std::size_t at = quote + 1;
-  while (at < text.size() && text[at] != '"' && text[at] != '\n') at += text[at] == '\\' ? 2 : 1;
-  return std::min(at + 1, text.size());
-}
-
 std::optional<Type> type_from(std::string_view text) {
   // So that no count of elements or bytes overflows.
   constexpr double kMostElements = 0x1p56;
@@ -152,6 +146,18 @@ std::string Scanner::string() {
   fail("a string is not closed");
 }
 
+void Scanner::skip_string() {
+  // Constants are long strings of hexadecimal digits, which are not worth decoding.
+  const std::size_t end = text_.find('"', at_ + 1);
+  const std::string_view inside = text_.substr(at_, end - at_);
+  if (end != std::string_view::npos && inside.find('\\') == std::string_view::npos &&
+      inside.find('\n') == std::string_view::npos) {
+    at_ = end + 1;
+  } else {
+    string();
+  }
+}
+
 std::string_view Scanner::until(std::string_view stops) {
   peek();
   const std::size_t start = at_;
@@ -159,7 +165,7 @@ std::string_view Scanner::until(std::string_view stops) {
     const char letter = text_[at_];
     if (closers.empty() && stops.find(letter) != std::string_view::npos) break;
     if (letter == '"') {
-      at_ = end_of_string(text_, at_);
+      skip_string();
       continue;
     }
     if (rest().starts_with("->")) {

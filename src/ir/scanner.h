@@ -48,6 +48,8 @@ class Scanner {
   }
 
  private:
+  void skip_string();
+
   std::string_view text_;
   std::size_t at_ = 0;
 };
@@ -55,8 +57,6 @@ class Scanner {
 /// Nothing unless it is a tensor of a fixed shape and one of our element types.
 std::optional<Type> type_from(std::string_view text);
 
-/// The end of the string that starts at `quote`, or of the text.
-std::size_t end_of_string(std::string_view text, std::size_t quote);
 bool is_word_letter(char letter);
 
 }  // namespace wholeop::ir

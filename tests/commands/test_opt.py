@@ -226,7 +226,9 @@ def survives(text):
 
 def test_the_fuzzers_findings():
     files = sorted((Path(__file__).parents[1] / "fuzz/findings").iterdir())
-    assert [survives(file.read_bytes()) for file in files]
+    assert files
+    for file in files:
+        survives(file.read_text(errors="replace"))
 
 
 def test_the_parser_survives_damage():

@@ -13,7 +13,7 @@ for source in "${sources[@]}"; do
   object=$out/${source//\//_}.o
   objects+=("$object")
   if [[ ! -e $object || -n $(find "$source" src/{ir,ops,passes}/*.h -newer "$object") ]]; then
-    "${CXX:-clang++}" -std=c++20 -O1 -g -Isrc -D_GLIBCXX_ASSERTIONS -c "$source" -o "$object" \
+    "${CXX:-clang++}" -std=c++20 -O1 -gline-tables-only -Isrc -D_GLIBCXX_ASSERTIONS -c "$source" -o "$object" \
       -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
   fi
 done

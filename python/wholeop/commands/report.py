@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -145,7 +146,10 @@ def _summary(programs: list[tuple[list[_Use], int]]) -> dict[str, Any]:
 
 
 def _brief(types: list[str]) -> str:
-    return ", ".join(each[7:-1] if each.startswith("tensor<") else each for each in types)
+    """As ``3x4xf32 *2, i64``."""
+    short = (each[7:-1] if each.startswith("tensor<") else each for each in types)
+    runs = ((each, len(list(run))) for each, run in itertools.groupby(short))
+    return ", ".join(each if count == 1 else f"{each} *{count}" for each, count in runs)
 
 
 def _table(report: dict[str, Any]) -> str:
