@@ -1,7 +1,9 @@
-"""Makes bfloat16 the default dtype of ``torch.autocast("wholeop")``."""
+"""The defaults of ``torch.autocast("wholeop")``: bfloat16, and in an export, the CPU's regions."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,6 +23,46 @@ def install() -> None:
         initialize(self, *arguments, **keywords)
 
     torch.autocast.__init__ = initialize_with_default  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def following_the_cpu() -> Iterator[None]:
+    """Lets this thread's CPU autocast regions hold for the device, for code written for the CPU."""
+    kind: Any = torch.autocast
+    enter, leave, thread = kind.__enter__, kind.__exit__, threading.get_ident()
+    before = torch.is_autocast_enabled("wholeop"), torch.get_autocast_dtype("wholeop")
+    outer: list[tuple[bool, torch.dtype]] = []
+
+    def apply(is_enabled: bool, dtype: torch.dtype) -> None:
+        torch.set_autocast_enabled("wholeop", is_enabled)
+        torch.set_autocast_dtype("wholeop", dtype)
+
+    def is_followed(region: torch.autocast) -> bool:
+        return region.device == "cpu" and threading.get_ident() == thread
+
+    def entered(region: torch.autocast) -> Any:
+        result = enter(region)
+        if is_followed(region):
+            outer.append(
+                (torch.is_autocast_enabled("wholeop"), torch.get_autocast_dtype("wholeop"))
+            )
+            apply(torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))
+        return result
+
+    def left(region: torch.autocast, *failure: Any) -> Any:
+        if is_followed(region):
+            apply(*outer.pop())
+        return leave(region, *failure)
+
+    kind.__enter__, kind.__exit__ = entered, left
+    if torch.is_autocast_enabled("cpu"):
+        apply(True, torch.get_autocast_dtype("cpu"))
+    try:
+        yield
+    finally:
+        kind.__enter__, kind.__exit__ = enter, leave
+        apply(*before)
+        torch.clear_autocast_cache()
 
 
 def _set_default() -> None:

@@ -32,6 +32,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _beside(path)
     draft.mkdir()
+    is_here = path.exists() and path.samefile(".")
     try:
         yield draft
         for each in (*draft.iterdir(), draft):
@@ -40,6 +41,8 @@ def new_folder(path: Path) -> Iterator[Path]:
             _exchange(draft, path)
         else:
             draft.rename(path)
+        if is_here:
+            os.chdir(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -1,7 +1,14 @@
 """Reads and writes StableHLO modules from anywhere, as text or as portable artifacts."""
 
 import codecs
+import faulthandler
+import functools
+import os
 import re
+import resource
+import signal
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -9,7 +16,7 @@ from wholeop import _native, engine
 
 _BYTECODE = b"ML\xefR"
 _MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|(?:=\s*)?\bloc\(|[()]')
+_TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*|(?:=\s*+)?\bloc\(|[()]')
 
 
 class ModuleError(ValueError):
@@ -35,19 +42,20 @@ class Module:
             raise ModuleError(f"{self.name}: for StableHLO {version}: {error}") from None
 
 
-def read_file(file: BinaryIO, name: str) -> Module:
-    return read(file.read(_native.LARGEST_TEXT + 1), name)
+def read_file(file: BinaryIO, name: str, *, is_foreign: bool = False) -> Module:
+    return read(file.read(_native.LARGEST_TEXT + 1), name, is_foreign=is_foreign)
 
 
-def read(data: bytes, name: str) -> Module:
-    """``name`` stands for it in errors."""
+def read(data: bytes, name: str, *, is_foreign: bool = False) -> Module:
+    """``name`` stands for it in errors. MLIR can crash on a foreign module that is damaged."""
     if len(data) > _native.LARGEST_TEXT:
         raise ModuleError(f"{name}: it is larger than {_native.LARGEST_TEXT >> 20} MiB")
     source = data if data.startswith(_BYTECODE) else _decoded(data, name)
     has_locations = isinstance(source, bytes) or any(
         token[0].endswith("loc(") for token in _TOKEN.finditer(source if "loc(" in source else "")
     )
-    generic = _to_text(source, name, generic=True, locations=has_locations)
+    convert = functools.partial(_to_text, source, name, generic=True, locations=has_locations)
+    generic = _in_a_child(convert, name) if is_foreign else convert()
     try:
         return Module(_native.Module(generic), name, has_locations)
     except _native.BadModule as error:
@@ -55,10 +63,50 @@ def read(data: bytes, name: str) -> Module:
         raise ModuleError(f"{name}: {re.sub(r'^[0-9]+: ', '', str(error))}") from None
 
 
+def _in_a_child(convert: Callable[[], str], name: str) -> str:
+    engine.mlir_tools()
+    reader, writer = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # JAX warns of its threads, which the child does not need.
+        child = os.fork()
+    if child == 0:
+        try:
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            try:
+                answer = "+" + convert()
+            except ModuleError as error:
+                answer = f"-{error}"
+            with open(writer, "wb") as pipe:
+                pipe.write(answer.encode(errors="backslashreplace"))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.close(writer)
+    try:
+        with open(reader, "rb") as received:
+            answer = received.read(_native.LARGEST_TEXT + 2).decode(errors="replace")
+    except BaseException:
+        os.kill(child, signal.SIGKILL)
+        raise
+    finally:
+        status = os.waitpid(child, 0)[1]
+    if len(answer) > _native.LARGEST_TEXT:
+        raise ModuleError(f"{name}: it is larger than {_native.LARGEST_TEXT >> 20} MiB as text")
+    if status != 0:
+        raise ModuleError(f"{name}: it is damaged: MLIR crashed while reading it")
+    if answer[0] == "-":
+        raise ModuleError(answer[1:])
+    return answer[1:]
+
+
 def _decoded(data: bytes, name: str) -> str:
     encoding = _MARKS.get(data[:2], "utf-8-sig")
-    # Bytes that are not UTF-8 can stand only in comments and strings.
-    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = data.decode(encoding, errors="replace" if data[:2] in _MARKS else "surrogateescape")
+    # Bytes that are not UTF-8 can stand only in comments and strings, where these mean the same.
+    text = re.sub("[\udc80-\udcff]", lambda byte: f"\\{ord(byte[0]) & 0xFF:02X}", text)
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise ModuleError(f"{name}: it is neither MLIR text nor a portable artifact")
     if all(line.lstrip().startswith("//") or not line.strip() for line in text.split("\n")):

@@ -150,7 +150,7 @@ void define_parsed(py::module_& module) {
       .def("apply_profile", &apply_profile)
       .def("keep_results", &ParsedModule::keep_results)
       .def("uses", [](ParsedModule& parsed) {
-        std::ranges::stable_sort(parsed.selected.uses, {}, &passes::Use::place);
+        sort_by_place(parsed.selected.uses);
         return to_python(parsed.selected.uses);
       });
 }
@@ -217,7 +217,7 @@ py::tuple finish(const Tape& tape, const TensorAddresses& outputs,
   return py::make_tuple(print(step.module), checks);
 }
 
-void define_tape(py::module_& module) {
+void define_tape(const py::module_& module) {
   py::class_<Tape>(module, "Tape")
       .def(py::init([](const py::object& locate) {
              return Tape([locate] {
@@ -228,6 +228,12 @@ void define_tape(py::module_& module) {
            Locked())
       .def("enter", &enter, Locked())
       .def("leave", [](const Tape&) { Tape::leave(); })
+      .def(
+          "set_aside",
+          [](Tape& tape, const TensorAddresses& tensors) {
+            tape.set_aside = device::storages_of(tensors);
+          },
+          Locked())
       .def("set_seeding", &set_seeding, Locked())
       .def("write_random_state", &write_random_state, Locked())
       .def("find_changed", &find_changed, Locked())

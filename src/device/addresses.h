@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
-#include "trace/value.h"
+#include "trace/storage.h"
 
 namespace wholeop::device {
 
@@ -13,6 +14,7 @@ using TensorAddress = std::uintptr_t;
 using TensorAddresses = std::vector<TensorAddress>;
 
 std::vector<trace::ValueRef> read_all(const TensorAddresses& tensors);
+std::set<const trace::Storage*> storages_of(const TensorAddresses& tensors);
 void write_all(const TensorAddresses& tensors, const std::vector<trace::ValueRef>& values);
 
 }  // namespace wholeop::device

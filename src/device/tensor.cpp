@@ -127,6 +127,13 @@ std::vector<trace::ValueRef> read_all(const TensorAddresses& tensors) {
   return values;
 }
 
+std::set<const trace::Storage*> storages_of(const TensorAddresses& tensors) {
+  std::set<const trace::Storage*> storages;
+  for (const TensorAddress tensor : tensors)
+    storages.insert(&storage_of(tensor_at(tensor).storage()));
+  return storages;
+}
+
 void write_all(const TensorAddresses& tensors, const std::vector<trace::ValueRef>& values) {
   for (size_t i = 0; i < tensors.size(); ++i) write(tensor_at(tensors[i]), values.at(i));
 }

@@ -17,6 +17,8 @@ std::size_t end_of_string(std::string_view text, std::size_t quote) {
   return std::min(at + 1, text.size());
 }
 
+bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+
 class Measurer {
  public:
   explicit Measurer(std::string_view text) : text_(text), total_(text.size()) {}
@@ -30,6 +32,8 @@ class Measurer {
         at_ = std::min(text_.find('\n', at_), text_.size());
       } else if (letter == '#' || letter == '!') {
         alias();
+      } else if (is_digit(letter)) {
+        number();
       } else {
         if (letter == '\n' && open_.empty()) end_definition();
         bracket(letter);
@@ -68,10 +72,25 @@ class Measurer {
     }
   }
 
+  /// MLIR takes cubic time over the digits of one.
+  void number() {
+    const std::size_t start = at_;
+    const bool is_hexadecimal = text_.substr(at_).starts_with("0x");
+    at_ = std::min(text_.find_first_not_of(is_hexadecimal ? "0123456789abcdefABCDEF" : "0123456789",
+                                           at_ + (is_hexadecimal ? 2 : 0)),
+                   text_.size());
+    if (at_ - start > kLongestNumber)
+      refuse("a number has more than " + std::to_string(kLongestNumber) + " digits");
+  }
+
   void alias() {
     const std::size_t start = at_++;
     while (at_ < text_.size() && is_word_letter(text_[at_])) ++at_;
     const std::string_view name = text_.substr(start, at_ - start);
+    // MLIR makes room for as many results as the number of one says.
+    constexpr std::size_t kLongestPlace = 7;
+    if (name.size() > kLongestPlace && is_digit(name[1]))
+      refuse("an op has more than a million results");
     if (Scanner after(text_.substr(at_)); open_.empty() && after.take("=")) {
       end_definition();
       defined_ = name;

@@ -24,14 +24,17 @@ Value mix32(Value x) {
   return x ^ (x >> 16);
 }
 
-}  // namespace
-
-Value random_key(Context& op) {
-  return split_key(convert(op.raw("seed"), DType::U64), op.raw("offset"));
+/// IREE loses the shape of an int64 that is converted, though not of one that is reinterpreted.
+Value as_unsigned(Value x) {
+  return x.dtype() == DType::I64 ? bitcast(x, DType::U64) : convert(x, DType::U64);
 }
 
+}  // namespace
+
+Value random_key(Context& op) { return split_key(as_unsigned(op.raw("seed")), op.raw("offset")); }
+
 Value split_key(Value key, Value number) {
-  return mix64(mix64(key) + times(convert(number, DType::U64) + 1, 0x9E3779B97F4A7C15));
+  return mix64(mix64(key) + times(as_unsigned(number) + 1, 0x9E3779B97F4A7C15));
 }
 
 Value random_bits(Value key, const Shape& shape) {

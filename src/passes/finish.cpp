@@ -66,7 +66,7 @@ Finished complete(Lowered lowered, Selected selected, size_t outputs, const Targ
     const bool is_hold = kernel.composite == "composite.hold" && kernel.platform == target.platform;
     if (is_hold && has_kernels) hold_tables(module.main, kernel);
   }
-  std::ranges::stable_sort(selected.uses, {}, &Use::place);
+  sort_by_place(selected.uses);
   return {std::move(lowered), std::move(selected.uses), std::move(comparisons), selected.may_raise};
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ops/catalogue.h"
@@ -27,6 +28,16 @@ struct Use {
   /// Orders the uses as the program does.
   std::size_t place = 0;
 };
+
+/// Those of one place keep their order.
+inline void sort_by_place(std::vector<Use>& uses) {
+  std::multimap<std::size_t, Use> sorted;
+  for (Use& use : std::exchange(uses, {})) {
+    const std::size_t place = use.place;
+    sorted.emplace(place, std::move(use));
+  }
+  for (auto& [place, use] : sorted) uses.push_back(std::move(use));
+}
 
 /// Ours go without their namespace.
 inline std::string bare_name(const std::string& composite) {

@@ -94,8 +94,8 @@ class Adapter {
       const Port& port = to_.operands[i];
       operands[port.index] = restored(given[i], port, types[port.index]);
     }
-    std::vector<size_t> wanted;
-    for (const Port& port : to_.results) wanted.push_back(port.index);
+    std::vector<size_t> wanted(to_.results.size());
+    std::ranges::transform(to_.results, wanted.begin(), &Port::index);
     Values results = to_.fills.empty() ? call_ours(builder, operands, wanted)
                                        : from_catalogue(builder, operands, wanted);
     for (size_t i = 0; i < results.size(); ++i) results[i] = adapted(results[i], to_.results[i]);

@@ -37,6 +37,7 @@ ValueRef Storage::read(const ops::Layout& layout) {
   check_holds(layout);
   if (!value_ || layout.type.elements() == 0) return zeros(layout.type);
   require_in_scope();
+  if (const Tape* tape = Tape::current()) tape->require_readable(*this);
   if (layout.matches(layout_)) return value_;
   if (ValueRef view = last_view_.lock(); view && layout.matches(last_view_layout_)) return view;
 

@@ -40,6 +40,24 @@ void embed_constants(Cut& cut) {
   graph.nodes.insert(graph.nodes.begin(), constants.begin(), constants.end());
 }
 
+/// An optimizer counts its steps once for each parameter. IREE would join all those sums into one
+/// dispatch, with more buffers than it can bind.
+void keep_counters_apart(ir::Function& main) {
+  const std::set<ir::ValueId> arguments(main.body.arguments.begin(), main.body.arguments.end());
+  std::vector<ir::Op>& ops = main.body.ops;
+  for (ir::Op& given : std::exchange(ops, {})) {
+    ir::Op& op = ops.emplace_back(std::move(given));
+    if (op.name != "stablehlo.add" || main.types[op.results[0]].rank() > 0 ||
+        !arguments.contains(op.operands[0]))
+      continue;
+    const ir::ValueId sum = main.add_value(main.types[op.results[0]]);
+    ops.push_back({.name = "stablehlo.optimization_barrier",
+                   .operands = {sum},
+                   .results = std::exchange(op.results, {sum}),
+                   .origin = op.origin});
+  }
+}
+
 }  // namespace
 
 Tape* Tape::current() { return active; }
@@ -71,6 +89,12 @@ std::vector<ValueRef> Tape::enter(const std::vector<ValueRef>& values,
   }
   active = this;
   return inputs_;
+}
+
+void Tape::require_readable(const Storage& storage) const {
+  if (!set_aside.contains(&storage)) return;
+  refuse("reaches a parameter or a buffer through a tensor that it took from the model beforehand",
+         "Take it from the model inside the step.");
 }
 
 void Tape::require_writable(std::uint64_t birth) const {
@@ -149,6 +173,7 @@ Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
   embed_constants(cut);
 
   passes::Lowered lowered = lower(graph);
+  keep_counters_apart(lowered.module.main);
   Step step{.module = std::move(lowered.module)};
   std::unordered_map<size_t, size_t> places;
   for (size_t i = 0; i < graph.inputs.size(); ++i) places[graph.inputs[i]] = i;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -13,6 +14,8 @@
 #include "trace/value.h"
 
 namespace wholeop::trace {
+
+class Storage;
 
 /// While a thread is on one, nothing that it records is run or cut. A value that it reads must not
 /// depend on the state, and becomes a guard.
@@ -62,8 +65,12 @@ class Tape {
 
   [[nodiscard]] const std::vector<ValueRef>& inputs() const { return inputs_; }
   Seeding seeding;
+  /// Those that the inputs stand for. The step may not read them, since it would miss their
+  /// updates.
+  std::set<const Storage*> set_aside;
 
   void note(Node& node) const { node.site = locate_(); }
+  void require_readable(const Storage& storage) const;
   /// Throws for a storage that is older than the Tape.
   void require_writable(std::uint64_t birth) const;
   void read(const ValueRef& value, void* data);

@@ -136,6 +136,10 @@ def test_byte_order_marks_and_line_ends(opt, encoding):
     assert opt(FOREIGN.replace("\n", "\r\n").encode(encoding)) == opt(FOREIGN)
 
 
+def test_a_string_keeps_bytes_that_are_not_utf8(opt):
+    assert '"caf\\E9"' in opt(b'// \xe9\nmodule attributes {a.b = "caf\xe9"} {}')
+
+
 def test_stdin_and_stdout():
     arguments = [sys.executable, "-m", "wholeop", "opt", "-", "--decompose", "1"]
     result = subprocess.run(arguments, input=FOREIGN, capture_output=True, text=True, check=True)
@@ -190,11 +194,15 @@ DOUBLING = "#a0 = [1]\n" + "".join(f"#a{i + 1} = [#a{i}, #a{i}]\n" for i in rang
         ),
         (with_attribute("[" * 100_000), ":1: it is nested more than 128 deep"),
         (DOUBLING + with_attribute("#a60"), r":\d+: its aliases stand for more than"),
+        (with_attribute("9" * 50_000), ":1: a number has more than 400 digits"),
+        ("func.func @f() { return %b#4000000000 : i1 }", ":1: an op has more than a million"),
+        (with_attribute(f"affine_map<(d0) -> ({'-' * 500_000}d0)>"), ": it is damaged"),
+        ('loc("' + '\\"' * 100_000, ":1: custom op 'loc' is unknown"),
         (chain(70, 1), ": composites are nested more than 64 deep"),
         (chain(40, 2), ": with its composites inlined it would be larger"),
         (chain(2, 1).replace("= @f2", "= @f0"), ': the decomposition "f0" needs itself'),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_bad_input_gets_file_line_and_cause(opt, source, message, tmp_path):
     (tmp_path / "out.mlir").write_text("kept")

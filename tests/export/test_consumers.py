@@ -6,19 +6,22 @@ import iree.compiler
 import iree.runtime
 import numpy as np
 import pytest
+import torch
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 from safetensors.numpy import load_file
 from tiny import eager_losses
+from torch import nn
 
+import wholeop
 from support import ROOT, run_python
 
 STEPS = 4
 
 
 def train(path, run):
-    """Checks the first step against the sample, and all losses against eager's."""
+    """Checks the first step against the sample, and gives the losses."""
     manifest = json.loads((path / "manifest.json").read_text())
     tensors = load_file(path / "state.safetensors") | load_file(path / "sample.safetensors")
     inputs, losses = [tensors[entry["name"]] for entry in manifest["inputs"]], []
@@ -31,7 +34,7 @@ def train(path, run):
                 np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-5, strict=True)
             if "replaces" in entry:
                 inputs[entry["replaces"]] = result
-    assert losses == pytest.approx(eager_losses(STEPS), abs=1e-5)
+    return losses
 
 
 def test_a_process_with_jax_and_no_torch(exported):
@@ -53,15 +56,37 @@ def test_the_reference_interpreter(exported):
             results = stablehlo.eval_module(module, [ir.DenseElementsAttr.get(x) for x in inputs])
             return [np.array(result).reshape(result.type.shape) for result in results]
 
-        train(exported, run)
+        assert train(exported, run) == pytest.approx(eager_losses(STEPS), abs=1e-5)
 
 
-def test_iree(exported):
+def on_iree(path):
     program = iree.compiler.compile_file(
-        str(exported / "step.mlirbc"),
+        str(path / "step.mlirbc"),
         input_type="stablehlo",
         target_backends=["llvm-cpu"],
         extra_args=["--iree-llvmcpu-target-cpu=generic"],
     )
     main = iree.runtime.load_vm_flatbuffer(program, driver="local-sync").main
-    train(exported, lambda inputs: [np.array(result) for result in main(*inputs)])
+    return lambda inputs: [np.array(result) for result in main(*inputs)]
+
+
+def test_iree(exported):
+    assert train(exported, on_iree(exported)) == pytest.approx(eager_losses(STEPS), abs=1e-5)
+
+
+def test_iree_with_dropout_and_many_parameters(tmp_path):
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(20)), nn.Dropout(0.3), nn.Dropout(0.2))
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-4)
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    x = torch.randn(4, 3)
+    wholeop.export(step, x, tmp_path, model=model, optimizer=optimizer)
+    loaded = wholeop.load(tmp_path)
+    expected = [loaded(x).item() for _ in range(STEPS)]
+    assert train(tmp_path, on_iree(tmp_path)) == pytest.approx(expected, abs=1e-5)

@@ -57,6 +57,7 @@ OPTIMIZERS = {
     "rmsprop": partial(optim.RMSprop, momentum=0.5),
     "nadam": optim.NAdam,
     "adamax": optim.Adamax,
+    "asgd": optim.ASGD,
     "adadelta": optim.Adadelta,
 }
 
@@ -70,10 +71,11 @@ def test_float64_autocast_checkpointing_and_composites(tmp_path):
     assert_trains_as_eager(tmp_path, network().double(), optim.AdamW, rtol=1e-10, atol=1e-10)
 
     def mixed(model, x):
-        with torch.autocast(x.device.type, torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16):
             return model(x).float()
 
     assert_trains_as_eager(tmp_path, network(), OPTIMIZERS["sgd"], mixed, rtol=0.03, atol=0.03)
+    assert "xbf16>" in (tmp_path / "step.mlir").read_text()
     saved = lambda model, x: model[2:](checkpoint(model[:2], x, use_reentrant=False))  # noqa: E731
     assert_trains_as_eager(tmp_path, network(), OPTIMIZERS["sgd"], saved)
     assert '"recompute/0/addmm#' in (tmp_path / "step.mlir").read_text()
@@ -151,6 +153,18 @@ def carries(model, x, held):
     return model(x + last)
 
 
+def starts_from_data(model, x, held):
+    if not held.get("has_started"):
+        held["has_started"] = True
+        model[3].bias.data.copy_(x.mean())
+    return model(x)
+
+
+def keeps_a_history(model, x, held):
+    model.history.append(1)
+    return counts(model, x, held)
+
+
 AT_A_LINE = r"at .*test_steps.py:\d+ it "
 
 
@@ -165,7 +179,9 @@ AT_A_LINE = r"at .*test_steps.py:\d+ it "
         (lambda m, x, _: m(x) * torch.linalg.eigvals(x[:4]).real.sum(), "falls back to the CPU"),
         (lambda m, x, held: m(x) + held["total"].add_(1), AT_A_LINE + "changes a tensor"),
         (lambda m, x, _: m(x) * torch.rand(2).to(x.device), "two calls of it differ"),
-        (counts, "two calls of it differ"),
+        (keeps_a_history, "two calls of it differ"),
+        (starts_from_data, "its first call differs"),
+        (lambda m, x, _: optim.SGD(m.parameters()).step(), "uses a SGD that was not given"),
         (carries, "an earlier call left behind"),
         (lambda m, x, held: held["scheduler"].step(), "calls a learning-rate scheduler"),
         (lambda m, x, _: m(x) + torch.ones(2), "same device"),
@@ -178,13 +194,13 @@ def test_a_step_that_is_no_fixed_program_is_refused(forward, message, tmp_path):
         "total": torch.zeros(2).to(DEVICE),
         "scheduler": optim.lr_scheduler.StepLR(optimizer, 1),
     }
-    before = copy.deepcopy(model.state_dict())
+    before, model.history = copy.deepcopy(model.state_dict()), []
     step = stepper(model, optimizer, lambda model, x: forward(model, x, held))
     with pytest.raises((RuntimeError, ValueError), match=message):
         wholeop.export(step, sample(8, 4), tmp_path / "out", model=model, optimizer=optimizer)
     assert not list(tmp_path.iterdir())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert (optimizer.state, held["scheduler"].last_epoch) == ({}, 0)
+    assert (optimizer.state, held["scheduler"].last_epoch, model.history) == ({}, 0, [])
     wholeop.sync()
     assert held["total"].tolist() == [0, 0]
 
@@ -201,3 +217,36 @@ def test_gradients_that_pile_up_and_a_first_step_of_its_own_are_refused(tmp_path
         wholeop.export(never_zeroes, sample(8, 4), tmp_path, model=model, optimizer=optimizer)
     with pytest.raises(ValueError, match="Take one step before exporting"):
         assert_trains_as_eager(tmp_path, model, partial(optim.SGD, momentum=0.9, dampening=0.5))
+
+
+def test_state_that_shares_memory_is_refused(tmp_path):
+    model = network().to(DEVICE)
+    optimizer, alias = optim.SGD(model.parameters()), model[3].bias.detach()
+    step = stepper(model, optimizer, lambda model, x: model(x) + alias)
+    with pytest.raises(RuntimeError, match="a tensor that it took from the model beforehand"):
+        wholeop.export(step, sample(8, 4), tmp_path, model=model, optimizer=optimizer)
+    model.register_buffer("row", model[0].weight.detach()[1])
+    with pytest.raises(ValueError, match=r"0\.weight and row share memory"):
+        wholeop.export(
+            stepper(model, optimizer), sample(8, 4), tmp_path, model=model, optimizer=optimizer
+        )
+
+
+def test_a_rate_that_the_step_decays_is_state_and_a_counter_gets_a_warning(tmp_path):
+    model = network()
+    optimizer = optim.SGD(model.parameters(), lr=0.25)
+    model.calls, group, train = 0, optimizer.param_groups[0], stepper(model, optimizer)
+
+    def step(x):
+        group["lr"] *= 0.5
+        model.calls += 1
+        return train(x)
+
+    with pytest.warns(UserWarning, match="changes the number calls"):
+        wholeop.export(step, sample(8, 4), tmp_path, model=model, optimizer=optimizer)
+    assert (group["lr"], model.calls) == (0.25, 0)
+    loaded = wholeop.load(tmp_path)
+    for x in sample(3, 8, 4):
+        torch.testing.assert_close(loaded(x), step(x))
+    with pytest.raises(ValueError, match="must be finite"):
+        loaded(x, lr=float("nan"))

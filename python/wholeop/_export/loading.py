@@ -1,5 +1,6 @@
 """wholeop.load."""
 
+import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -104,6 +105,8 @@ class Step:
         rates = list(given) if isinstance(given, Sequence) else [given] * max(len(names), 1)
         if len(rates) != len(names):
             raise ValueError(f"the step has {len(names)} learning rates, and lr gives {len(rates)}")
+        if not all(0 <= rate < math.inf for rate in rates):
+            raise ValueError(f"a learning rate must be finite and at least 0, not {given}")
         return {
             name: torch.tensor(float(rate), dtype=self._state[name].dtype, device="wholeop")
             for name, rate in zip(names, rates, strict=True)

@@ -7,16 +7,18 @@ something that an export cannot hold.
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from wholeop import _native
-from wholeop._export import optimizers, trees
+from wholeop import _autocast, _native
+from wholeop._export import optimizers, safeguards, trees
 from wholeop._export.sites import Sites
 from wholeop._export.state import Slot, State
 
@@ -30,13 +32,16 @@ _SEED = 0x9E3779B97F4A7C15
 class Recording:
     text: str
     inputs: list[Slot]
-    """Each has its initial value, on the device."""
     arguments: Any
     returns: Any
     outputs: list[str]
     """The first results. Then come the new values of the inputs in ``changed``, and the guards."""
     changed: list[int]
     guards: list[tuple[str, str, int, bool, str]]
+    outline: Counter[str]
+    """The forward ops, and the model's tensors that change. A fresh optimizer leaves it."""
+    values: dict[str, Tensor] = field(default_factory=dict)
+    """Of the inputs, on the CPU."""
 
 
 def record(
@@ -47,17 +52,20 @@ def record(
 ) -> Recording:
     state, sites = State(model, optimizer), Sites(model)
     tape = _native.Tape(sites.locate)
-    with _generators_restored(), state.borrowed(), contextlib.closing(tape):
+    with safeguards.generators_restored(), state.borrowed(), contextlib.closing(tape):
         recorder = _Recorder(tape, sites, state, step, args)
+        originals = [x for x in state.originals.values() if x.device.type == "wholeop"]
+        tape.set_aside(_addresses(originals))
         if optimizer is not None:
             optimizers.watch(optimizer, sites)
-        recorder.call()
+        first = recorder.call()
         state.add_new_optimizer_state(lambda tensor: tape.needs_backward(tensor._cdata))
         plain = state.plain_values()
-        first, second = recorder.call(), recorder.call()
-        if (first.text, first.returns, plain) != (
-            second.text,
-            second.returns,
+        second, counters = recorder.call(), state.counters()
+        third = recorder.call()
+        if (second.text, second.returns, plain) != (
+            third.text,
+            third.returns,
             state.plain_values(),
         ):
             raise RuntimeError(
@@ -65,7 +73,17 @@ def record(
                 "that changes on the host, such as a Python counter, or random numbers drawn on "
                 "the CPU. Make that a buffer or an argument, or draw them on the device."
             )
-        return second
+        if first.outline != third.outline:
+            raise RuntimeError(
+                "the step cannot be exported: its first call differs from the next, as when a "
+                "model sets its weights from the first batch. Take one step before exporting."
+            )
+        for name in sorted({name for name, _ in counters.items() ^ state.counters().items()}):
+            message = f"wholeop.export: the step changes the number {name}, which the export fixes"
+            warnings.warn(message, stacklevel=3)
+        state.require_apart({third.inputs[i].name for i in third.changed})
+        third.values = {slot.name: slot.initial.cpu().contiguous() for slot in third.inputs}
+        return third
 
 
 class _Recorder:
@@ -87,6 +105,8 @@ class _Recorder:
         bits = torch.tensor(_native.random_state(), dtype=torch.uint64).view(torch.int64)
         self._rng = self._slot("rng_state", "rng", bits)
         self._unchanged: dict[str, Tensor] = {}
+        is_on_cpu = all(x.is_cpu for x in (*self._given.values(), *state.originals.values()))
+        self._autocast = _autocast.following_the_cpu if is_on_cpu else contextlib.nullcontext
 
     def call(self) -> Recording:
         slots = [*self._arguments, *self._state.slots, self._rng]
@@ -124,10 +144,14 @@ class _Recorder:
             for i, slot in enumerate(slots)
             if slot.role == "buffer" and i not in changed
         }
-        text, guards = self._tape.finish(
-            _addresses(results), changed, names, lambda calls: self._sites.labels(calls, names)
-        )
-        return Recording(text, slots, self._tree, returns, list(outputs), changed, guards)
+        outline = Counter(names[i] for i in changed if names[i] in self._state.originals)
+
+        def label(calls: list[tuple[str, int, int | None]]) -> list[tuple[str, str, int]]:
+            outline.update(self._sites.forward_ops(calls))
+            return self._sites.labels(calls, names)
+
+        text, guards = self._tape.finish(_addresses(results), changed, names, label)
+        return Recording(text, slots, self._tree, returns, list(outputs), changed, guards, outline)
 
     def _run(self) -> Any:
         for name, given in self._given.items():
@@ -138,7 +162,7 @@ class _Recorder:
         self._tape.set_seeding(_addresses(state))
         try:
             # The tape is this thread's.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), self._autocast():
                 returned = self._step(*arguments)
         except RuntimeError as error:
             if "same device" in str(error):
@@ -188,13 +212,3 @@ def _checked(slot: Slot, value: Any) -> Tensor:
 
 def _addresses(tensors: Any) -> list[int]:
     return [tensor._cdata for tensor in tensors]
-
-
-@contextlib.contextmanager
-def _generators_restored() -> Iterator[None]:
-    host, device = torch.get_rng_state(), _native.random_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(host)
-        _native.set_random_state(*device)

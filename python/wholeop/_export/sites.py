@@ -10,6 +10,7 @@ import torch
 
 _OURS = str(Path(__file__).parents[1])
 _SKIPPED = (f"{_OURS}/", f"{Path(torch.__file__).parent}/", "<frozen")
+_MOVES = ("read_view", "convert")
 _RECORDING = str(Path(__file__).with_name("recording.py"))
 
 
@@ -41,6 +42,10 @@ class Sites:
         self._sites.append(site)
         return len(self._sites) - 1
 
+    def forward_ops(self, calls: list[tuple[str, int, int | None]]) -> list[str]:
+        located = ((name, self._sites[number]) for name, number, _ in calls if number >= 0)
+        return [name for name, site in located if site.phase == "forward" and name not in _MOVES]
+
     def labels(
         self, calls: list[tuple[str, int, int | None]], input_names: list[str]
     ) -> list[tuple[str, str, int]]:
@@ -48,7 +53,7 @@ class Sites:
         forwards: defaultdict[int, list[int]] = defaultdict(list)
         for index, (name, number, _) in enumerate(calls):
             site = self._sites[number]
-            if number >= 0 and site.phase != "backward" and name not in ("read_view", "convert"):
+            if number >= 0 and site.phase != "backward" and name not in _MOVES:
                 forwards[site.node].append(index)
         # Also those that nothing reads, and that the program lacks.
         places = {site.node: site for site in reversed(self._sites) if site.phase != "backward"}

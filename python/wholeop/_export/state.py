@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+
+from wholeop._export import safeguards
 
 
 @dataclass
@@ -36,22 +38,26 @@ class State:
         for index, parameter in enumerate(p for group in self._groups for p in group["params"]):
             self._names.setdefault(parameter, [f"optimizer.params.{index}"])
         self.slots: list[Slot] = []
+        self.originals: dict[str, Tensor] = {}
+        """The parameters and buffers, in the memory that they had."""
         self.is_training = optimizer is not None
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Whatever happens in the block, the model and the optimizer are then as they were."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_schedulers_refused())
+            stack.enter_context(safeguards.schedulers_refused())
+            stack.enter_context(safeguards.other_optimizers_refused(self._optimizer))
             for _, module in self._modules:
-                for holder in (vars(module), module._parameters, module._buffers):
-                    stack.enter_context(_restored(holder))
+                stack.enter_context(safeguards.module_restored(module))
+            for group in self._groups:
+                stack.enter_context(safeguards.restored(group))
             for parameter, names in self._names.items():
-                stack.enter_context(_parameter_restored(parameter, names[0]))
+                stack.enter_context(safeguards.parameter_restored(parameter, names[0]))
             self._add_parameters()
             self._add_buffers()
             if self._optimizer is not None:
-                stack.enter_context(_restored(vars(self._optimizer)))
+                stack.enter_context(safeguards.restored(vars(self._optimizer)))
                 self._add_optimizer(self._optimizer)
             yield
 
@@ -79,19 +85,40 @@ class State:
             for each in (*self._groups, *states)
         ]
 
-    def _add_parameters(self) -> None:
-        places: dict[object, str] = {}
-        for parameter, (name, *aliases) in self._names.items():
-            place = (parameter.untyped_storage()._cdata, parameter.storage_offset())
-            if parameter.numel() and places.setdefault(place, name) != name:
-                raise ValueError(
-                    f"wholeop.export: {places[place]} and {name} share memory. Tie them by making "
-                    "both the same Parameter."
+    def counters(self) -> dict[str, float]:
+        """The modules' plain numbers."""
+        return {
+            f"{path}.{key}".lstrip("."): value
+            for path, module in self._modules
+            for key, value in vars(module).items()
+            if isinstance(value, int | float) and value == value
+        }
+
+    def require_apart(self, changed: set[str]) -> None:
+        """Each becomes an input of its own, and would miss a change to another."""
+        spans = defaultdict(list)
+        for name, x in self.originals.items():
+            if x.numel():
+                last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+                start = x.storage_offset() * x.itemsize
+                spans[x.untyped_storage()._cdata].append(
+                    (start, start + (last + 1) * x.itemsize, name)
                 )
+        for shared in spans.values():
+            for (_, end, a), (start, _, b) in itertools.combinations(sorted(shared), 2):
+                if start < end and changed & {a, b}:
+                    raise ValueError(
+                        f"wholeop.export: {a} and {b} share memory, and the step changes it. Make "
+                        "them the same tensor, or take the view inside the step."
+                    )
+
+    def _add_parameters(self) -> None:
+        for parameter, (name, *aliases) in self._names.items():
 
             def put(tensor: Tensor, parameter: Tensor = parameter) -> None:
                 parameter.data = tensor
 
+            self.originals[name] = parameter.detach()
             initial = _on_device(parameter)
             self.slots.append(Slot(name, "parameter", initial, parameter.detach, put, aliases))
 
@@ -102,13 +129,13 @@ class State:
                 if buffer is not None:
                     places[buffer].append((f"{path}.{key}" if path else key, module._buffers, key))
         for buffer, ((name, *first), *others) in places.items():
+            self.originals[name] = buffer
             holders = [tuple(first), *(other[1:] for other in others)]
             self._add(name, "buffer", buffer, holders).aliases = [other[0] for other in others]
 
     def _add_optimizer(self, optimizer: Optimizer) -> None:
         own = optimizer.state
         optimizer.state = defaultdict(_NotingDict)
-        optimizer.param_groups = self._groups = [dict(group) for group in self._groups]
         for index, group in enumerate(self._groups):
             # These paths keep the count of steps on the device, and take the rate as a tensor.
             if isinstance(optimizer, Adam | SGD | Adagrad):
@@ -181,52 +208,3 @@ def _momentum(state: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -
 
 def _on_device(tensor: Tensor) -> Tensor:
     return tensor.detach().to("wholeop", copy=True)
-
-
-@contextlib.contextmanager
-def _restored(holder: dict[str, Any]) -> Iterator[None]:
-    saved = dict(holder)
-    try:
-        yield
-    finally:
-        holder.clear()
-        holder.update(saved)
-
-
-@contextlib.contextmanager
-def _parameter_restored(parameter: Tensor, name: str) -> Iterator[None]:
-    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-        raise ValueError(f"wholeop.export: the parameter {name} has no values yet")
-    data, grad, requires_grad = parameter.data, parameter.grad, parameter.requires_grad
-    parameter.grad = None
-    try:
-        with torch.autograd.grad_mode._unsafe_preserve_version_counter(parameter):
-            yield
-    finally:
-        parameter.grad = None
-        parameter.data = data
-        parameter.grad = grad
-        parameter.requires_grad_(requires_grad)
-
-
-@contextlib.contextmanager
-def _schedulers_refused() -> Iterator[None]:
-    """Before one has changed: nothing here could put it back."""
-
-    def refuse(*_: object, **__: object) -> None:
-        raise ValueError(
-            "wholeop.export: the step calls a learning-rate scheduler. The rate is an input of the "
-            "export, so move the scheduler out of the step."
-        )
-
-    kinds: list[Any] = [LRScheduler]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    steps = {kind: vars(kind)["step"] for kind in kinds if "step" in vars(kind)}
-    try:
-        for kind in steps:
-            kind.step = refuse
-        yield
-    finally:
-        for kind, step in steps.items():
-            kind.step = step

@@ -31,6 +31,7 @@ def describe(value: object, path: str, found: dict[str, torch.Tensor], depth: in
     raise TypeError(
         f"wholeop.export: {path} is a {type(value).__name__}. A step takes and returns tensors, "
         "finite numbers, strings and None, and lists, tuples and dicts of those."
+        + (" Call the model with use_cache=False." if "Cache" in type(value).__name__ else "")
     )
 
 

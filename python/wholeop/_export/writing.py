@@ -57,7 +57,7 @@ def export(
     # From here on, all is made from what a consumer will read.
     module = _modules.read(artifact, "the step")
     manifest = _manifest(recorded, module, version, rules.name if rules else None)
-    values = {slot.name: slot.initial.cpu().contiguous() for slot in recorded.inputs}
+    values = recorded.values
     state = {slot.name: values[slot.name] for slot in recorded.inputs if slot.role != "argument"}
     sample = _sample(manifest, module, recorded, values)
 
@@ -124,7 +124,7 @@ def _sample(
     """The results are the decompositions', whatever kernels there are."""
     results = [loading.empty(entry) for entry in manifest["results"]]
     with _options.options(kernels=False):
-        inputs = [slot.initial for slot in recorded.inputs]
+        inputs = [value.to("wholeop") for value in values.values()]
         loading.run(_native.Loaded(module.parsed, {}), inputs, results)
     if manifest["guards"]:
         loading.enforce(manifest["guards"], results[-1])

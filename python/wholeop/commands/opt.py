@@ -36,9 +36,9 @@ def perform(arguments: argparse.Namespace) -> None:
 
 def read(name: str) -> _modules.Module:
     if name == "-":
-        return _modules.read_file(sys.stdin.buffer, "<stdin>")
+        return _modules.read_file(sys.stdin.buffer, "<stdin>", is_foreign=True)
     with open(name, "rb") as file:
-        return _modules.read_file(file, name)
+        return _modules.read_file(file, name, is_foreign=True)
 
 
 def _convert(arguments: argparse.Namespace) -> None:

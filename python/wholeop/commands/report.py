@@ -49,9 +49,10 @@ def perform(arguments: argparse.Namespace) -> None:
         arguments.parser.error(f"the report would overwrite {output}. Give the target first.")
     output = output if output == "-" else os.path.abspath(output)  # A script may change directory.
 
+    failure = None
     if target.endswith(".py"):
         scripts.require(arguments.parser, Path(target))
-        report = _of_script(Path(target), arguments.arguments + arguments.after_dashes)
+        report, failure = _of_script(Path(target), arguments.arguments + arguments.after_dashes)
     else:
         try:
             report = _of_module(target)
@@ -63,6 +64,12 @@ def perform(arguments: argparse.Namespace) -> None:
         text = report_page.page(report)
     else:
         text = json.dumps(report, indent=1) + "\n" if arguments.json else _table(report)
+    _write(text, output)
+    if failure is not None:
+        raise failure
+
+
+def _write(text: str, output: str) -> None:
     if output == "-":
         sys.stdout.buffer.write(text.encode())
         return
@@ -83,7 +90,8 @@ def _of_module(target: str) -> dict[str, Any]:
     return _summary([(module.parsed.uses(), 1)]) | {"fallbacks": {}, "syncs": []}
 
 
-def _of_script(script: Path, arguments: list[str]) -> dict[str, Any]:
+def _of_script(script: Path, arguments: list[str]) -> tuple[dict[str, Any], BaseException | None]:
+    """With what ended the script, if it failed."""
     programs: dict[int, list[_Use]] = {}
     runs: Counter[int] = Counter()
     syncs: Counter[tuple[str, str]] = Counter()
@@ -95,14 +103,18 @@ def _of_script(script: Path, arguments: list[str]) -> dict[str, Any]:
         syncs[_CAUSES[cause], _backend.user_line()] += 1
 
     _native.watch_runs(note)
-    with _stdout_to_stderr():
-        scripts.run_to_the_end(script, arguments)
+    failure = None
+    try:
+        with _stdout_to_stderr():
+            scripts.run_to_the_end(script, arguments)
+    except (Exception, SystemExit) as error:
+        failure = error
     fallbacks, shaped = _metrics.host_work()
     syncs.update({(f"the shape of {op} depends on the data", ""): n for op, n in shaped.items()})
     return _summary([(programs[number], count) for number, count in runs.items()]) | {
         "fallbacks": fallbacks,
         "syncs": [{"cause": cause, "line": line, "count": n} for (cause, line), n in syncs.items()],
-    }
+    }, failure
 
 
 @contextlib.contextmanager

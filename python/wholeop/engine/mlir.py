@@ -1,5 +1,6 @@
 """Parsing, verifying, printing and serialising, by jaxlib's MLIR."""
 
+import contextlib
 import io
 import re
 from typing import Any
@@ -71,6 +72,7 @@ def _numbers(version: str) -> list[int]:
 def _read(source: str | bytes, locations: bool) -> Any:
     context: Any = mlir.make_ir_context()
     context.allow_unregistered_dialects = True
+    context.enable_multithreading(False)  # JAX's pool has no threads in a forked child.
     with context, _Diagnostics(context, "MLIR cannot read it"):
         if isinstance(source, bytes) and b"StableHLO_v" in source[:32]:
             module = stablehlo.deserialize_portable_artifact(context, source)
@@ -97,7 +99,8 @@ class _Diagnostics:
 
     def __enter__(self) -> None:
         def note(diagnostic: Any) -> bool:
-            self._seen.append((str(diagnostic.location), diagnostic.message))
+            with contextlib.suppress(UnicodeDecodeError):
+                self._seen.append((str(diagnostic.location), diagnostic.message))
             return True
 
         self._handler = self._context.attach_diagnostic_handler(note)

@@ -251,8 +251,8 @@ class Search {
     if (step == nullptr || (!found.steps.empty() && step->scope != found.steps.front()->scope))
       return false;
     const bool is_same = term.tensor->type() == step->type && term.tensor->is_whole();
-    if (!is_same && !((through_reshapes_ || step->op == Op::Stack) && term.tensor->is_reshape()))
-      return false;
+    const bool may_reshape = through_reshapes_ || step->op == Op::Stack;
+    if (!is_same && (!may_reshape || !term.tensor->is_reshape())) return false;
 
     const size_t nodes = found.nodes.size();
     found.steps.push_back(step);

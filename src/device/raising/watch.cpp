@@ -2,6 +2,7 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <list>
 #include <utility>
 
 #include "device/arguments.h"
@@ -84,7 +85,8 @@ class Watcher final : public c10::OperatorKernel {
 /// Puts a Watcher in front of the kernel that the dispatcher has for this key now.
 void watch_at(c10::DispatchKey key) {
   // Never destroyed, since that would take the registrations back.
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  static auto& libraries = *new std::list<torch::Library>;
+  auto& library = libraries.emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   for (const auto& [name, describe] : describers()) {
     const size_t dot = name.find('.');
     const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(

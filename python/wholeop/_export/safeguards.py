@@ -1,0 +1,102 @@
+"""Keeps a step that is being exported from changing anything of the user's."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from wholeop import _native
+
+
+@contextlib.contextmanager
+def module_restored(module: nn.Module) -> Iterator[None]:
+    """Its attributes, and what its own lists, dicts, sets and CPU tensors hold."""
+    held = [(x, copy.copy(x)) for x in vars(module).values() if isinstance(x, list | dict | set)]
+    tensors = [x for x in vars(module).values() if isinstance(x, Tensor) and x.is_cpu]
+    copies = [(x, x._version, x.detach().clone()) for x in tensors if not x.is_inference()]
+    try:
+        with restored(vars(module)):
+            yield
+    finally:
+        for container, contents in held:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for tensor, version, values in copies:
+            if tensor._version != version:
+                tensor.detach().copy_(values)
+
+
+@contextlib.contextmanager
+def generators_restored() -> Iterator[None]:
+    host, device = torch.get_rng_state(), _native.random_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(host)
+        _native.set_random_state(*device)
+
+
+def other_optimizers_refused(own: Optimizer | None) -> contextlib.AbstractContextManager[Any]:
+    def refuse(optimizer: Optimizer, *_: object) -> None:
+        if optimizer is not own:
+            raise ValueError(
+                f"wholeop.export: the step uses a {type(optimizer).__name__} that was not given as "
+                "optimizer=. An export has one optimizer, which may have several groups."
+            )
+
+    return register_optimizer_step_pre_hook(refuse)
+
+
+@contextlib.contextmanager
+def restored(holder: dict[str, Any]) -> Iterator[None]:
+    saved = dict(holder)
+    try:
+        yield
+    finally:
+        holder.clear()
+        holder.update(saved)
+
+
+@contextlib.contextmanager
+def parameter_restored(parameter: Tensor, name: str) -> Iterator[None]:
+    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        raise ValueError(f"wholeop.export: the parameter {name} has no values yet")
+    data, grad, requires_grad = parameter.data, parameter.grad, parameter.requires_grad
+    parameter.grad = None
+    try:
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(parameter):
+            yield
+    finally:
+        parameter.grad = None
+        parameter.data = data
+        parameter.grad = grad
+        parameter.requires_grad_(requires_grad)
+
+
+@contextlib.contextmanager
+def schedulers_refused() -> Iterator[None]:
+    """Before one has changed: nothing here could put it back."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise ValueError(
+            "wholeop.export: the step calls a learning-rate scheduler. The rate is an input of the "
+            "export, so move the scheduler out of the step."
+        )
+
+    kinds: list[Any] = [LRScheduler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    steps = {kind: vars(kind)["step"] for kind in kinds if "step" in vars(kind)}
+    try:
+        for kind in steps:
+            kind.step = refuse
+        yield
+    finally:
+        for kind, step in steps.items():
+            kind.step = step
