@@ -143,10 +143,11 @@ class Planner {
     const auto promoted = supported_dtype(at::native::result_type(promotion_));
     call_.promoted = promoted.value_or(call_.result().dtype);
     const ir::DType result = call_.result().dtype;
-    const bool has_floats = std::ranges::any_of(call_.operands, [](const ops::Operand& operand) {
-      return !operand.is_scalar && is_float(operand.type.dtype);
+    // An integer result of such an operand is a place, as searchsorted gives.
+    const bool is_searched = std::ranges::any_of(call_.operands, [](const ops::Operand& operand) {
+      return is_float(operand.type.dtype) && (!operand.is_scalar || operand.name == "self");
     });
-    const bool compares = result == ir::DType::Bool || (is_integer(result) && has_floats);
+    const bool compares = result == ir::DType::Bool || (is_integer(result) && is_searched);
     // Such as padding, which takes its value as a float even for integers.
     const bool fills = !compares && is_integer(result) && result != ir::DType::U64 &&
                        !binding_.entry.is_composite();

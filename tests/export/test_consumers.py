@@ -67,7 +67,7 @@ def on_iree(path):
         extra_args=["--iree-llvmcpu-target-cpu=generic"],
     )
     main = iree.runtime.load_vm_flatbuffer(program, driver="local-sync").main
-    return lambda inputs: [np.array(result) for result in main(*inputs)]
+    return lambda inputs: [result.to_host().copy() for result in main(*inputs)]
 
 
 def test_iree(exported):

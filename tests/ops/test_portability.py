@@ -42,7 +42,8 @@ def test_no_float64_dynamic_shape_or_custom_call():
         if FLOAT64.search(text.split("func.func private")[0]):
             in_main.add(case)
     assert found == NEED_FLOAT64
-    assert in_main == {"conversion", "promotion", "factories", "topk_special"}  # They ask for it.
+    # These ask for it: the last through PyTorch's own formula for the gradient of renorm.
+    assert in_main == {"conversion", "promotion", "factories", "topk_special", "measured"}
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "Adagrad", "RMSprop"])
