@@ -85,6 +85,7 @@ def linear_cross_entropy(
 
 
 def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    x = x.transpose(1, 2)  # As a projection gives the heads.
     low, high = x.chunk(2, -1)
     return x * cos + torch.cat((-high, low), -1) * sin
 
@@ -114,7 +115,7 @@ OPS: dict[str, Workload] = {
     "gelu, tanh": op(partial(functional.gelu, approximate="tanh"), MLP, wanted=1),
     "silu": op(functional.silu, MLP, wanted=1),
     "swiglu": op(lambda gate, up: functional.silu(gate) * up, MLP, MLP, wanted=2),
-    "rope": op(rope, (4, 12, 256, 64), (256, 64), (256, 64), wanted=1),
+    "rope": op(rope, (4, 256, 12, 64), (256, 64), (256, 64), wanted=1),
     "dropout": op(partial(functional.dropout, p=0.1), MLP, wanted=1),
     "softmax": op(lambda x: x.softmax(-1), SCORES, wanted=1),
     "log_softmax": op(lambda x: x.log_softmax(-1), (512, 16000), wanted=1),

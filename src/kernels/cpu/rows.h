@@ -1,6 +1,7 @@
 // Walks the rows of several arrays of one shape, each with strides of its own.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -19,6 +20,17 @@ inline ir::Shape plan_shape(Plan& plan) {
   require(!shape.empty(), "the operands are scalars");
   plan.set("shape", ir::dense_array(shape));
   return shape;
+}
+
+/// Rows that are evenly spaced. All is by value and inlined, since a row may be two registers long.
+template <typename Body, typename Offsets>
+[[gnu::flatten]] void walk_rows(const Body body, std::int64_t width, Offsets offsets,
+                                const Offsets steps, std::int64_t count) {
+  for (; count > 0; --count) {
+    body(width, offsets);
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < offsets.size(); ++i) offsets[i] += steps[i];
+  }
 }
 
 /// Calls `body(width, offsets)` for each row, with its offset in each of the named arrays.
@@ -42,10 +54,16 @@ void for_each_row(const Call& call, const std::array<const char*, Count>& names,
     };
     for (std::int64_t dim = rank - 1, rest = begin; dim >= 0; rest /= shape[dim--])
       advance(dim, rest % shape[dim]);
-    for (std::int64_t row = begin; row < end; ++row) {
-      body(width, offsets);
+    if (rank == 0) return walk_rows(body, width, offsets, offsets, 1);
+    std::array<std::int64_t, Count> steps{};
+    for (std::size_t i = 0; i < Count; ++i) steps[i] = strides[i][rank - 1];
+    for (std::int64_t row = begin; row < end;) {
+      const std::int64_t count = std::min(end - row, shape[rank - 1] - index[rank - 1]);
+      walk_rows(body, width, offsets, steps, count);
+      row += count;
       std::int64_t dim = rank - 1;
-      for (; dim >= 0 && index[dim] == shape[dim] - 1; --dim) advance(dim, -index[dim]);
+      advance(dim, -index[dim]);
+      for (--dim; dim >= 0 && index[dim] == shape[dim] - 1; --dim) advance(dim, -index[dim]);
       if (dim >= 0) advance(dim, 1);
     }
   });
