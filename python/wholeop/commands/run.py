@@ -1,4 +1,4 @@
-"""Run a script, with torch_xla standing for wholeop."""
+"""Run a script for torch_xla, Trainer, Accelerate or Lightning on the device."""
 
 import argparse
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from wholeop import engine, metrics
-from wholeop.commands import scripts
+from wholeop.commands import notices, scripts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,8 @@ def perform(arguments: argparse.Namespace) -> None:
         except OSError as error:
             arguments.parser.error(f"cannot dump to {arguments.dump}: {error.strerror}")
     try:
-        scripts.run(arguments.script, arguments.arguments)
+        with notices.of_work_elsewhere():
+            scripts.run(arguments.script, arguments.arguments)
     finally:
         if arguments.profile:
             print(metrics().profile(), file=sys.stderr)

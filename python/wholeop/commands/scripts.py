@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from wholeop import sync
+from wholeop.integrations import lightning_choices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +22,14 @@ def require(parser: argparse.ArgumentParser, script: Path) -> None:
 
 def run(script: Path, arguments: list[str]) -> object:
     # transformers and accelerate take any importable torch_xla for the real one unless told not to.
-    os.environ.setdefault("USE_TORCH_XLA", "0")
+    os.environ["USE_TORCH_XLA"] = "0"
     sys.argv = [str(script), *arguments]
     sys.path[:1] = [str(script.resolve().parent), str(Path(__file__).parents[1] / "shims")]
-    return runpy.run_path(str(script), run_name="__main__")
+    lightning_choices.is_automatic = True
+    try:
+        return runpy.run_path(str(script), run_name="__main__")
+    finally:
+        lightning_choices.is_automatic = False
 
 
 def run_to_the_end(script: Path, arguments: list[str]) -> None:
