@@ -16,6 +16,8 @@ def main(argv: list[str] | None = None) -> None:
         module.add_arguments(command)
         command.set_defaults(perform=module.perform, parser=command)
     argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["opt"]:
+        argv = opt.with_selections_joined(argv)
     # A report's own flags may follow its script, so the script's come after two dashes.
     end = argv.index("--") if argv[:1] == ["report"] and "--" in argv else len(argv)
     arguments = parser.parse_args(argv[:end], argparse.Namespace(after_dashes=argv[end + 1 :]))

@@ -89,7 +89,7 @@ def test_foreign_composites_are_decomposed_wherever_they_are(opt):
     ("flags", "left", "calls"),
     [
         (["--decompose", "gelu"], {"layer_norm", "layer_norm_backward"}, 0),
-        (["--decompose=-gelu"], {"gelu", "gelu_backward"}, 0),
+        (["--decompose", "-gelu"], {"gelu", "gelu_backward"}, 0),
         (["--kernels", "*_norm"], {"gelu", "gelu_backward"}, 2),
         (["--decompose", "layer_norm", "--kernels", "1"], set(), 2),
     ],

@@ -100,6 +100,10 @@ def test_dropout_goes_on_as_on_the_device(tmp_path):
     assert loaded.state_dict()["rng_state"].tolist() == [0, 6]
 
 
+class Frozen(dict):
+    update = None
+
+
 def test_inference_with_structures_constants_and_a_cache(tmp_path):
     model, table = network().eval(), torch.tensor([1.0, 2.0]).to(DEVICE)
 
@@ -110,9 +114,10 @@ def test_inference_with_structures_constants_and_a_cache(tmp_path):
         y = model(batch["x"]) * scale * model.cache + table.to(batch["x"].device)
         return {"y": y, "more": (y.argmax(1), batch["list"][1], 3)}
 
+    model.frozen = Frozen(kept=1)
     batch = {"x": sample(3, 4), "list": [sample(0), sample(2)]}
     wholeop.export(infer, (batch, 2.0, None), tmp_path, model=model)
-    assert not hasattr(model, "cache")
+    assert (hasattr(model, "cache"), model.frozen) == (False, {"kept": 1})
     loaded, batch["x"] = wholeop.load(tmp_path), sample(3, 4)
     torch.testing.assert_close(loaded(batch, 2.0, None), infer(batch, 2.0, None))
     assert not any("replaces" in entry for entry in loaded.manifest["results"])

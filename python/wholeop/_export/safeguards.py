@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wholeop import _native
 
+# Not their subclasses, some of which refuse to be filled again.
+_CONTAINERS = (list, dict, set, OrderedDict, defaultdict)
+
 
 @contextlib.contextmanager
 def module_restored(module: nn.Module) -> Iterator[None]:
     """Its attributes, and what its own lists, dicts, sets and CPU tensors hold."""
-    held = [(x, copy.copy(x)) for x in vars(module).values() if isinstance(x, list | dict | set)]
+    held = [(x, copy.copy(x)) for x in vars(module).values() if type(x) in _CONTAINERS]
     tensors = [x for x in vars(module).values() if isinstance(x, Tensor) and x.is_cpu]
     copies = [(x, x._version, x.detach().clone()) for x in tensors if not x.is_inference()]
     try:

@@ -22,6 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def with_selections_joined(argv: list[str]) -> list[str]:
+    """argparse would take a selection such as ``-gelu`` for a flag."""
+    joined: list[str] = []
+    for word in argv:
+        is_removal = word.startswith("-") and not word.startswith("--") and word not in ("-", "-o")
+        if is_removal and joined[-1:] in (["--decompose"], ["--kernels"]):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def perform(arguments: argparse.Namespace) -> None:
     try:
         _convert(arguments)
