@@ -19,6 +19,7 @@ from wholeop import (
     _options,
     _steps,
     _storage,
+    _untraced,
     engine,
     integrations,
 )
@@ -50,6 +51,7 @@ def register() -> None:
     integrations.install()
 
 
+@_untraced.hidden
 def user_line() -> str:
     """The innermost line outside installed libraries, or failing that outside torch and wholeop."""
     for skipped in (_LIBRARIES, _OURS):

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from wholeop import _attributes, _names, _options, _region
+from wholeop._untraced import hidden
 
 _Marked = TypeVar("_Marked", bound=Callable[..., Any])
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -73,7 +74,8 @@ class _MarkedForward:
         return self.own or type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        _options.add_composite(self.name)  # It may have been loaded from a file.
+        if not torch.compiler.is_dynamo_compiling():
+            _options.add_composite(self.name)  # It may have been loaded from a file.
         return _call(self.name, self.version, self.__wrapped__, arguments, keywords, self.module)
 
 
@@ -100,6 +102,10 @@ def _call(
     keywords: dict[str, Any],
     owner: object,
 ) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        from wholeop.integrations.dynamo import marking
+
+        return marking.call(name, version, function, arguments, keywords, owner)
     if not _region.is_transformed():
         given = (owner, *arguments, *keywords.values())
         modules = [value for value in given if isinstance(value, nn.Module)]
@@ -111,6 +117,7 @@ def _call(
     return function(*arguments, **keywords)
 
 
+@hidden
 def _record(
     name: str,
     version: int,

@@ -11,7 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from wholeop import _native
+from wholeop import _native, _untraced
 
 
 def install() -> None:
@@ -23,13 +23,19 @@ def install() -> None:
         """No hook runs if the step raises."""
         hooked = add_hooks(step)
 
-        @functools.wraps(hooked)
-        def cleaned_up(*arguments: Any, **keywords: Any) -> Any:
+        @_untraced.hidden  # Traced by torch.compile, it would not be one composite.
+        def step_on_device(*arguments: Any, **keywords: Any) -> Any:
             try:
                 return hooked(*arguments, **keywords)
             except BaseException:
                 _native.set_optimizer(None)
                 raise
+
+        @functools.wraps(hooked)
+        def cleaned_up(*arguments: Any, **keywords: Any) -> Any:
+            if _is_on_device(arguments[0]):
+                return step_on_device(*arguments, **keywords)
+            return hooked(*arguments, **keywords)
 
         return cleaned_up
 

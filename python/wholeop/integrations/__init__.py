@@ -3,6 +3,7 @@
 from wholeop.integrations import (
     accelerate_checks,
     closures,
+    dynamo,
     hub_kernels,
     lightning_choices,
     patching,
@@ -13,6 +14,7 @@ from wholeop.integrations import (
 
 def install() -> None:
     closures.install()
+    dynamo.install()
     patching.after_import(
         {
             hub_kernels.MODULE: hub_kernels.adapt,
