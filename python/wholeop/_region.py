@@ -47,23 +47,124 @@ def call(
     operands: list[tuple[str, Tensor]],
     attributes: dict[str, Any],
 ) -> Any:
-    inputs = [_on_device(name, *operand) for operand in operands]
-    trace = _Trace(_native.Region(name, version), [key for key, _ in operands], attributes)
+    begun = Call(name, version, operands, attributes)
     try:
-        returned, outputs = _trace_forward(trace, name, run, inputs)
+        returned = begun.seal(run(begun.twins.copy()))
     except BaseException:
-        trace.region.release(_addresses(inputs))  # For the tensors that a debugger shows.
+        begun.abandon()  # For the tensors that a debugger shows.
         raise
-    # A tensor that the function stored somewhere, such as an auxiliary loss.
-    if trace.region.has_escapes():
-        trace.region.release(_addresses(inputs))
-    else:
-        trace.anchor = None
-    if outputs:
-        # The caller may change an input in place later, wherever eager would allow it.
-        kept = [tensor.detach().clone() for tensor in inputs] if any(trace.outputs) else []
-        _apply(_Composite, trace, outputs, kept, trace.anchor, *inputs)
+    begun.record()
     return returned
+
+
+class Call:
+    """This thread's ops make the decomposition from now until ``seal`` or ``abandon``."""
+
+    def __init__(
+        self,
+        name: str,
+        version: int,
+        operands: list[tuple[str, Tensor]],
+        attributes: dict[str, Any],
+    ) -> None:
+        self._name, self._version = name, version
+        self._inputs = [_on_device(name, *operand) for operand in operands]
+        self.twins = [_twin(tensor) for tensor in self._inputs]
+        self._trace = _Trace(
+            _native.Region(name, version),
+            [key for key, _ in operands],
+            attributes,
+            inputs=[_edge(twin) for twin in self.twins],
+            first_node=torch._C._autograd._get_sequence_nr(),
+        )
+        self._outputs: list[Tensor] = []
+        # Each region so far, with the tensors that hold its stand-ins.
+        self._regions = [(self._trace.region, self.twins.copy())]
+        self._random_state = _native.random_state()
+        self._scope = contextlib.ExitStack()
+        self._scope.enter_context(_inside(self._trace.region, self.twins))
+
+    def add_operand(self, key: str, fetch: Callable[[], Tensor]) -> Tensor:
+        """Gives the twin of one more operand. ``fetch`` runs outside the call.
+
+        A region's inputs are fixed, so what has been recorded moves into a wider one.
+        """
+        trace = self._trace
+        self._scope.close()
+        tensor = _on_device(self._name, key, fetch())
+        with torch.enable_grad():  # Later uses of the twin may need a gradient.
+            twin = _twin(tensor)
+        holders = [*(each.detach().clone() for each in self._inputs), twin]
+        if twin.grad_fn is not None:
+            # The search for hooks ends at nodes that are older than the call.
+            twin.grad_fn._set_sequence_nr(max(trace.first_node - 1, 0))  # type: ignore[attr-defined]
+        narrow, trace.region = trace.region, _native.Region(self._name, self._version)
+        now = _native.random_state()
+        _native.set_random_state(*self._random_state)
+        self._scope.enter_context(_inside(trace.region, holders))
+        _native.set_random_state(*now)
+        narrow.release(_addresses(holders[:-1]))
+        self._regions.append((trace.region, holders))
+        self._inputs.append(tensor)
+        self.twins.append(twin)
+        trace.names.append(key)
+        trace.inputs.append(_edge(twin))
+        return twin
+
+    def abandon(self) -> None:
+        """Leaves what was recorded as ordinary small ops."""
+        self._scope.close()
+        self._trace.region.release(_addresses(self._inputs))
+
+    def record(self) -> None:
+        """Writes the results that ``seal`` gave. The caller first drops the tensors from inside."""
+        trace, inputs, outputs = self._trace, self._inputs, self._outputs
+        self.twins, self._regions = [], []
+        # A tensor that the function stored somewhere, such as an auxiliary loss.
+        if trace.region.has_escapes():
+            trace.region.release(_addresses(inputs))
+        else:
+            trace.anchor = None
+        if outputs:
+            # The caller may change an input in place later, wherever eager would allow it.
+            kept = [tensor.detach().clone() for tensor in inputs] if any(trace.outputs) else []
+            _apply(_Composite, trace, outputs, kept, trace.anchor, *inputs)
+
+    def find_changed(self) -> str | None:
+        """The name of an operand whose twin has been changed in place."""
+        changed = {region.find_changed(_addresses(holders)) for region, holders in self._regions}
+        for index, (twin, edge) in enumerate(zip(self.twins, self._trace.inputs, strict=True)):
+            if index in changed or twin.requires_grad != bool(edge):
+                return self._trace.names[index]
+        return None
+
+    def bypasses_twins(self, results: Sequence[Tensor]) -> bool:
+        """Whether some gradient leaves by another way than an operand."""
+        return bool(_leaves(self._trace.inputs, [_edge(result) for result in results]))
+
+    def seal(self, returned: Any) -> Any:
+        """Gives ``returned`` with unwritten tensors in place of its own."""
+        trace = self._trace
+        results: list[Tensor] = []
+
+        def note(result: Tensor) -> Tensor:
+            results.append(result)
+            return result
+
+        with self._scope:
+            if (changed := self.find_changed()) is not None:
+                raise mutation_error(self._name, changed)
+            _map_ours(returned, note)
+            trace.region.seal(_addresses(results))
+        trace.outputs = [_edge(result) for result in results]
+        _refuse_host_leaves(self._name, trace)
+        if any(trace.outputs):
+            trace.anchor = _apply(_Anchor, *(result for result in results if result.requires_grad))
+        self._outputs = [torch.empty_like(result) for result in results]
+        # One tensor that is returned twice stays one.
+        pairs = zip(results[::-1], self._outputs[::-1], strict=True)
+        first = {id(result): output for result, output in pairs}
+        return _map_ours(returned, lambda result: first[id(result)])
 
 
 @dataclass
@@ -75,39 +176,6 @@ class _Trace:
     outputs: list[GradientEdge | None] = field(default_factory=list)
     first_node: int = 0
     anchor: Tensor | None = None
-
-
-def _trace_forward(
-    trace: _Trace, name: str, run: Callable[[list[Tensor]], Any], inputs: list[Tensor]
-) -> tuple[Any, list[Tensor]]:
-    """Gives what the function returned, with unwritten tensors in place of its own, and those."""
-    twins = [_twin(tensor) for tensor in inputs]
-    trace.inputs = [_edge(twin) for twin in twins]
-    trace.first_node = torch._C._autograd._get_sequence_nr()
-    results: list[Tensor] = []
-
-    def note(result: Tensor) -> Tensor:
-        results.append(result)
-        return result
-
-    with _inside(trace.region, twins):
-        returned = run(twins)
-        changed = trace.region.find_changed(_addresses(twins))
-        for index, (twin, edge) in enumerate(zip(twins, trace.inputs, strict=True)):
-            if index == changed or twin.requires_grad != bool(edge):
-                raise mutation_error(name, trace.names[index])
-        _map_ours(returned, note)
-        trace.region.seal(_addresses(results))
-    trace.outputs = [_edge(result) for result in results]
-    _refuse_host_leaves(name, trace)
-    if any(trace.outputs):
-        trace.anchor = _apply(_Anchor, *(result for result in results if result.requires_grad))
-    outputs = [torch.empty_like(result) for result in results]
-    # One tensor that is returned twice stays one.
-    first = {
-        id(result): output for result, output in zip(results[::-1], outputs[::-1], strict=True)
-    }
-    return _map_ours(returned, lambda result: first[id(result)]), outputs
 
 
 def _twin(tensor: Tensor) -> Tensor:
@@ -251,8 +319,18 @@ def _keep_privately(tensor: Tensor) -> Tensor:
 
 def _refuse_host_leaves(name: str, trace: _Trace) -> None:
     """A scalar on the CPU becomes a constant of the decomposition, and would lose its gradient."""
-    seen = {edge.node for edge in trace.inputs if edge}
-    pending: list[Any] = [edge.node for edge in trace.outputs if edge]
+    if not all(map(_is_ours, _leaves(trace.inputs, trace.outputs))):
+        raise RuntimeError(
+            f"the composite {name!r} captures a tensor: it uses one on the CPU that needs a "
+            "gradient. Move that tensor to the device, and pass it as an argument."
+        )
+
+
+def _leaves(inputs: list[GradientEdge | None], outputs: list[GradientEdge | None]) -> list[object]:
+    """The leaves that autograd reaches from the outputs without passing an input."""
+    seen = {edge.node for edge in inputs if edge}
+    pending: list[Any] = [edge.node for edge in outputs if edge]
+    found = []
     while pending:
         node = pending.pop()
         if node is None or node in seen:
@@ -260,11 +338,9 @@ def _refuse_host_leaves(name: str, trace: _Trace) -> None:
         seen.add(node)
         following = node.next_functions
         pending += [each for each, _ in following]
-        if not following and not _is_ours(getattr(node, "variable", None)):
-            raise RuntimeError(
-                f"the composite {name!r} captures a tensor: it uses one on the CPU that needs a "
-                "gradient. Move that tensor to the device, and pass it as an argument."
-            )
+        if not following:
+            found.append(getattr(node, "variable", None))
+    return found
 
 
 def _on_device(name: str, key: str, tensor: Tensor) -> Tensor:
