@@ -1,0 +1,218 @@
+"""Stands for ``torch_xla.experimental.mark_pattern_utils``.
+
+The ops between the marks are recorded as the body of a ``@wholeop.composite`` is. They come with no
+function around them, so a mode watches for those that the body cannot hold.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+
+from wholeop import _attributes, _composites, _region, _untraced
+
+from .. import _missing, _modes, _openxla, _steps
+
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class StableHLOCompositeBuilder:
+    """Makes one composite of the ops between ``mark_inputs`` and ``mark_outputs``."""
+
+    def __init__(self, name: str, attr: dict[str, Any] | None = None) -> None:
+        self.name = name
+        self.attr = attr
+
+    def mark_inputs(self, *tensors: Tensor) -> Any:
+        _require_tensors(tensors)
+        if not torch.compiler.is_compiling():
+            tensors = self._marked_inputs(tensors)
+        elif any(tensor.device.type == "wholeop" for tensor in tensors):
+            tensors = _openxla.traced_inputs(self.name, self.attr, *tensors)
+        return tensors[0] if len(tensors) == 1 else tensors
+
+    def mark_outputs(self, *tensors: Tensor) -> Any:
+        _require_tensors(tensors)
+        if not torch.compiler.is_compiling():
+            tensors = self._marked_outputs(tensors)
+        elif any(tensor.device.type == "wholeop" for tensor in tensors):
+            tensors = _openxla.traced_outputs(self.name, *tensors)
+        return tensors[0] if len(tensors) == 1 else tensors
+
+    def _marked_inputs(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if _region.is_transformed() or not _region.can_record(tensors):
+            return tensors
+        with _unwatched():
+            return _begin(self, tensors)
+
+    def _marked_outputs(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if all(each.builder is not self for each in _thread.open):
+            return tensors
+        with _unwatched():
+            return _end(self, tensors)
+
+
+@dataclass
+class _Open:
+    """A composite whose outputs are not marked yet."""
+
+    builder: StableHLOCompositeBuilder
+    call: _region.Call
+    # By the id of an unmarked operand: that tensor, which keeps the id its own, and its twin.
+    twins: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def refused(self, error: BaseException, deed: str = "") -> bool:
+        return str(error).startswith(f"the composite {self.builder.name!r} {deed}")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[_Open] = []  # From the outermost.
+
+
+_thread = _Thread()
+
+
+def _require_tensors(tensors: tuple[object, ...]) -> None:
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"only tensors can be marked, not {type(tensor).__name__}")
+
+
+def _begin(builder: StableHLOCompositeBuilder, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    depth = len(_thread.open)
+    if depth and _thread.open[-1].builder is builder:
+        twins = [_add_operand(depth, tensor) for tensor in tensors]
+    else:
+        _composites._define(builder.name, 1)
+        attributes = _encoded(builder)
+        operands = [(f"input_{i}", _inside(depth, each)) for i, each in enumerate(tensors)]
+        call = _region.Call(builder.name, 1, operands, attributes)
+        _thread.open.append(_Open(builder, call))
+        twins = call.twins
+    # As in torch_xla, a marked tensor is a copy that may be changed in place.
+    return tuple(twin.clone() for twin in twins)
+
+
+def _end(builder: StableHLOCompositeBuilder, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    stack = _thread.open
+    while stack[-1].builder is not builder:
+        _give_up(f"its outputs were not marked before those of {builder.name!r}")
+    call = stack[-1].call
+    tensors = tuple(_inside(len(stack), tensor) for tensor in tensors)
+    if call.find_changed() or call.bypasses_twins(tensors):
+        _give_up("an autograd.Function in it takes an unmarked tensor; pass that to mark_inputs")
+        return tensors
+    stack.pop()
+    try:
+        results = call.seal(tensors)
+    except BaseException:
+        call.abandon()
+        raise
+    call.record()
+    return tuple(results)
+
+
+def _encoded(builder: StableHLOCompositeBuilder) -> dict[str, Any]:
+    attr = {} if builder.attr is None else builder.attr
+    if not isinstance(attr, dict) or any(_composites._tensors_in(attr, "")):
+        raise ValueError(f"attr must be a dict of numbers, strings and lists, not {attr!r:.80}")
+    try:
+        return _composites._attributes_of(builder.name, attr)
+    except (TypeError, _attributes.UnencodableError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _inside(depth: int, tensor: Tensor) -> Tensor:
+    """The tensor, or its twin if it comes from outside the composite that is open at this depth."""
+    if depth == 0 or tensor.device.type != "wholeop":
+        return tensor
+    current = _thread.open[depth - 1]
+    if id(tensor) not in current.twins:
+        try:
+            tensor.detach().clone()
+            return tensor
+        except RuntimeError as error:
+            if not current.refused(error, "captures"):
+                raise
+        current.twins[id(tensor)] = tensor, _add_operand(depth, tensor)
+    return current.twins[id(tensor)][1]
+
+
+def _add_operand(depth: int, tensor: Tensor) -> Tensor:
+    call = _thread.open[depth - 1].call
+    return call.add_operand(f"input_{len(call.twins)}", lambda: _inside(depth - 1, tensor))
+
+
+def _give_up(reason: str) -> None:
+    """Leaves the innermost open composite as small ops."""
+    last = _thread.open.pop()
+    changed = last.call.find_changed()
+    last.call.abandon()
+    name = last.builder.name
+    if changed:
+        raise RuntimeError(
+            f"the composite {name!r} changes a tensor from outside in place, as batch norm does "
+            "in training. Move that update after mark_outputs."
+        )
+    warnings.warn(f"the ops marked as {name!r} are not made a composite: {reason}", stacklevel=4)
+
+
+class _Watcher(TorchFunctionMode):
+    @_untraced.hidden
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        stack, kwargs = _thread.open, kwargs or {}
+        while stack and func in _BACKWARD:
+            _give_up("a backward pass began before mark_outputs")
+        given, has_twins = (args, kwargs), False
+        while stack:
+            try:
+                return func(*given[0], **given[1])
+            except Exception as error:
+                if not stack[-1].refused(error):
+                    raise
+                if has_twins or not stack[-1].refused(error, "captures"):
+                    _give_up(str(error).partition(". ")[0])
+                    given, has_twins = (args, kwargs), False
+                    continue
+            given = _pytree.tree_map_only(Tensor, lambda each: _inside(len(stack), each), given)
+            has_twins = True
+        return func(*args, **kwargs)
+
+
+_WATCHER = _Watcher()
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """Afterwards the mode is on if any composite is open."""
+    _modes.remove(_WATCHER)
+    try:
+        yield
+    finally:
+        if _thread.open:
+            _modes.add(_WATCHER)
+
+
+def _give_up_all() -> None:
+    with _unwatched():
+        while _thread.open:
+            _give_up("a sync came before mark_outputs")
+
+
+torch.compiler.allow_in_graph([_openxla.traced_inputs, _openxla.traced_outputs])
+_steps.before_sync.append(_give_up_all)
+_missing.explain(__name__)
