@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -21,7 +22,6 @@ from tqdm import tqdm
 import wholeop
 
 LARGEST_TEXT = 16 * 2**20
-TIMED_ROUNDS = 5
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 ENCODINGS_BY_MARK = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -124,9 +124,11 @@ def fine_tune(trainer: Trainer, data: Iterator[torch.Tensor], steps: int) -> Non
     print_composites(last_step)
 
 
-def time_beside_eager(ours: Trainer, eager: Trainer, data: Iterator[torch.Tensor]) -> None:
+def time_beside_eager(
+    ours: Trainer, eager: Trainer, data: Iterator[torch.Tensor], timed_steps: int
+) -> None:
     rounds = []
-    for _ in tqdm(range(1 + TIMED_ROUNDS), desc="Timing beside eager", leave=False):
+    for _ in tqdm(range(1 + timed_steps), desc="Timing beside eager", leave=False):
         batch = next(data)
         rounds.append((ours.seconds_for_step(batch), eager.seconds_for_step(batch)))
     our_time, eager_time = map(statistics.median, zip(*rounds[1:], strict=True))
@@ -136,15 +138,21 @@ def time_beside_eager(ours: Trainer, eager: Trainer, data: Iterator[torch.Tensor
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def common_arguments(description: str, learning_rate: float) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: the Python reference")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--steps", type=positive, default=30)
     parser.add_argument("--batch-size", type=positive, default=4)
     parser.add_argument("--length", type=positive, default=128, help="tokens in a sequence")
-    parser.add_argument("--learning-rate", type=float, default=1e-4)
-    arguments = parser.parse_args()
+    parser.add_argument("--learning-rate", type=float, default=learning_rate)
+    return parser
+
+
+def load(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace
+) -> tuple[torch.nn.Module, Any, torch.Tensor]:
+    """The model, its tokenizer and the text's tokens."""
     try:
         text = read_text(arguments.text) if arguments.text else "\n".join(topics.values())
     except (OSError, ValueError) as error:
@@ -154,19 +162,27 @@ def main() -> None:
 
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(arguments.model).encode(text))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    tokens = torch.tensor(tokenizer.encode(text))
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     longest = getattr(model.config, "max_position_embeddings", arguments.length)
     if not 2 <= arguments.length <= longest:
         parser.error(f"--length must be from 2 to {longest} for this model")
     print(f"Fine-tuning {arguments.model} on {len(tokens):,} tokens")
+    return model, tokenizer, tokens
 
+
+def main() -> None:
+    parser = common_arguments(__doc__, learning_rate=1e-4)
+    parser.add_argument("--timed-steps", type=positive, default=5, help="to time beside eager")
+    arguments = parser.parse_args()
+    model, _, tokens = load(parser, arguments)
     eager = Trainer(copy.deepcopy(model), "cpu", arguments.learning_rate)
     ours = Trainer(model, "wholeop", arguments.learning_rate)
     data = batches(tokens, arguments.batch_size, arguments.length)
     with wholeop.options(strict=True):  # An op that fell back to the CPU would raise.
         fine_tune(ours, data, arguments.steps)
-        time_beside_eager(ours, eager, data)
+        time_beside_eager(ours, eager, data, arguments.timed_steps)
 
 
 if __name__ == "__main__":

@@ -59,13 +59,14 @@ def test_a_loaded_model_switches_between_train_and_eval(tmp_path):
 
 @pytest.mark.hub
 def test_the_demo():
-    result = run_python(SCRIPT, "--steps", 12, "--batch-size", 2, "--length", 64)
+    sizes = ("--steps", 6, "--batch-size", 2, "--length", 32, "--timed-steps", 1)
+    result = run_python(SCRIPT, *sizes)
     assert result.returncode == 0, result.stderr
     before, after = re.search(
         r"fixed sample: ([\d.]+) before, ([\d.]+) after", result.stdout
     ).groups()
     assert float(after) < float(before) - 0.1
-    assert "12/12" in result.stderr
+    assert "6/6" in result.stderr
     assert re.search(r"adamw +76 +kernel", result.stdout)
     assert re.search(r"dropout +13 +kernel", result.stdout)
     assert re.search(r"embedding +2 +decomposed", result.stdout)

@@ -5,6 +5,7 @@ These are printed, since scripts filter warnings.
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 
 import torch
@@ -33,14 +34,14 @@ class _Steps:
         if not places or any(map(placement.is_ours, places)) or self._was_compiled():
             return
         self.notice = (
-            f"{_backend.user_line()} trains on {', '.join(sorted(map(str, places)))}, not on the "
+            f"{_script_line()} trains on {', '.join(sorted(map(str, places)))}, not on the "
             "wholeop device."
         )
         _say(f"{self.notice} {_REMEDY}")
 
     def _was_compiled(self) -> bool:
         """The backend of torch.compile runs a model on the device and leaves its weights behind."""
-        if "wholeop.integrations.dynamo" not in sys.modules:
+        if "wholeop.integrations.dynamo.host" not in sys.modules:
             return False
         before, self._seconds_run = self._seconds_run, metrics().execution_seconds
         return self._seconds_run not in (0, before)
@@ -62,6 +63,13 @@ def of_work_elsewhere() -> Iterator[None]:
             _say(steps.notice)  # The first has scrolled away by now.
         elif not has_failed and not _was_device_used():
             _say(f"the script never used the wholeop device. {_REMEDY}")
+
+
+def _script_line() -> str:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "__main__":
+            return f"{frame.f_code.co_filename}:{line}"
+    return _backend.user_line()  # This is another thread.
 
 
 def _was_device_used() -> bool:
