@@ -19,29 +19,31 @@ namespace {
 
 using at::Tensor;
 
-/// Anything else takes PyTorch's path of small ops, which also raises eager's errors.
+/// Anything else takes PyTorch's path of small ops, which also raises eager's errors. Sizes are
+/// symbolic while torch.compile traces.
 bool is_whole(const Tensor& query, const Tensor& key, const Tensor& value,
               const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
               bool enable_gqa) {
   for (const Tensor& tensor : {query, key, value}) {
-    if (tensor.is_nested() || tensor.dim() != 4 || tensor.numel() == 0) return false;
-    if (!tensor.is_floating_point() || tensor.size(0) != query.size(0)) return false;
+    if (tensor.is_nested() || tensor.dim() != 4 || tensor.sym_numel() == 0) return false;
+    if (!tensor.is_floating_point() || tensor.sym_size(0) != query.sym_size(0)) return false;
   }
-  const std::array scores{query.size(0), query.size(1), query.size(2), key.size(2)};
+  const std::array scores{query.sym_size(0), query.sym_size(1), query.sym_size(2), key.sym_size(2)};
   if (mask && mask->defined()) {
     TORCH_CHECK_INDEX(
         mask->dim() >= 2,
         "scaled_dot_product_attention: attn_mask needs at least 2 dimensions, but has ",
         mask->dim());
-    if (!at::is_expandable_to(mask->sizes(), scores) || (is_causal && dropout_p > 0)) return false;
+    if (!at::is_expandable_to(mask->sym_sizes(), scores) || (is_causal && dropout_p > 0))
+      return false;
   }
   const bool heads_fit =
-      enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1);
+      enable_gqa ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1);
   const bool dropout_fits =
       dropout_p == 0 || (dropout_p > 0 && dropout_p <= 1 &&
-                         c10::multiply_integers(scores) <= ops::kMostRandomElements);
-  return heads_fit && dropout_fits && key.size(1) == value.size(1) &&
-         key.size(2) == value.size(2) && query.size(3) == key.size(3);
+                         scores[0] * scores[1] * scores[2] * scores[3] <= ops::kMostRandomElements);
+  return heads_fit && dropout_fits && key.sym_size(1) == value.sym_size(1) &&
+         key.sym_size(2) == value.sym_size(2) && query.sym_size(3) == key.sym_size(3);
 }
 
 std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& value,

@@ -28,14 +28,14 @@ at::Tensor download(const at::Tensor& tensor) {
   return to_host(tensor);
 }
 
-void report_graph(const std::string& reason) { report_fallback("torch.compile", reason); }
+void report(const std::string& name, const std::string& reason) { report_fallback(name, reason); }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(wholeop, library) {
   library.def("value_ids(Tensor[] tensors) -> int[]", &value_ids);
   library.def("download(Tensor tensor) -> Tensor", &download);
-  library.def("report_graph_fallback(str reason) -> ()", &report_graph);
+  library.def("report_fallback(str name, str reason) -> ()", &report);
 }
 
 }  // namespace wholeop::device

@@ -376,6 +376,30 @@ def test_custom_functions_hooks_and_control_flow():
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
+def test_a_checkpoint_with_buffers_and_a_nested_region():
+    region = torch.compiler.nested_compile_region(lambda x: x.sin())
+
+    def scenario(wrap):
+        norm, x = nn.BatchNorm1d(3), leaf(4, 3)
+        y = wrap(lambda x: region(region(checkpoint(norm, x, use_reentrant=False))))(x)
+        state = copy.deepcopy(norm.state_dict())
+        y.sum().backward()
+        return y, state, x.grad, norm.weight.grad
+
+    assert_as_eager(scenario)
+
+
+def test_symbolic_sizes_on_the_device():
+    def function(x, labels):
+        y = F.scaled_dot_product_attention(x, x, x, x[0, 0] @ x[0, 0].T)
+        return F.cross_entropy((y * y.sigmoid() * x).flatten(0, 2), labels)
+
+    x, labels = torch.randn(2, 3, 5, 4), torch.randint(4, (30,))
+    loss = torch.compile(function, dynamic=True, fullgraph=True)(x.to(DEVICE), labels.to(DEVICE))
+    assert_close(loss.cpu(), function(x, labels))
+    assert {"scaled_dot_product_attention", "swiglu"} <= set(wholeop.metrics().composites)
+
+
 def test_dynamic_shapes_and_numbers():
     def scenario(wrap):
         def function(x, count, factor):
@@ -504,14 +528,41 @@ def float8(wrap):
     return wrap(lambda x: x.to(torch.float8_e4m3fn).float())(torch.tensor([0.3]))
 
 
-@pytest.mark.filterwarnings("ignore:wholeop. torch.compile")
+def sparse_gradient(wrap):
+    table = torch.ones(3, 2, requires_grad=True)
+    wrap(lambda ids: F.embedding(ids, table, sparse=True))(torch.tensor([1])).sum().backward()
+    return table.grad
+
+
+@torch.library.custom_op("compiled::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.detach().numpy() * 2)
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda _, gradient: doubled(gradient))
+
+
+def custom_op(wrap):
+    x = torch.ones(2, requires_grad=True)
+    wrap(lambda x: doubled(x.exp()).sum())(x).backward()
+    return x.grad
+
+
+@pytest.mark.filterwarnings("ignore:.*needs a fallback")
 @pytest.mark.parametrize(
     ("scenario", "reason"),
-    [(overlapping, "shares memory"), (changed_in_backward, "backward pass"), (float8, "dtype")],
+    [
+        (overlapping, "shares memory"),
+        (changed_in_backward, "backward pass"),
+        (float8, "dtype"),
+        (sparse_gradient, "sparse"),
+        (custom_op, "compiled::doubled"),
+    ],
 )
 def test_a_graph_that_the_device_cannot_run_falls_back(scenario, reason):
     assert_close(scenario(compiled), scenario(unchanged))
-    assert wholeop.metrics().fallbacks == {"torch.compile": 1}
+    assert wholeop.metrics().fallbacks == {reason if scenario is custom_op else "torch.compile": 1}
     with wholeop.options(strict=True), pytest.raises(NotImplementedError, match=reason):
         scenario(compiled)
 

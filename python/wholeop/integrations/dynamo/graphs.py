@@ -1,5 +1,6 @@
 """What can be told about one of Dynamo's graphs before it runs."""
 
+import inspect
 import operator
 from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType
@@ -7,6 +8,7 @@ from types import BuiltinFunctionType
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.nn import functional
 from torch.utils import _pytree
 from torch.utils._device import _device_constructors
 
@@ -71,12 +73,10 @@ def is_repeatable(graph: GraphModule) -> bool:
 
     def is_plain(node: Node) -> bool:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
-            return name_of(node) == "tag_activation_checkpoint"
-        if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return node.target.__module__ == "torch._ops.aten"
+            return name_of(node) in ("tag_activation_checkpoint", "invoke_subgraph")
         module = getattr(node.target, "__module__", None) or "torch"
         is_known = module.split(".")[0] in ("torch", "wholeop", "_operator", "builtins", "math")
-        return is_known and not is_opaque(node)
+        return is_known and not is_opaque(node) and not is_custom_op(node)
 
     return all(map(is_plain, nodes_in(graph)))
 
@@ -93,7 +93,35 @@ def reads_layouts(graph: GraphModule) -> bool:
     return any(name_of(node).startswith(names) for node in nodes_in(graph))
 
 
-def changes_inputs_in_backward(graph: GraphModule) -> bool:
+def is_custom_op(node: Node) -> bool:
+    is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_op and node.target.__module__ not in ("torch._ops.aten", "torch._ops.prims")
+
+
+def obstacle_in_backward(graph: GraphModule) -> str | None:
+    """Why its backward pass cannot run on copies on the device. By then it would be too late."""
+    if any(map(_has_sparse_gradient, nodes_in(graph))):
+        return "it has a sparse gradient"
+    return "its backward pass changes an input" if _changes_inputs_in_backward(graph) else None
+
+
+def written_arguments(graph: GraphModule) -> set[int]:
+    """The places of those that it changes in place."""
+    written = _written_keys(graph)
+    arguments = graph.graph.find_nodes(op="placeholder")
+    return {index for index, node in enumerate(arguments) if _keys(node) & written}
+
+
+def _has_sparse_gradient(node: Node) -> bool:
+    if not any(x.requires_grad for x in examples(node)):
+        return False
+    if node.target in (functional.embedding, functional.embedding_bag) and callable(node.target):
+        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+        return bool(bound.arguments.get("sparse"))
+    return bool(node.kwargs.get("sparse_grad"))
+
+
+def _changes_inputs_in_backward(graph: GraphModule) -> bool:
     """A custom function's ``backward`` can, and so can a hook."""
     nodes = graph.graph.nodes
     inputs = {
@@ -104,15 +132,17 @@ def changes_inputs_in_backward(graph: GraphModule) -> bool:
             continue
         getter = node.args[1]
         body = attribute_of(getter) if isinstance(getter, Node) else None
-        if isinstance(body, GraphModule) and any(
-            inputs & _keys(target) for each in nodes_in(body) for target in _written_by(each)
-        ):
+        if isinstance(body, GraphModule) and inputs & _written_keys(body):
             return True
     return False
 
 
 def _keys(node: Node) -> set[int]:
     return {x.untyped_storage()._cdata for x in examples(node) if torch._C._has_storage(x)}
+
+
+def _written_keys(graph: GraphModule) -> set[int]:
+    return {key for node in nodes_in(graph) for each in _written_by(node) for key in _keys(each)}
 
 
 def _written_by(node: Node) -> list[Node]:

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torch.utils import checkpoint
 
 from wholeop._region import _apply
+from wholeop.integrations.dynamo import graphs
 
 
 def run_checkpointed(body: GraphModule, *arguments: Any, **keywords: Any) -> Any:
@@ -16,7 +17,21 @@ def run_checkpointed(body: GraphModule, *arguments: Any, **keywords: Any) -> Any
     if context := body.meta.get("_checkpoint_context_fn"):
         keywords["context_fn"] = context
     keywords["use_reentrant"] = False
-    return checkpoint.checkpoint(body.forward, *arguments, **keywords)
+    # Buffers are arguments here, and a checkpoint allows no change to an argument.
+    if "written" not in body.meta:
+        body.meta["written"] = graphs.written_arguments(body)
+    written = {index: arguments[index] for index in body.meta["written"]}
+
+    def run(*given: Any) -> Any:
+        return body.forward(*(written.get(index, value) for index, value in enumerate(given)))
+
+    # It restores the generator of the device that its arguments are on.
+    others = [x.new_empty(0) if i in written else x for i, x in enumerate(arguments)]
+    return checkpoint.checkpoint(run, *others, **keywords)
+
+
+def run_subgraph(body: GraphModule, _name: str, *arguments: Any) -> Any:
+    return body.forward(*arguments)
 
 
 def run_custom_function(
@@ -68,6 +83,7 @@ class _CustomFunction(torch.autograd.Function):
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "autograd_function_apply": run_custom_function,
+    "invoke_subgraph": run_subgraph,
     "tag_activation_checkpoint": run_checkpointed,
     "wrap_activation_checkpoint": run_checkpointed,
 }

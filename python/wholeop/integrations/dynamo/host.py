@@ -71,7 +71,7 @@ class HostGraph:
             if all(graphs.name_of(user) == "item" for user in node.users)
         }
         self._needs_storages = graphs.reads_layouts(graph)
-        self._changes_inputs_late = graphs.changes_inputs_in_backward(graph)
+        self._obstacle = graphs.obstacle_in_backward(graph)
         is_foreseeable = graphs.gives_only_a_loss(graph) and graphs.is_repeatable(graph)
         self._forecast = gradients.Forecast() if is_foreseeable else None
 
@@ -83,12 +83,12 @@ class HostGraph:
                 effects, bridge = self._prepare([*arguments, *held], modes)
             except UnsupportedError as reason:
                 modes.restore()
-                torch.ops.wholeop.report_graph_fallback(str(reason))
+                _report_fallback(str(reason))
             except (RuntimeError, TypeError) as error:
                 # Nothing on the CPU has changed yet. Bad input gets eager's own error.
                 modes.restore()
                 outputs = self._on_cpu.forward(*arguments)
-                torch.ops.wholeop.report_graph_fallback(f"the device said: {error}".rstrip("."))
+                _report_fallback(f"the device said: {error}".rstrip("."))
                 return outputs
             else:
                 return _finish(effects, bridge)
@@ -98,8 +98,8 @@ class HostGraph:
         self, arguments: list[Any], modes: _Modes
     ) -> tuple[Effects, gradients.Bridge | None]:
         """Records all that is to run now."""
-        if self._changes_inputs_late:
-            raise UnsupportedError("its backward pass changes an input")
+        if self._obstacle:
+            raise UnsupportedError(self._obstacle)
         if torch.autograd.forward_ad._current_level >= 0:
             raise UnsupportedError("forward-mode differentiation is on")
         hosts = {
@@ -183,6 +183,10 @@ class HostGraph:
             modes.restore()
         with torch.enable_grad():
             return gradients.Tape(sources, [get_gradient_edge(outputs[call.loss])])
+
+
+def _report_fallback(reason: str) -> None:
+    torch.ops.wholeop.report_fallback("torch.compile", reason)
 
 
 def _copy(number: object) -> object:

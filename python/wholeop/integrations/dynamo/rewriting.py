@@ -11,6 +11,9 @@ from torch.utils import _pytree
 
 from wholeop.integrations.dynamo import graphs, higher_order, outlining
 from wholeop.integrations.dynamo.graphs import DEVICE
+from wholeop.integrations.dynamo.transfer import UnsupportedError
+
+_DEVICE_KEY = torch._C.DispatchKey.PrivateUse1
 
 
 def in_place(source: GraphModule) -> GraphModule:
@@ -71,6 +74,9 @@ def _move(node: Node) -> None:
         with node.graph.inserting_after(node):
             node.graph.call_function(follow_cpu_autocast)
         return
+    if graphs.is_custom_op(node) and any(map(graphs.examples, node.all_input_nodes)):
+        node.target = _on_cpu(node.target)
+        return
     if not graphs.examples(node):
         return
 
@@ -92,6 +98,25 @@ def _move(node: Node) -> None:
         node.update_kwarg("device", DEVICE)
     elif graphs.is_opaque(node) and callable(node.target):
         node.target = _on_device(node.target)
+
+
+def _on_cpu(op: Any) -> Callable[..., Any]:
+    """A custom op's kernel may read its tensors' memory, unless it is one for the device."""
+    overloads = [getattr(op, x) for x in op.overloads()] if hasattr(op, "overloads") else [op]
+    name = overloads[0]._schema.name
+    has_kernel = all(x.has_kernel_for_dispatch_key(_DEVICE_KEY) for x in overloads)
+    has_aliases = any(x.alias_info for each in overloads for x in each._schema.arguments)
+
+    def call_on_cpu(*arguments: Any, **keywords: Any) -> Any:
+        if has_kernel:
+            return op(*arguments, **keywords)
+        if has_aliases:
+            raise UnsupportedError(f"the custom op {name} changes or views its arguments")
+        torch.ops.wholeop.report_fallback(name, "it is a custom op")
+        arguments, keywords = _pytree.tree_map_only(Tensor, Tensor.cpu, (arguments, keywords))
+        return _pytree.tree_map_only(Tensor, lambda x: x.to(DEVICE), op(*arguments, **keywords))
+
+    return call_on_cpu
 
 
 def _on_device(function: Callable[..., Any]) -> Callable[..., Any]:
