@@ -17,14 +17,15 @@ TUNED_HEAP = 6 * 2**30
 class Contender:
     device: str = "cpu"
     options: dict[str, bool] = field(default_factory=dict)
-    compiled: bool = False
+    backend: str | None = None
+    """For torch.compile."""
     tuned: bool = False
     """A peer with the allocator setting that wholeop uses."""
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
         """The plain peers never load wholeop."""
-        if self.device == "cpu" and not self.tuned:
+        if "wholeop" not in (self.device, self.backend) and not self.tuned:
             yield
             return
         import wholeop.engine.allocator
@@ -36,19 +37,22 @@ class Contender:
             yield
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, dynamic=False) if self.compiled else function
+        if self.backend is None:
+            return function
+        return torch.compile(function, backend=self.backend, dynamic=False)
 
     @property
     def fused(self) -> bool | None:
-        """For an optimizer: the peers get their fastest path, and wholeop the default one."""
+        """For an optimizer: its fastest path on the CPU, and the default one on the device."""
         return True if self.device == "cpu" else None
 
 
 CONTENDERS = {
     "wholeop": Contender("wholeop", {"strict": True}),
     "eager": Contender(),
-    "Inductor": Contender(compiled=True),
+    "Inductor": Contender(backend="inductor"),
     "tuned eager": Contender(tuned=True),
-    "tuned Inductor": Contender(compiled=True, tuned=True),
+    "tuned Inductor": Contender(backend="inductor", tuned=True),
     "kernels off": Contender("wholeop", {"strict": True, "kernels": False}),
+    "compile backend": Contender(options={"strict": True}, backend="wholeop"),
 }

@@ -18,6 +18,7 @@ from contenders import CONTENDERS, Contender, Run
 from timing import Rounds, Session, milliseconds, print_head, print_row, ratio, take_turns, workers
 
 PEERS = ["eager", "Inductor"]
+BACKEND = "compile backend"
 TRANSFORMERS = ["gpt2", "llama", "minilm"]
 TIMED = [*TRANSFORMERS, "resnet18"]
 
@@ -72,11 +73,15 @@ def steps(arguments: Namespace) -> None:
         mean = statistics.geometric_mean(over_best_peer(results[name]) for name in TRANSFORMERS)
         print(f"The geometric mean over the best peer on {', '.join(TRANSFORMERS)} is {mean:.2f}.")
 
-    print_head("First step", "Workload", "wholeop, s", "Inductor, s", "Share")
+    print_head("First step", "Workload", "wholeop, s", "Inductor, s", "Share", f"{BACKEND}, s")
     for name, first in firsts.items():
-        print_row(
-            name, first["wholeop"], first["Inductor"], f"{first['wholeop'] / first['Inductor']:.0%}"
-        )
+        part = f"{first['wholeop'] / first['Inductor']:.0%}"
+        print_row(name, first["wholeop"], first["Inductor"], part, first[BACKEND])
+
+    print_head("Speed of the compile backend", "Workload", *(f"Over {peer}" for peer in PEERS))
+    for name, rounds in results.items():
+        speedups = (statistics.median(t[peer] / t[BACKEND] for t in rounds) for peer in PEERS)
+        print_row(name, *speedups)
     print_profiles(profiles)
 
     speeds = {
@@ -98,13 +103,14 @@ def print_profiles(profiles: dict[str, Any]) -> None:
 
 
 def bfloat16(arguments: Namespace) -> None:
-    print_head("Under bfloat16 autocast", "Workload", "wholeop, ms", *PEERS)
+    others = [*PEERS, BACKEND]
+    print_head("Under bfloat16 autocast", "Workload", "wholeop, ms", *others)
     for name in chosen(TIMED, arguments):
-        with workers(["wholeop", *PEERS]) as started:
+        with workers(["wholeop", *others]) as started:
             for worker in started.values():
                 worker(Session.prepare, step_of, name, True)
             rounds = take_turns(started, arguments.rounds)
-        print_row(name, f"{milliseconds(rounds):,.0f}", *(ratio(rounds, peer) for peer in PEERS))
+        print_row(name, f"{milliseconds(rounds):,.0f}", *(ratio(rounds, key) for key in others))
 
 
 def long(_: Namespace) -> None:
