@@ -34,6 +34,7 @@ wholeop_layer(ops USES ir)
 wholeop_layer(passes USES ir ops)
 wholeop_layer(trace USES ir ops passes)
 wholeop_layer(device USES ir ops passes trace LINKS torch_libraries)
+wholeop_layer(interpreter USES ir kernels LINKS torch_libraries)
 add_subdirectory(src/kernels)
 
 # Parsing these takes most of the build. A compiler cache does better without them.
@@ -42,14 +43,15 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
     <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <string> <variant> <vector>)
   target_precompile_headers(wholeop_device PRIVATE
     <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+  target_precompile_headers(wholeop_interpreter PRIVATE <ATen/core/Tensor.h>)
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
 target_include_directories(_native PRIVATE src)
 target_link_libraries(_native PRIVATE
-  wholeop_ir wholeop_ops wholeop_passes wholeop_trace wholeop_device wholeop_kernels
-  wholeop_kernel_plans torch_libraries xla_ffi_headers)
+  wholeop_ir wholeop_ops wholeop_passes wholeop_trace wholeop_device wholeop_interpreter
+  wholeop_kernels wholeop_kernel_plans torch_libraries xla_ffi_headers)
 
 configure_file(cmake/_build_info.py.in _build_info.py)
 install(TARGETS _native DESTINATION wholeop)

@@ -9,6 +9,7 @@ import torch
 
 import ops
 import reports
+import varying
 
 
 def main() -> None:
@@ -20,6 +21,8 @@ def main() -> None:
         "steps": reports.steps,
         "bfloat16": reports.bfloat16,
         "long": reports.long,
+        "shapes": varying.shapes,
+        "cache": varying.second_process,
         "kernels": reports.kernels,
         "products": reports.products,
         "memory": lambda _: overhead.report_memory(),

@@ -86,12 +86,13 @@ class Worker:
 
 
 @contextlib.contextmanager
-def workers(names: Iterable[str]) -> Iterator[dict[str, Worker]]:
-    """Fresh processes, with an empty Inductor cache that they share."""
+def workers(names: Iterable[str], program_cache: str | None = None) -> Iterator[dict[str, Worker]]:
+    """Fresh processes. Their compile caches start empty, unless a folder is given for ours."""
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory())
-        stack.enter_context(mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache))
+        folders = {"TORCHINDUCTOR_CACHE_DIR": cache, "WHOLEOP_CACHE_DIR": program_cache or cache}
+        stack.enter_context(mock.patch.dict(os.environ, folders))
         started = {}
         for name in names:
             ours, theirs = context.Pipe()

@@ -6,6 +6,8 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 for variable in list(os.environ):
     if variable.startswith(("XLA_COMPOSITE_", "WHOLEOP_", "PJRT_DEVICE")):
         del os.environ[variable]
+# Otherwise what a test compiles would depend on the tests, and the runs, before it.
+os.environ.update(WHOLEOP_CACHE="0", WHOLEOP_INTERPRET="0")
 # A process that was started in the background ignores Ctrl-C, and so do its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

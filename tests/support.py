@@ -1,5 +1,6 @@
 """What tests share."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -11,12 +12,14 @@ from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
 import wholeop
+from wholeop import _native
 from wholeop.engine import mlir
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "wholeop"
 INF = float("inf")
 NAN = float("nan")
+_interpreting = ["never"]
 
 stablehlo.register_stablehlo_passes()
 
@@ -69,6 +72,17 @@ def assert_parity(function, *inputs, differentiate=True, **tolerances):
         actual = outputs_and_gradients(function, inputs, DEVICE, differentiate)
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
     assert not wholeop.metrics().fallbacks
+
+
+@contextlib.contextmanager
+def interpreting(when):
+    _interpreting.append(when)
+    _native.set_interpreting(when)
+    try:
+        yield
+    finally:
+        _interpreting.pop()
+        _native.set_interpreting(_interpreting[-1])
 
 
 def run_python(*arguments, cwd=None, **environment):

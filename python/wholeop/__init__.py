@@ -13,7 +13,7 @@ from wholeop._export.loading import GuardError, Step, load
 from wholeop._export.writing import export
 from wholeop._kernels import Kernel, Signature, kernel, register_kernel
 from wholeop._metrics import Metrics, metrics, reset_metrics
-from wholeop._native import OutOfRangeError
+from wholeop._native import OutOfRangeError, RecompileWarning
 from wholeop._options import options
 from wholeop._program import stablehlo, sync
 from wholeop._python_kernels import KernelError
@@ -26,6 +26,7 @@ __all__ = [
     "KernelError",
     "Metrics",
     "OutOfRangeError",
+    "RecompileWarning",
     "Signature",
     "Step",
     "composite",

@@ -33,6 +33,7 @@ def register() -> None:
     # Whatever a bad environment can break comes before PyTorch is changed.
     _options.load_environment()
     start_engine = engine.from_environment()
+    interprets = _environment.flag("WHOLEOP_INTERPRET", True)
     if variant := _environment.text("WHOLEOP_KERNEL_VARIANT"):
         try:
             _native.select_variant(variant)
@@ -43,6 +44,7 @@ def register() -> None:
     torch._register_device_module(_NAME, _device_module)
     backend_registration.generate_methods_for_privateuse1_backend()
     _native.install(start_engine, user_line, _decompositions.define_body)
+    _native.set_interpreting("when varying" if interprets else "never")
     _device_module.manual_seed(torch.initial_seed())
     _steps.install()
     _print_from_host()

@@ -1,6 +1,7 @@
 """Reads environment variables. An empty value counts as unset."""
 
 import os
+import re
 
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
@@ -22,3 +23,14 @@ def flag(name: str, default: bool) -> bool:
     if meaning is None:
         raise ValueError(f"{name} must be 0 or 1, not {value!r}")
     return meaning
+
+
+def size(name: str, default: int) -> int:
+    """In bytes. The units are powers of 1024."""
+    value = text(name)
+    if value is None:
+        return default
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])i?)?B?", value, re.ASCII | re.I)
+    if found is None:
+        raise ValueError(f"{name} must be a size such as 500M or 2G, not {value!r}")
+    return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))

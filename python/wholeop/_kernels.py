@@ -197,7 +197,10 @@ def _plan(
     if found._function is None:
         return {k: v for k, v in attributes.items() if k not in _python_kernels.OPTIONAL_KEYWORDS}
     call = _python_kernels.Call(found.name, found._function, types[0], types[1], places, attributes)
-    return {"call": _python_kernels.number_of(number, call)}
+    return {
+        "call": _python_kernels.number_of(number, call),
+        "name": found.name.removeprefix("composite."),
+    }
 
 
 _native.set_kernel_callbacks(_plan, _python_kernels.run)

@@ -29,6 +29,12 @@ class Metrics:
     """Time spent running programs, without compiling them."""
     kernel_seconds: dict[str, float] = field(default_factory=dict)
     """Of that, the time in each kernel. Kernels that run side by side each count in full."""
+    cache_hits: int = 0
+    """Programs that were read from the cache on disk. They are not in ``compiles``."""
+    interpreted: int = 0
+    """Of the executions, those that ran with no compile, since the program keeps changing."""
+    compile_seconds: float = 0.0
+    """Time spent lowering programs, and compiling or reading them."""
 
     def profile(self) -> str:
         """A table of the kernels, from the one that took longest."""

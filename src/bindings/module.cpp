@@ -10,12 +10,14 @@
 #include "bindings/user_kernels.h"
 #include "device/device.h"
 #include "device/observers.h"
+#include "device/profiling.h"
 #include "device/region.h"
 #include "kernels/registry.h"
 #include "kernels/timing.h"
 #include "ops/body.h"
 #include "ops/catalogue.h"
 #include "trace/execute.h"
+#include "trace/families.h"
 #include "trace/metrics.h"
 #include "trace/record.h"
 
@@ -34,6 +36,7 @@ void install(py::object start, py::object user_line, py::object define_body) {
     return define(aten).cast<std::string>();
   });
   device::install();
+  kernels::set_profiler(&device::profiled_kernel);
 }
 
 void set_options(const Selection& composites, const Selection& decompose, const Selection& kernels,
@@ -57,6 +60,13 @@ void set_optimizer(const std::optional<std::string>& name) {
   if (name == "sgd") optimizer = Sgd;
 }
 
+void set_interpreting(const std::string& when) {
+  using enum trace::Interpreting;
+  static const std::map<std::string, trace::Interpreting> modes{
+      {"never", Never}, {"when varying", WhenVarying}, {"always", Always}};
+  trace::interpreting() = modes.at(when);
+}
+
 void sync(bool wait) {
   trace::sync();
   if (wait) trace::engine().wait();
@@ -71,6 +81,8 @@ py::dict metrics() {
                   "composites"_a = counts.outcomes.composites,
                   "kernels"_a = counts.outcomes.kernels, "declined"_a = counts.outcomes.declined,
                   "fallbacks"_a = counts.fallbacks, "sync_points"_a = counts.sync_points,
+                  "cache_hits"_a = counts.cache_hits, "interpreted"_a = counts.interpreted,
+                  "compile_seconds"_a = counts.compile_seconds,
                   "execution_seconds"_a = counts.execution_seconds, "kernel_seconds"_a = seconds);
 }
 
@@ -136,6 +148,9 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(&translate);
   module.def("install", &install);
   module.attr("OutOfRangeError") = out_of_range_error();
+  module.attr("RecompileWarning") = recompile_warning();
+  module.def("platform", [] { return trace::engine().platform(); }, Locked());
+  module.def("set_interpreting", &set_interpreting, Locked());
   module.def("catalogue", &catalogue);
   module.def("add_recorded_entry", [](std::string name, std::vector<std::string> aten) {
     ops::add_entry(ops::recorded_entry(std::move(name), std::move(aten)));

@@ -2,10 +2,14 @@
 
 #include <pybind11/stl.h>
 
-#include <mutex>
+#include <algorithm>
+#include <charconv>
+#include <cstring>
 #include <utility>
 
+#include "bindings/held.h"
 #include "bindings/user_kernels.h"
+#include "device/profiling.h"
 #include "trace/error.h"
 
 namespace wholeop::bindings {
@@ -14,46 +18,11 @@ namespace {
 namespace py = pybind11;
 using trace::Handle;
 
-/// Handles die on any thread, under any lock, so their objects are released later, with the GIL.
-class Releases {
- public:
-  static Handle adopt(py::object object) { return {object.release().ptr(), &defer}; }
-
-  static void drain() {
-    std::vector<PyObject*> objects;
-    {
-      const std::scoped_lock lock(state().mutex);
-      objects.swap(state().objects);
-    }
-    for (PyObject* object : objects) Py_DECREF(object);
-  }
-
- private:
-  struct State {
-    std::mutex mutex;
-    std::vector<PyObject*> objects;
-  };
-
-  static State& state() {
-    static auto& instance = *new State;
-    return instance;
-  }
-
-  static void defer(void* object) {
-    const std::scoped_lock lock(state().mutex);
-    state().objects.push_back(static_cast<PyObject*>(object));
-    if (state().objects.size() > 1 || Py_IsInitialized() == 0) return;
-    const auto drain_soon = [](void*) {
-      drain();
-      return 0;
-    };
-    Py_AddPendingCall(drain_soon, nullptr);
-  }
-};
-
-py::handle object_of(const Handle& handle) { return static_cast<PyObject*>(handle.get()); }
-
 py::ssize_t bytes_of(const ir::Type& type) { return type.elements() * byte_width(type.dtype); }
+
+trace::Error failed_run(const std::string& cause) {
+  return trace::Error("the program failed, and its results were discarded: " + cause);
+}
 
 class PythonEngine final : public trace::Engine {
  public:
@@ -69,41 +38,66 @@ class PythonEngine final : public trace::Engine {
 
   Handle upload(const ir::Type& type, const void* data) override {
     const py::gil_scoped_acquire gil;
-    return Releases::adopt(started().attr("upload")(
-        py::memoryview::from_memory(data, bytes_of(type)), name(type.dtype), type.shape));
+    const device::Span span = device::profiled("upload");
+    return adopt(uploaded(type, data));
   }
 
   void download(const Handle& buffer, const ir::Type& type, void* data) override {
     const py::gil_scoped_acquire gil;
-    started().attr("download")(object_of(buffer),
+    const device::Span span = device::profiled("download");
+    const Held& held = held_by(buffer);
+    if (held.object == nullptr) {
+      started().attr("admit_caller")();
+      if (bytes_of(type) > 0) std::memcpy(data, held.address, bytes_of(type));
+      return;
+    }
+    started().attr("download")(py::handle(held.object),
                                py::memoryview::from_memory(data, bytes_of(type)));
   }
 
-  Handle compile(const std::string& module, const std::string& emitted) override {
+  void announce(const std::function<std::string()>& emitted) override {
     const py::gil_scoped_acquire gil;
-    return Releases::adopt(started().attr("compile")(module, emitted));
+    if (py::bool_(started().attr("observers"))) started().attr("announce")(emitted());
+  }
+
+  Compiled compile(const ir::Module& module) override {
+    const py::gil_scoped_acquire gil;
+    follow_threads();
+    py::list results;
+    for (const ir::Type& type : module.main.types_of(module.main.body.results))
+      results.append(py::make_tuple(type.shape, name(type.dtype)));
+    const py::object program = started().attr("compile")(print(module), results);
+    return {adopt(program), program.attr("was_stored").cast<bool>()};
+  }
+
+  Handle prepare_uncompiled(const ir::Module& module) override {
+    if (platform() != "cpu") return nullptr;
+    const auto held = std::make_shared<Held>();
+    held->program = interpreter::prepare(module);
+    return held->program ? held : nullptr;
   }
 
   Run run(const Handle& executable, const std::vector<Handle>& arguments) override {
     const py::gil_scoped_acquire gil;
+    if (const auto& program = held_by(executable).program) return interpret(*program, arguments);
+    follow_threads();
+    const device::Span span = device::profiled_run();
     py::list buffers;
     for (const Handle& argument : arguments) buffers.append(object_of(argument));
+    const py::handle program = object_of(executable);
     const py::object method = started().attr("run");
     const py::list results;
     Run run;
     try {
-      method(object_of(executable), buffers, results);
+      method(program, buffers, results);
     } catch (const py::error_already_set& error) {
       if (const std::exception_ptr raised = take_kernel_exception()) std::rethrow_exception(raised);
       if (results.empty() && !error.matches(PyExc_RuntimeError)) throw;
-      if (results.empty()) {
-        throw trace::Error("the program failed, and its results were discarded: " +
-                           py::str(error.value()).cast<std::string>());
-      }
+      if (results.empty()) throw failed_run(py::str(error.value()));
       run.interruption = std::current_exception();
     }
     for (const py::handle result : results[0]) {
-      run.results.push_back(Releases::adopt(py::reinterpret_borrow<py::object>(result)));
+      run.results.push_back(adopt(py::reinterpret_borrow<py::object>(result)));
     }
     return run;
   }
@@ -111,6 +105,11 @@ class PythonEngine final : public trace::Engine {
   void wait() override {
     const py::gil_scoped_acquire gil;
     if (engine_) engine_.attr("wait")();
+  }
+
+  std::pair<std::size_t, std::size_t> free_and_total_bytes() override {
+    const py::gil_scoped_acquire gil;
+    return started().attr("free_and_total_bytes")().cast<std::pair<std::size_t, std::size_t>>();
   }
 
   std::string pretty(const std::string& module) override {
@@ -122,6 +121,18 @@ class PythonEngine final : public trace::Engine {
     const py::gil_scoped_acquire gil;
     return user_line_().cast<std::string>();
   }
+
+  void warn_of_recompiles(const std::string& message, const std::string& line) override {
+    const py::gil_scoped_acquire gil;
+    const std::size_t colon = std::min(line.rfind(':'), line.size());
+    int number = 0;
+    if (colon < line.size()) std::from_chars(&line[colon + 1], std::to_address(line.end()), number);
+    py::module_::import("warnings")
+        .attr("warn_explicit")(message, recompile_warning(),
+                               line.empty() ? "wholeop" : line.substr(0, colon), number);
+  }
+
+  Handle profiled(std::string_view name) override { return device::profiled(name); }
 
   std::exception_ptr exception_for(const trace::Error& error) override {
     const py::gil_scoped_acquire gil;
@@ -138,14 +149,78 @@ class PythonEngine final : public trace::Engine {
  private:
   /// Also frees dead buffers, before the call that follows asks for new ones.
   const py::object& started() {
-    Releases::drain();
+    release_dead_objects();
     if (!engine_) engine_ = start_();
     return engine_;
+  }
+
+  void follow_threads() {
+    // A number that came after a Ctrl-C would be lost, so the engine always gives it.
+    client_ = started().attr("follow_threads")().cast<std::int64_t>();
+  }
+
+  [[nodiscard]] Handle adopt(py::object object) const {
+    const auto held = std::make_shared<Held>();
+    held->reset(std::move(object), client_);
+    return held;
+  }
+
+  py::object uploaded(const ir::Type& type, const void* data) {
+    static constexpr char kNothing = 0;  // Python refuses a null address.
+    return started().attr("upload")(
+        py::memoryview::from_memory(data != nullptr ? data : &kNothing, bytes_of(type)),
+        name(type.dtype), type.shape);
+  }
+
+  /// Hands it to XLA's current client, if that does not have it.
+  py::handle object_of(const Handle& handle) {
+    Held& held = held_by(handle);
+    if (held.object == nullptr) {
+      held.reset(uploaded(held.type, held.address), client_);
+    } else if (held.client != client_) {
+      held.reset(started().attr("take_over")(py::handle(held.object)), client_);
+    }
+    return held.object;
+  }
+
+  Run interpret(const interpreter::Program& program, const std::vector<Handle>& arguments) {
+    started().attr("admit_caller")();
+    const device::Span span = device::profiled_run();
+    std::vector<void*> addresses;
+    for (const Handle& argument : arguments) {
+      Held& held = held_by(argument);
+      if (held.address == nullptr && held.object != nullptr) {
+        held.address = PyLong_AsVoidPtr(engine_.attr("address")(py::handle(held.object)).ptr());
+      }
+      addresses.push_back(held.address);
+    }
+    std::vector<interpreter::Result> results;
+    try {
+      const py::gil_scoped_release released;
+      results = program.run(addresses);
+    } catch (const std::exception& error) {
+      const std::string_view what = error.what();
+      throw failed_run(std::string(what.substr(0, what.find('\n'))));
+    }
+    Run run;
+    for (interpreter::Result& result : results) {
+      if (result.argument) {
+        run.results.push_back(arguments[*result.argument]);
+        continue;
+      }
+      const auto held = std::make_shared<Held>();
+      held->address = result.memory.get();
+      held->memory = std::move(result.memory);
+      held->type = std::move(result.type);
+      run.results.push_back(held);
+    }
+    return run;
   }
 
   py::object start_;
   py::object user_line_;
   py::object engine_;
+  std::int64_t client_ = 0;
 };
 
 }  // namespace
@@ -154,6 +229,13 @@ py::handle out_of_range_error() {
   static PyObject* const type = PyErr_NewExceptionWithDoc(
       "wholeop.OutOfRangeError", "An index out of range, where eager PyTorch raises RuntimeError.",
       py::make_tuple(py::handle(PyExc_IndexError), py::handle(PyExc_RuntimeError)).ptr(), nullptr);
+  return type;
+}
+
+py::handle recompile_warning() {
+  static PyObject* const type = PyErr_NewExceptionWithDoc(
+      "wholeop.RecompileWarning", "A program keeps coming with another shape or scalar.",
+      PyExc_UserWarning, nullptr);
   return type;
 }
 

@@ -15,6 +15,8 @@ std::unique_ptr<trace::Engine> make_python_engine(pybind11::object start,
 
 /// The class that is both IndexError and RuntimeError.
 pybind11::handle out_of_range_error();
+/// `wholeop.RecompileWarning`
+pybind11::handle recompile_warning();
 void set_python_error(const trace::Error& error);
 
 }  // namespace wholeop::bindings

@@ -8,6 +8,7 @@
 
 #include "bindings/attributes.h"
 #include "device/device.h"
+#include "device/profiling.h"
 #include "kernels/registry.h"
 #include "passes/custom_call.h"
 #include "trace/findings.h"
@@ -69,7 +70,9 @@ void remove_kernel(std::int64_t number) {
   });
 }
 
-ffi::Error call_python(ffi::RemainingArgs operands, ffi::RemainingRets results, std::int64_t call) {
+ffi::Error call_python(ffi::RemainingArgs operands, ffi::RemainingRets results, std::int64_t call,
+                       std::string_view name) {
+  const device::Span span = device::profiled_kernel(name);
   const auto address = [](const ffi::AnyBuffer& buffer) {
     return reinterpret_cast<std::uintptr_t>(buffer.untyped_data());
   };
@@ -99,6 +102,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
                                          .RemainingArgs()
                                          .RemainingRets()
                                          .Attr<std::int64_t>("call")
+                                         .Attr<std::string_view>("name")
                                          .To(call_python)
                                          .release();
   return handler->Call(frame);

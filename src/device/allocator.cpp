@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "device/tensor.h"
+#include "trace/engine.h"
 
 namespace wholeop::device {
 namespace {
@@ -81,6 +82,10 @@ class Allocator final : public c10::DeviceAllocator {
     stats.allocated_bytes = stats.reserved_bytes = stats.active_bytes = stats.requested_bytes =
         storage_bytes.stats();
     return stats;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*index*/) override {
+    return locked([] { return trace::engine().free_and_total_bytes(); });
   }
 
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {

@@ -6,12 +6,14 @@
 #include "device/arguments.h"
 #include "device/fallback.h"
 #include "device/pacing.h"
+#include "device/profiling.h"
 #include "device/signature.h"
 #include "device/sync_points.h"
 #include "device/targets.h"
 #include "device/tensor.h"
 #include "trace/checks.h"
 #include "trace/execute.h"
+#include "trace/families.h"
 #include "trace/record.h"
 
 namespace wholeop::device {
@@ -48,6 +50,7 @@ void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
   const ops::Call& call = *plan.call;
   locked([&] {
     announce(plan, arguments);
+    const Span span = profiled("record");
     std::vector<trace::ValueRef> operands;
     operands.reserve(call.operands.size());
     for (const Plan::Source& source : plan.sources) {
@@ -92,7 +95,9 @@ std::shared_ptr<const Plan> PlanCache::plan_for(Arguments arguments) {
     if (const auto found = plans_.find(signature); found != plans_.end()) return found->second;
   }
   // Planning may call Python, so no lock is held.
+  const Span span = profiled("plan");
   auto plan = std::make_shared<const Plan>(make_plan(binding_, arguments));
+  if (plan->call) locked([&] { trace::note_new_call(plan->call); });
   const std::scoped_lock lock(mutex_);
   if (plans_.size() >= kMostPlans) plans_.clear();
   if (plan->is_cacheable) plans_.emplace(std::move(signature), plan);

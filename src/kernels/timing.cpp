@@ -20,7 +20,14 @@ Nanoseconds& totals() {
   return all;
 }
 
+Profiler installed = nullptr;
+
 }  // namespace
+
+void set_profiler(Profiler profiler) { installed = profiler; }
+
+Stopwatch::Stopwatch(std::string_view kernel)
+    : kernel_(kernel), span_(installed != nullptr ? installed(kernel) : nullptr) {}
 
 Stopwatch::~Stopwatch() {
   const std::chrono::nanoseconds elapsed = std::chrono::steady_clock::now() - start_;

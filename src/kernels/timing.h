@@ -3,21 +3,27 @@
 
 #include <chrono>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 
 namespace wholeop::kernels {
 
+/// Tells a profiler that a kernel runs on this thread, for as long as the result lives.
+using Profiler = std::shared_ptr<void> (*)(std::string_view kernel);
+void set_profiler(Profiler profiler);
+
 /// Adds its own lifetime to the time of a kernel.
 class Stopwatch {
  public:
-  explicit Stopwatch(std::string_view kernel) : kernel_(kernel) {}
+  explicit Stopwatch(std::string_view kernel);
   ~Stopwatch();
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
 
  private:
   std::string_view kernel_;
+  std::shared_ptr<void> span_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 

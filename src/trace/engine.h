@@ -1,13 +1,16 @@
-// What the core needs from outside: something to compile and run StableHLO, and the interpreter.
+// What the core needs from outside: something to compile and run StableHLO, and Python.
 #pragma once
 
 #include <exception>
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ir/kernel.h"
+#include "ir/module.h"
 #include "ir/types.h"
 #include "trace/error.h"
 
@@ -25,6 +28,12 @@ class Engine {
     std::exception_ptr interruption;
   };
 
+  struct Compiled {
+    Handle executable;
+    /// Whether it was read from the cache on disk.
+    bool was_stored = false;
+  };
+
   virtual ~Engine() = default;
 
   virtual std::string platform() = 0;
@@ -34,21 +43,29 @@ class Engine {
   virtual Handle upload(const ir::Type& type, const void* data) = 0;
   virtual void download(const Handle& buffer, const ir::Type& type, void* data) = 0;
 
-  /// `emitted` is the same program before kernels were selected, for those who watch.
-  virtual Handle compile(const std::string& module, const std::string& emitted) = 0;
+  /// Shows a new program to those who watch. `emitted` gives it as it was before kernels.
+  virtual void announce(const std::function<std::string()>& emitted) = 0;
+  virtual Compiled compile(const ir::Module& module) = 0;
+  /// An executable that needs no compile, or null if this module or platform allows none.
+  virtual Handle prepare_uncompiled(const ir::Module& module) = 0;
   /// Throws Error if the program fails. Any other exception means that it did not start, or comes
   /// from a kernel that `may_raise`.
   virtual Run run(const Handle& executable, const std::vector<Handle>& arguments) = 0;
   /// Returns once all programs have finished.
   virtual void wait() = 0;
+  virtual std::pair<std::size_t, std::size_t> free_and_total_bytes() = 0;
   /// Verifies a module in generic form, and gives it in the usual syntax.
   virtual std::string pretty(const std::string& module) = 0;
 
   /// Where the user's code is now, as "train.py:41". Empty on a thread that runs none.
   virtual std::string user_line() = 0;
-  /// The interpreter's own exception for an error.
+  /// The warning may be raised as an error.
+  virtual void warn_of_recompiles(const std::string& message, const std::string& line) = 0;
+  /// An event for the profiler, which lasts as long as the result lives.
+  virtual Handle profiled(std::string_view name) = 0;
+  /// Python's own exception for an error.
   virtual std::exception_ptr exception_for(const Error& error) = 0;
-  /// Calls `block`, and lets other threads use the interpreter meanwhile.
+  /// Calls `block`, and lets other threads use Python meanwhile.
   virtual void yield_during(const std::function<void()>& block) = 0;
 };
 
@@ -57,7 +74,7 @@ void install_engine(std::unique_ptr<Engine> engine);
 Engine& engine();
 
 /// Guards all of this layer; it is recursive. Its holder may call the engine, which may need the
-/// interpreter, because no thread keeps the interpreter while it waits here. Destructors in this
+/// GIL, because no thread keeps the GIL while it waits here. Destructors in this
 /// layer never take it.
 class Lock {
  public:

@@ -27,7 +27,7 @@ constexpr std::int64_t kMostNodes = 100'000;
 /// The nodes that are shelved or captured, which another sync would not run either.
 std::int64_t left_by_sync = 0;
 
-/// The engine calls the interpreter, whose signal handlers and finalizers can read tensors. A run
+/// The engine calls Python, whose signal handlers and finalizers can read tensors. A run
 /// started there could donate the buffers of the run that it interrupts.
 class Exclusive {
  public:
@@ -176,6 +176,7 @@ Engine::Run launch(const Program& program, const std::vector<Handle>& arguments,
   const auto start = std::chrono::steady_clock::now();
   Engine::Run run = engine().run(program.executable, arguments);
   ++recording().runs;
+  if (program.is_interpreted) ++metrics().interpreted;
   metrics().count_execution(program.outcomes, std::chrono::steady_clock::now() - start);
   try {
     if (!program.comparisons.empty()) report_findings(program, run.results[outputs]);
@@ -201,7 +202,9 @@ void run(const std::vector<ValueRef>& roots, Cause cause) {
   if (std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; }))
     return;
   const Exclusive exclusive;
+  Handle span = engine().profiled("cut");
   Cut cut = cut_to_run(roots);
+  span.reset();
   if (cut.graph.outputs.empty()) return;
   const std::shared_ptr<const Program> program = program_for(cut.graph);
   const std::vector<Handle> arguments = arguments_of(cut, *program);

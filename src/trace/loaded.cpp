@@ -28,7 +28,8 @@ const Program& Loaded::program() {
   if (program_ && key.bytes == key_) return *program_;
   program_.reset();
   key_ = std::move(key.bytes);
-  return program_.emplace(compile(finish(module_, *options, current_target()), print(module_)));
+  return program_.emplace(build([&] { return finish(module_, *options, current_target()); },
+                                [&] { return print(module_); }));
 }
 
 void Loaded::run(const std::vector<ValueRef>& arguments,

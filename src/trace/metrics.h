@@ -12,7 +12,10 @@ namespace wholeop::trace {
 
 struct Metrics {
   std::int64_t compiles = 0;
+  std::int64_t cache_hits = 0;
   std::int64_t executions = 0;
+  std::int64_t interpreted = 0;
+  double compile_seconds = 0;
   double execution_seconds = 0;
   passes::Outcomes outcomes;
   std::map<std::string, std::int64_t> fallbacks;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <map>
 #include <set>
 #include <string>
@@ -11,6 +12,7 @@
 #include "ir/byte_key.h"
 #include "passes/keep_roundings.h"
 #include "passes/user_composites.h"
+#include "trace/families.h"
 #include "trace/findings.h"
 #include "trace/metrics.h"
 
@@ -18,7 +20,9 @@ namespace wholeop::trace {
 namespace {
 
 /// Past this many, the program that was used least recently goes.
-constexpr size_t kCapacity = 256;
+constexpr size_t kMostCompiled = 256;
+/// These count apart, so that a flood of them cannot push out what was costly.
+constexpr size_t kMostInterpreted = 64;
 
 struct Cached {
   std::shared_ptr<const Program> program;
@@ -28,6 +32,8 @@ struct Cached {
   std::vector<ops::CallRef> calls;
   /// The full names of the composites that were offered to kernels.
   std::set<std::string> offered;
+  std::shared_ptr<Family> family;
+  std::int64_t runs = 0;
   std::uint64_t last_use = 0;
 };
 
@@ -44,7 +50,7 @@ std::map<std::string, std::uint64_t>& changes() {
 /// Everything about a graph but the values of its scalars. Calls carry the types.
 std::string structure(const passes::Graph& graph) {
   ir::ByteKey key;
-  key.add(graph.nodes.size(), findings_reader() != nullptr);
+  key.add(graph.nodes.size(), findings_reader() != nullptr, interpreting());
   for (const passes::Graph::Node& node : graph.nodes) {
     key.add(node.call.get(), node.checked_at != nullptr);
     for_each_call(graph, node, [&](const ops::Entry&, passes::Treatment each) { key.add(each); });
@@ -71,10 +77,11 @@ bool still_holds(const passes::Graph& graph, const std::pair<const size_t, ir::N
   return number && identical(*number, constant.second);
 }
 
-Cached compile(const passes::Graph& graph) {
-  const std::string emitted = print(lower(graph).module);
-  Cached cached{.program = std::make_shared<const Program>(
-                    trace::compile(finish(graph, current_target()), emitted))};
+Cached entry_for(const passes::Graph& graph, bool is_new, bool may_interpret) {
+  std::function<std::string()> emitted;
+  if (is_new) emitted = [&] { return print(lower(graph).module); };
+  Cached cached{.program = std::make_shared<const Program>(build(
+                    [&] { return finish(graph, current_target()); }, emitted, may_interpret))};
   for (const passes::Graph::Node& node : graph.nodes) {
     cached.calls.push_back(node.call);
     for_each_call(graph, node, [&](const ops::Entry& entry, passes::Treatment treatment) {
@@ -88,23 +95,49 @@ Cached compile(const passes::Graph& graph) {
   return cached;
 }
 
+void make_room(bool is_interpreted) {
+  auto& cache = programs();
+  auto oldest = cache.end();
+  size_t count = 0;
+  for (auto entry = cache.begin(); entry != cache.end(); ++entry) {
+    if (entry->second.program->is_interpreted != is_interpreted) continue;
+    if (count++ == 0 || entry->second.last_use < oldest->second.last_use) oldest = entry;
+  }
+  if (count >= (is_interpreted ? kMostInterpreted : kMostCompiled)) cache.erase(oldest);
+}
+
 }  // namespace
 
 passes::Target current_target() {
   return {engine().platform(), engine().kernels(), findings_reader() != nullptr};
 }
 
-Program compile(passes::Finished finished, const std::string& emitted) {
+Program build(const std::function<passes::Finished()>& finish,
+              const std::function<std::string()>& emitted, bool may_interpret) {
+  const auto start = std::chrono::steady_clock::now();
+  Handle span = engine().profiled("lower");
+  passes::Finished finished = finish();
   passes::Lowered& lowered = finished.lowered;
-  passes::keep_roundings(lowered.module);
-  Program program{.executable = engine().compile(print(lowered.module), emitted),
-                  .arguments = std::move(lowered.arguments),
-                  .checks = std::move(lowered.checks),
-                  .comparisons = std::move(finished.comparisons),
-                  .is_repeatable = finished.is_repeatable};
+  if (emitted) engine().announce(emitted);
+  Program program{
+      .executable = may_interpret ? engine().prepare_uncompiled(lowered.module) : nullptr,
+      .arguments = std::move(lowered.arguments),
+      .checks = std::move(lowered.checks),
+      .comparisons = std::move(finished.comparisons),
+      .is_repeatable = finished.is_repeatable};
+  span.reset();
+  program.is_interpreted = program.executable != nullptr;
+  if (!program.is_interpreted) {
+    span = engine().profiled("compile");
+    passes::keep_roundings(lowered.module);
+    Engine::Compiled compiled = engine().compile(lowered.module);
+    program.executable = std::move(compiled.executable);
+    ++(compiled.was_stored ? metrics().cache_hits : metrics().compiles);
+  }
   for (const passes::Use& use : finished.uses) program.outcomes.add(use);
   if (run_reader()) program.uses = std::move(finished.uses);
-  ++metrics().compiles;
+  metrics().compile_seconds +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return program;
 }
 
@@ -113,24 +146,35 @@ std::shared_ptr<const Program> program_for(passes::Graph& graph) {
   auto& cache = programs();
 
   std::string key = structure(graph);
+  bool is_new = true;
+  std::optional<ScalarChange> change;
   if (const auto found = cache.find(key); found != cache.end()) {
     Cached& cached = found->second;
     cached.last_use = ++clock;
     const auto holds = [&](const auto& constant) { return still_holds(graph, constant); };
-    if (std::ranges::all_of(cached.constants, holds)) return cached.program;
+    const auto changed = std::ranges::find_if_not(cached.constants, holds);
+    is_new = changed != cached.constants.end();
+    if (is_new) {
+      change = {changed->first, changed->second};
+    } else {
+      const bool has_settled = cached.family->note_run(cached.program->number, ++cached.runs);
+      if (!cached.program->is_interpreted || !has_settled) return cached.program;
+    }
     for (passes::Graph::Value& value : graph.values) value.varies = value.number.has_value();
     for (const auto& constant : cached.constants) {
       if (holds(constant)) graph.values[constant.first].varies = false;
     }
   }
-  // Compiling calls users' predicates, which may change the cache.
-  Cached compiled = compile(graph);
-  compiled.last_use = ++clock;
-  if (cache.size() >= kCapacity && !cache.contains(key)) {
-    cache.erase(std::ranges::min_element(cache, {},
-                                         [](const auto& entry) { return entry.second.last_use; }));
-  }
-  return cache.insert_or_assign(std::move(key), std::move(compiled)).first->second.program;
+  // Warning and compiling call users' code, which may change the cache.
+  const std::shared_ptr<Family> family = Family::of(graph);
+  if (is_new) family->add(graph, change);
+  Cached made = entry_for(graph, is_new, is_new && family->prefers_interpreting());
+  made.family = family;
+  made.last_use = ++clock;
+  family->note_run(made.program->number, ++made.runs);
+  cache.erase(key);
+  make_room(made.program->is_interpreted);
+  return cache.emplace(std::move(key), std::move(made)).first->second.program;
 }
 
 std::uint64_t kernel_changes(const std::string& composite) { return changes()[composite]; }

@@ -1,6 +1,7 @@
 // Compiled programs, found by comparing whole graphs. The caller holds the Lock.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,13 +24,16 @@ struct Program {
   std::vector<passes::Use> uses;
   std::vector<passes::Comparison> comparisons;
   bool is_repeatable = false;
+  bool is_interpreted = false;
 };
 
 /// What programs are compiled for now.
 passes::Target current_target();
 
-/// Compiles it, and keeps nothing. `emitted` is as for the Engine.
-Program compile(passes::Finished finished, const std::string& emitted);
+/// Compiles what `finish` gives, unless it may be interpreted and can be, and keeps nothing.
+/// `emitted` is as for the Engine, or empty for a program that has been announced.
+Program build(const std::function<passes::Finished()>& finish,
+              const std::function<std::string()>& emitted, bool may_interpret = false);
 
 /// Compiles if needed. A scalar starts as a constant; when the graph comes again with another
 /// value for it, it is marked as varying, and the program is compiled once more.

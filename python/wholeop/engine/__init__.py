@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from wholeop import _environment
-from wholeop.engine import shutdown
+from wholeop.engine import cache, shutdown
 
 observers: list[Callable[[str], None]] = []
-"""Each is called with the text of every program that is compiled, as emitted."""
+"""Each is called with the text of every new program, as emitted."""
 
 BY_PATH = "plugin"
 """The name of the platform when it is given as the path of a plugin."""
@@ -20,6 +20,7 @@ BY_PATH = "plugin"
 
 def from_environment() -> Callable[[], object]:
     """Reads our own settings now, and returns what starts the engine."""
+    cache.load_environment()
     own_choice = _environment.text("WHOLEOP_PLATFORM")
     keep_freed_memory = _environment.flag("WHOLEOP_KEEP_FREED_MEMORY", True)
     huge_pages = _environment.flag("WHOLEOP_HUGE_PAGES", True)

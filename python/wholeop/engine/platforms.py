@@ -13,7 +13,7 @@ import jax
 from jax._src import cloud_tpu_init, xla_bridge
 from jaxlib import xla_client
 
-from wholeop.engine import BY_PATH
+from wholeop.engine import BY_PATH, host
 
 # What "gpu" stands for: the first of these that is installed.
 _GPUS = ("cuda", "rocm", "oneapi")
@@ -33,9 +33,7 @@ class Platform(NamedTuple):
 def start(variable: str, value: str) -> Platform:
     """Starts that platform and no other, or raises a ValueError that names ``variable``."""
     if value.lower() == "cpu":
-        # A client of our own leaves the user's JAX alone. Being synchronous, it allocates on the
-        # calling thread, whose freed memory malloc can keep.
-        return Platform("cpu", xla_client.make_cpu_client(asynchronous=False, num_devices=1))
+        return Platform("cpu", host.client(host.threads()))
     try:
         is_path = os.sep in value or "." in value
         platform = _by_path(Path(value).expanduser()) if is_path else _by_name(value.lower())

@@ -1,6 +1,8 @@
 """Compiles and runs modules on one PJRT device. The extension calls this, under its lock."""
 
+import ctypes
 import os
+import threading
 from collections.abc import Callable
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -11,7 +13,8 @@ import numpy as np
 from jaxlib import xla_client
 
 from wholeop import _native
-from wholeop.engine import allocator, mlir, shutdown
+from wholeop.engine import allocator, host, mlir, shutdown
+from wholeop.engine.compiler import Compiler
 from wholeop.engine.platforms import Platform
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -23,80 +26,82 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
 }
 
-# Without this, results in half types skip their rounding.
-_OPTIONS: dict[str, str | bool] = {"xla_allow_excess_precision": False}
-_CPU_OPTIONS: dict[str, str | bool] = {
-    # The algebraic simplifier changes values: it makes 41 / 41 less than 1 by multiplying with a
-    # reciprocal, regroups constants, and cancels log(exp(x)). Without it to clean up, the reshape
-    # mover never settles, and can add so many ops that the compiler overflows its stack.
-    "xla_disable_hlo_passes": "algsimp,reshape-mover",
-    # The library's reductions, which are on by default, drop NaN from a maximum.
-    "xla_cpu_experimental_ynn_fusion_type": (
-        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-    ),
-    # Without this, weights are copied before they are updated in place.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-}
-
-
 # In characters: a whole step, which takes far longer to compile than its pages take to fault in.
 _LARGE_MODULE = 100_000
 
 
 class _Program(NamedTuple):
-    """Neither of these runs any bytecode. jaxlib's other ways to unpack results do."""
-
+    module: str
+    results: list[tuple[list[int], str]]
+    was_stored: bool
+    # Neither of these runs any bytecode. jaxlib's other ways to unpack results do.
     execute: Callable[[list[Any]], Any]
     unpack: Callable[[Any], list[Any]]
+
+
+class _Client:
+    """XLA's pools cannot be resized, so a client gives way to the next when the threads change."""
+
+    def __init__(self, number: int, platform: Platform, threads: host.Threads) -> None:
+        self.number = number
+        self.threads = threads
+        self.device = platform.client.local_devices()[0]
+        self.sharding = jax.sharding.SingleDeviceSharding(self.device)
+        self.compiler = Compiler(platform.name, platform.client, threads.number)
 
 
 class Engine:
     def __init__(self, platform: Platform, observers: list[Callable[[str], None]]) -> None:
         self.platform = platform.name
-        self._observers = observers
+        self.observers = observers
         self._process = os.getpid()
-        self._client = platform.client
-        self._device = self._client.local_devices()[0]
-        self._sharding = jax.sharding.SingleDeviceSharding(self._device)
+        self._client = _Client(0, platform, host.threads())
         self._running: list[Any] = []
         for target, kernel_platform, handler in _native.kernel_handlers():
             if kernel_platform == self.platform:
                 jax.ffi.register_ffi_target(target, handler, platform=kernel_platform)
 
+    def follow_threads(self) -> int:
+        """Gives the number of the client to use now.
+
+        Only the main thread is followed. Autograd's keep the count that they started with.
+        """
+        self.admit_caller()
+        if self.platform == "cpu" and threading.current_thread() is threading.main_thread():
+            wanted = host.threads()
+            if wanted != self._client.threads:
+                platform = Platform("cpu", host.client(wanted))
+                self._client = _Client(self._client.number + 1, platform, wanted)
+        return self._client.number
+
+    def take_over(self, held: Any) -> Any:
+        """Moves an earlier client's buffer or program to this one."""
+        if isinstance(held, _Program):
+            # An executable that was read from the cache serializes without its code.
+            return self.compile(held.module, held.results)
+        return self._put(self._view(held))
+
     def upload(self, data: memoryview, dtype: str, shape: list[int]) -> Any:
-        self._admit_caller()
-        array = np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
-        allocator.expect(array.nbytes)
-        # Left to its defaults, this would alias the caller's memory and narrow 64-bit types.
-        return xla_client.batched_device_put(
-            jax.core.ShapedArray(array.shape, array.dtype),
-            self._sharding,
-            [array],
-            [self._device],
-            force_copy=True,
-            host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
-            enable_x64=True,
-        )
+        self.admit_caller()
+        return self._put(np.frombuffer(data, _DTYPES[dtype]).reshape(shape))
 
     def download(self, buffer: Any, data: memoryview) -> None:
-        self._admit_caller()
+        self.admit_caller()
         # The view must not outlive this call, since it would keep the buffer from being donated.
-        view = np.asarray(buffer)
+        view = self._view(buffer)
         np.frombuffer(data, view.dtype).reshape(view.shape)[...] = view
 
-    def compile(self, module: str, emitted: str) -> _Program:
-        self._admit_caller()
-        if self._observers:
-            text = mlir.pretty(emitted)
-            for observer in self._observers:
-                observer(text)
-        options = xla_client.CompileOptions()
-        overrides = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
-        options.env_option_overrides = list(overrides.items())
-        executable = self._client.compile_and_load(
-            module, xla_client.DeviceList((self._device,)), options
-        )
+    def address(self, buffer: Any) -> int:
+        return int(buffer.block_until_ready().unsafe_buffer_pointer())
+
+    def announce(self, emitted: str) -> None:
+        self.admit_caller()
+        text = mlir.pretty(emitted)
+        for observer in self.observers:
+            observer(text)
+
+    def compile(self, module: str, results: list[tuple[list[int], str]]) -> _Program:
+        executable, was_stored = self._client.compiler.executable(module)
         # What earlier programs freed seldom fits a new one's blocks, and would stay resident.
         if len(module) > _LARGE_MODULE:
             allocator.release_gaps()
@@ -104,16 +109,20 @@ class Engine:
             needs = executable.get_compiled_memory_stats()
             fresh = needs.output_size_in_bytes - needs.alias_size_in_bytes
             allocator.expect(fresh + needs.temp_size_in_bytes)
-        types = (jax.core.ShapedArray(shape, _DTYPES[name]) for shape, name in mlir.results(module))
         handlers = [
-            xla_client.array_result_handler(kind, self._sharding, committed=True, _skip_checks=True)
-            for kind in types
+            xla_client.array_result_handler(
+                jax.core.ShapedArray(shape, _DTYPES[name]),
+                self._client.sharding,
+                committed=True,
+                _skip_checks=True,
+            )
+            for shape, name in results
         ]
-        return _Program(executable.execute_sharded, methodcaller("consume_with_handlers", handlers))
+        unpack = methodcaller("consume_with_handlers", handlers)
+        return _Program(module, results, was_stored, executable.execute_sharded, unpack)
 
     def run(self, program: _Program, arguments: list[Any], results: list[Any]) -> None:
         """Appends one list, of the outputs, to ``results``."""
-        self._admit_caller()
         # No bytecode runs between the execution and the append, so a signal handler cannot raise
         # there and lose the results of a program that has used up its donated inputs.
         results.extend(map(program.unpack, map(program.execute, [arguments])))
@@ -131,13 +140,41 @@ class Engine:
         for buffer in running:
             buffer.block_until_ready()
 
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        if self.platform == "cpu":
+            return host.free_and_total_bytes()
+        stats = self._client.device.memory_stats() or {}
+        if "bytes_limit" not in stats:
+            raise NotImplementedError("this platform's plugin does not tell how much memory it has")
+        return stats["bytes_limit"] - stats["bytes_in_use"], stats["bytes_limit"]
+
     def pretty(self, module: str) -> str:
         return mlir.pretty(module)
 
-    def _admit_caller(self) -> None:
+    def admit_caller(self) -> None:
         shutdown.note_thread()
         if os.getpid() != self._process:
             raise RuntimeError(
                 "wholeop cannot be used in a forked child once its parent has used it, since "
                 "XLA's threads do not survive a fork. Use the 'spawn' start method."
             )
+
+    def _put(self, array: np.ndarray[Any, Any]) -> Any:
+        allocator.expect(array.nbytes)
+        # Left to its defaults, this would alias the caller's memory and narrow 64-bit types.
+        return xla_client.batched_device_put(
+            jax.core.ShapedArray(array.shape, array.dtype),
+            self._client.sharding,
+            [array],
+            [self._client.device],
+            force_copy=True,
+            host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+            enable_x64=True,
+        )
+
+    def _view(self, buffer: Any) -> np.ndarray[Any, Any]:
+        if self.platform != "cpu" or not buffer.size:
+            return np.asarray(buffer)
+        # jax may keep a copy of what it has read, and the interpreter writes to donated buffers.
+        memory = (ctypes.c_char * buffer.nbytes).from_address(self.address(buffer))
+        return np.frombuffer(memory, buffer.dtype).reshape(buffer.shape)

@@ -1,0 +1,43 @@
+// What a buffer's or an executable's Handle points to.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "interpreter/interpreter.h"
+#include "trace/engine.h"
+
+namespace wholeop::bindings {
+
+/// Exactly one of `object`, `memory` and `program` is set. It may die on any thread and under any
+/// lock, so its object is released later, with the GIL.
+struct Held {
+  Held() = default;
+  ~Held();
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+
+  /// The caller holds the GIL.
+  void reset(pybind11::object replacement, std::int64_t new_client);
+
+  /// A buffer or an executable of XLA's, and the number of the client that it belongs to.
+  PyObject* object = nullptr;
+  std::int64_t client = 0;
+  /// Of the elements, once the interpreter has needed it.
+  void* address = nullptr;
+
+  /// A result of the interpreter's, until XLA needs it.
+  interpreter::Memory memory;
+  ir::Type type;
+
+  std::shared_ptr<const interpreter::Program> program;
+};
+
+inline Held& held_by(const trace::Handle& handle) { return *static_cast<Held*>(handle.get()); }
+
+/// Releases the objects of those that have died. The caller holds the GIL.
+void release_dead_objects();
+
+}  // namespace wholeop::bindings

@@ -1,0 +1,154 @@
+"""The interpreter gives eager's values, and XLA's where eager has no say."""
+
+
+import pytest
+import torch
+from op_cases import CASES, DIFFERENTIABLE, prepare
+from torch import nn
+
+import wholeop
+from support import DEVICE, assert_parity, interpreting, outputs_and_gradients, sample
+
+
+
+# Convolutions, complex numbers, a sort of plain floats, and division of wide unsigned integers.
+ONLY_FOR_XLA = {
+    *("convolution", "other_convolutions", "polar", "fourier", "spectra", "lstsq"),
+    *("certain_random_values", "random_supports"),
+}
+
+
+@pytest.fixture(autouse=True)
+def always():
+    with interpreting("always"):
+        yield
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_case(name):
+    function, inputs = prepare(name)
+    with wholeop.options(kernels=False):
+        assert_parity(function, *inputs, differentiate=name in DIFFERENTIABLE)
+    assert (wholeop.metrics().compiles > 0) == (name in ONLY_FOR_XLA)
+
+
+def both_ways(function, *inputs, differentiate=False):
+    def run():
+        torch.manual_seed(1)
+        wholeop.reset_metrics()
+        return outputs_and_gradients(function, inputs, DEVICE, differentiate)
+
+    interpreted = run()
+    assert wholeop.metrics().interpreted == wholeop.metrics().executions > 0
+    with interpreting("never"):
+        compiled = run()
+    assert wholeop.metrics().interpreted == 0
+    return interpreted, compiled
+
+
+def test_random_numbers_are_those_of_the_compiled_program():
+    def draw(x):
+        return [torch.rand_like(x), torch.bernoulli(x), nn.functional.dropout(x, 0.3)]
+
+    for kernels in (True, False):
+        with wholeop.options(kernels=kernels):
+            torch.testing.assert_close(*both_ways(draw, torch.rand(7, 33)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+def test_integers_at_their_limits(dtype):
+    info = torch.iinfo(dtype)
+    edges = torch.tensor([info.min, info.min + 1, -1, 0, 1, 7, 64, info.max]).to(dtype)
+    floats = torch.tensor([float("nan"), -1e30, -1.5, 2.5, 2.0**31, 2.0**63, float("inf")])
+
+    def compute(a, b, x):
+        divisor = b + (b == 0)
+        whole = [a.div(divisor, rounding_mode="trunc"), a // divisor, a.fmod(divisor), a % divisor]
+        return [*whole, a << b, a >> b, a * b, a.maximum(b), a.cumsum(0), x.to(dtype)]
+
+    torch.testing.assert_close(*both_ways(compute, edges[:, None], edges, floats))
+
+
+def test_ties_and_nan_are_ordered_as_when_compiled():
+    x = torch.tensor([0.0, float("nan"), -0.0, 2, 2, -float("inf"), -float("nan"), 2]).repeat(2, 1)
+
+    def order(x):
+        sorts = (x.sort(descending=True), x.sort(), x.topk(5), x.topk(5, largest=False))
+        return [*(result.indices for result in (*sorts, x.cummax(1), x.max(1))), x.argmin(1)]
+
+    torch.testing.assert_close(*both_ways(order, x))
+
+
+def test_the_last_write_to_a_place_wins():
+    places = torch.randint(5, (50_000,))
+    write = lambda x, i: x.new_zeros(5).index_put((i,), x)  # noqa: E731
+    torch.testing.assert_close(*both_ways(write, sample(50_000), places))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_kernels_give_the_same_bits(dtype):
+    def block(x, weight, scale):
+        hidden = nn.functional.gelu(nn.functional.linear(x, weight))
+        heads = nn.functional.layer_norm(hidden, (64,), scale).view(2, 2, 64, 64)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    inputs = [sample(*shape, dtype=dtype) for shape in ((256, 96), (64, 96), (64,))]
+    interpreted, compiled = both_ways(block, *inputs)
+    assert len(wholeop.metrics().kernels) >= 3
+    torch.testing.assert_close(interpreted, compiled, rtol=0, atol=0)
+    # Kernels flush denormals, and PyTorch's threads must not go on doing so.
+    assert (torch.full((1_000_000,), 1e-30) * 1e-10).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_updates_in_place_spare_what_is_still_held(dtype):
+    weight = nn.Parameter(torch.ones(300, dtype=dtype).to(DEVICE))
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    history = []
+    for step in range(6):
+        # Buffers pass between XLA and the interpreter, read and unread, copied and not.
+        with interpreting("never" if step % 3 == 0 else "always"):
+            if step % 2 == 0:
+                history.append(weight.detach().clone())
+            assert weight.tolist() == [1 - step] * 300
+            weight.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [kept[0].item() for kept in history] == [1, -1, -3]
+    assert wholeop.metrics().kernels["sgd"] == 6
+
+
+def test_results_that_were_one_value_do_not_share_memory():
+    x = torch.zeros(2, 3).to(DEVICE)
+    copies = [x.view(6).clone(), x.view(3, 2).clone(), (y := x + 0), y.view(6).clone()]
+    wholeop.sync()
+    for i, each in enumerate(copies):
+        each.view(-1)[0] = i + 1
+        wholeop.sync()
+    assert [each.sum().item() for each in (x, *copies)] == [0, 1, 2, 3, 4]
+
+
+def test_the_callers_autocast_and_modes_do_not_reach_in():
+    a, b = sample(1, 40), sample(40, 3)
+    product = a.to(DEVICE) @ b.to(DEVICE)
+    with torch.autocast("cpu"), torch.inference_mode(), wholeop.options(kernels=False):
+        wholeop.sync()
+    torch.testing.assert_close(product.cpu(), a @ b)
+    assert wholeop.metrics().interpreted == 1
+
+
+def test_a_bad_index_is_still_reported():
+    x = sample(4).to(DEVICE)
+    with pytest.raises(IndexError, match="out of range"):
+        x[x.argmax() + torch.tensor([4]).to(DEVICE)].cpu()
+    assert wholeop.metrics().interpreted > 0
+
+
+def test_what_only_xla_takes_is_compiled():
+    assert_parity(lambda x: torch.fft.rfft(x).abs(), sample(12), differentiate=False)
+    kernel = wholeop.kernel("composite.gelu")(lambda x, approximate: x + 1)
+    try:
+        assert nn.GELU()(torch.zeros(2).to(DEVICE)).tolist() == [1, 1]
+    finally:
+        kernel.remove()
+    assert wholeop.metrics().interpreted == 0
