@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 
+#include "device/backward_thread.h"
 #include "device/tensor.h"
 #include "trace/engine.h"
 
@@ -59,6 +60,7 @@ class Allocator final : public c10::DeviceAllocator {
   // PyTorch and its libraries tell storages apart by address, so each gets a range of its own.
   // The ranges lie where no memory can be mapped: reading one faults instead of giving garbage.
   c10::DataPtr allocate(size_t bytes) override {
+    want_backward_thread();
     constexpr std::uintptr_t kAlignment = 64;
     const std::uintptr_t address = next_.fetch_add((bytes / kAlignment + 1) * kAlignment);
     // NOLINTNEXTLINE(performance-no-int-to-ptr)

@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "device/backward_thread.h"
 #include "device/device.h"
 #include "device/generator.h"
 #include "device/memory.h"
@@ -27,7 +28,9 @@ using Time = std::chrono::steady_clock::time_point;
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   [[nodiscard]] c10::DeviceType type() const override { return kDeviceType; }
-  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(devices_for_autograd());
+  }
   [[nodiscard]] c10::Device getDevice() const override { return kDevice; }
   void setDevice(c10::Device device) const override { check_device(device); }
   void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
@@ -64,11 +67,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return capability;
   }
 
-  // An event that is timed runs the pending work, and holds the time when that ended.
+  // An event that is timed runs the pending work, and holds the time when that ended. Others
+  // hold a time too, since PyTorch 2.16 does not wait for an event that holds nothing.
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex index,
               c10::EventFlag flag) const override {
-    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
-    synchronizeDevice(index);
+    // This bit is BACKEND_DEFAULT in PyTorch 2.13, and later TIMING, which others may join.
+    constexpr unsigned kTiming = 1;
+    if ((static_cast<unsigned>(flag) & kTiming) != 0) synchronizeDevice(index);
     destroyEvent(*event, index);
     *event = new Time(Time::clock::now());
   }
