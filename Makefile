@@ -10,11 +10,11 @@ WERROR := $(if $(CI),ON,OFF)
 CXX_FILES := $(shell find src bench tests examples -name '*.cpp' -o -name '*.h')
 # The benchmarks, tests and examples compile these themselves, so the build has no commands for them.
 LOOSE_CXX_FILES := $(filter-out src/%,$(CXX_FILES))
-BUILD_INPUTS := $(shell find src cmake) CMakeLists.txt pyproject.toml
+BUILD_INPUTS := $(shell find src cmake -not -path "*/__pycache__*") CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
 PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
 
-.PHONY: build demo test conformance sanitize catalogue fuzz lint format bench check-install clean
+.PHONY: build demo test conformance sanitize catalogue fuzz lint format bench check-install check-versions clean
 
 build: .venv/built-werror-$(WERROR)
 
@@ -71,6 +71,10 @@ format: .venv/packages
 
 check-install:
 	PYTHON=$(PYTHON) tests/check_install.sh
+
+check-versions:
+	tests/check_versions.sh python3.11 2.14.1 0.10.2 $(ARGS)
+	tests/check_versions.sh python3.13 2.16.0 0.12.2 $(ARGS)
 
 clean:
 	rm -rf build .venv/built-*

@@ -14,8 +14,11 @@ string(REPLACE NAME torch locate_torch "${locate}")
 string(REPLACE NAME jaxlib locate_jaxlib "${locate}")
 wholeop_ask_python(TORCH_ROOT "${locate_torch}")
 wholeop_ask_python(JAXLIB_ROOT "${locate_jaxlib}")
-wholeop_ask_python(TORCH_VERSION
-  "from importlib.metadata import version; print(version('torch').partition('+')[0])")
+set(version "from importlib.metadata import version; print(version('NAME').partition('+')[0])")
+string(REPLACE NAME torch torch_version "${version}")
+string(REPLACE NAME jaxlib jaxlib_version "${version}")
+wholeop_ask_python(TORCH_VERSION "${torch_version}")
+wholeop_ask_python(JAXLIB_VERSION "${jaxlib_version}")
 
 add_library(torch_libraries INTERFACE)
 target_include_directories(torch_libraries SYSTEM INTERFACE ${TORCH_ROOT}/include)

@@ -55,10 +55,11 @@ def signature(name: str) -> str:
     operands, attributes = [], []
     for argument in schema.arguments:
         kind = _describe(argument.real_type)
-        if kind.startswith("Tensor") or argument.name in entry["scalar_operands"]:
-            operands.append(argument.name + kind.removeprefix("Tensor").removeprefix("scalar"))
-        elif argument.name not in ("generator", "layout", "device", "pin_memory"):
-            attributes.append(f"{argument.name}: {kind}")
+        key = _native.signature_name(name, argument.name)
+        if kind.startswith("Tensor") or key in entry["scalar_operands"]:
+            operands.append(key + kind.removeprefix("Tensor").removeprefix("scalar"))
+        elif key not in ("generator", "layout", "device", "pin_memory"):
+            attributes.append(f"{key}: {kind}")
     if entry["random"]:
         operands += ["seed", "offset"]
     named = ", ".join(entry["result_names"])

@@ -8,6 +8,7 @@
 #include "bindings/modules.h"
 #include "bindings/python_engine.h"
 #include "bindings/user_kernels.h"
+#include "device/argument_names.h"
 #include "device/device.h"
 #include "device/observers.h"
 #include "device/profiling.h"
@@ -155,6 +156,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("add_recorded_entry", [](std::string name, std::vector<std::string> aten) {
     ops::add_entry(ops::recorded_entry(std::move(name), std::move(aten)));
   });
+  module.def("signature_name", &device::signature_name);
   module.def("idioms", &device::idioms);
   define_region(module);
   define_user_kernels(module);

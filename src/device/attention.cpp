@@ -1,5 +1,6 @@
 // Keeps scaled_dot_product_attention whole. Its ATen schema has nine results, most of them for
 // CUDA's sake, so the composites have signatures of their own.
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>

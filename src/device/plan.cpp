@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/argument_names.h"
 #include "device/arguments.h"
 #include "device/bodies.h"
 #include "device/eager_metadata.h"
@@ -92,14 +93,14 @@ class Planner {
         value.isOptionalTensorList()) {
       call_.has_optional_operands = true;
     }
+    const std::string name = signature_name(binding_.entry.name, argument.name());
     if (is_operand) {
-      add_operand(argument.name(), value, {index});
+      add_operand(name, value, {index});
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       const auto elements = value.toListRef();
-      for (size_t i = 0; i < elements.size(); ++i)
-        add_operand(argument.name(), elements[i], {index, i});
+      for (size_t i = 0; i < elements.size(); ++i) add_operand(name, elements[i], {index, i});
     } else if (!value.isNone()) {
-      call_.attributes.push_back({argument.name(), attribute_of(argument, value)});
+      call_.attributes.push_back({name, attribute_of(argument, value)});
     }
   }
 

@@ -38,6 +38,8 @@ def test_a_data_loader_pins_and_does_not_warn(workers, start):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "This DataLoader will create")
+        # From 3.12 on, Python says this of any fork beside another thread, such as PyTorch's own.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
         settings = {"num_workers": workers, "multiprocessing_context": start}
         for (batch,) in DataLoader(data, 2, shuffle=True, pin_memory=True, **settings):
             assert batch.is_pinned()

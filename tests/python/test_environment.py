@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from support import run_python
+from wholeop._build_info import TORCH_VERSION
 
 REPORT = """
 import json, torch, wholeop
@@ -88,7 +89,7 @@ except ImportError as error:
     print(error, "wholeop._native" in sys.modules)
 """
     output = run_python("-c", script).stdout
-    assert "built against torch 2.13.0, but torch 2.1.0+cpu is installed" in output
+    assert f"built against torch {TORCH_VERSION}, but torch 2.1.0+cpu is installed" in output
     assert output.split()[-1] == "False"
 
 

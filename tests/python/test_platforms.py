@@ -7,6 +7,7 @@ import os
 import subprocess
 from types import SimpleNamespace
 
+import jax
 import pytest
 from jax._src import cloud_tpu_init, xla_bridge
 from jaxlib import xla_client
@@ -87,9 +88,9 @@ def test_a_script_may_set_pjrt_device_after_the_import(monkeypatch):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("CUDA", r'not installed. Run: pip install "jax\[cuda13\]==0.10.2"'),
+        ("CUDA", rf'not installed. Run: pip install "jax\[cuda13\]=={jax.__version__}"'),
         ("GPU", r"pip install \"jax\[cuda13\]"),
-        ("TPU", r'not installed. Run: pip install "jax\[tpu\]==0.10.2"'),
+        ("TPU", rf'not installed. Run: pip install "jax\[tpu\]=={jax.__version__}"'),
         ("abacus", "Give one of CPU, CUDA, TPU, ACME, or the path"),
     ],
 )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from wholeop import _environment
-from wholeop.engine import cache, shutdown
+from wholeop.engine import cache, releases, shutdown
 
 observers: list[Callable[[str], None]] = []
 """Each is called with the text of every new program, as emitted."""
@@ -27,7 +27,7 @@ def from_environment() -> Callable[[], object]:
 
     def start() -> object:
         shutdown.note_thread()
-        with _ctrl_c_put_off():
+        with _importing_jax():
             from wholeop.engine import allocator, platforms, xla
 
         if own_choice:
@@ -56,7 +56,7 @@ def register_handler(target: str, handler: object, platform: str) -> str:
             "a plugin that is given by its path cannot be handed a kernel. Give the name of a "
             "custom-call target that it has already."
         )
-    with _ctrl_c_put_off():
+    with _importing_jax():
         import jax.ffi
 
     capsule = jax.ffi.pycapsule(handler) if is_function else handler
@@ -68,7 +68,7 @@ def register_handler(target: str, handler: object, platform: str) -> str:
 
 def mlir_tools() -> Any:
     """The module ``wholeop.engine.mlir``, which imports jax."""
-    with _ctrl_c_put_off():
+    with _importing_jax():
         return importlib.import_module("wholeop.engine.mlir")
 
 
@@ -78,8 +78,9 @@ def include_dir() -> str:
 
 
 @contextlib.contextmanager
-def _ctrl_c_put_off() -> Iterator[None]:
-    """An import of jax that was cut short cannot be tried again."""
+def _importing_jax() -> Iterator[None]:
+    """Puts off Ctrl-C, since an import of jax that was cut short cannot be tried again."""
+    releases.check()
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

@@ -13,7 +13,7 @@ import numpy as np
 from jaxlib import xla_client
 
 from wholeop import _native
-from wholeop.engine import allocator, host, mlir, shutdown
+from wholeop.engine import allocator, differences, host, mlir, shutdown
 from wholeop.engine.compiler import Compiler
 from wholeop.engine.platforms import Platform
 
@@ -46,7 +46,7 @@ class _Client:
         self.number = number
         self.threads = threads
         self.device = platform.client.local_devices()[0]
-        self.sharding = jax.sharding.SingleDeviceSharding(self.device)
+        self.sharding = jax.sharding.make_single_device_sharding(self.device)
         self.compiler = Compiler(platform.name, platform.client, threads.number)
 
 
@@ -109,15 +109,8 @@ class Engine:
             needs = executable.get_compiled_memory_stats()
             fresh = needs.output_size_in_bytes - needs.alias_size_in_bytes
             allocator.expect(fresh + needs.temp_size_in_bytes)
-        handlers = [
-            xla_client.array_result_handler(
-                jax.core.ShapedArray(shape, _DTYPES[name]),
-                self._client.sharding,
-                committed=True,
-                _skip_checks=True,
-            )
-            for shape, name in results
-        ]
+        types = (jax.core.ShapedArray(shape, _DTYPES[name]) for shape, name in results)
+        handlers = [differences.result_handler(kind, self._client.sharding) for kind in types]
         unpack = methodcaller("consume_with_handlers", handlers)
         return _Program(module, results, was_stored, executable.execute_sharded, unpack)
 
