@@ -18,6 +18,8 @@ Source = Shape | Callable[[], torch.Tensor]
 # A run calls a kernel on separate inputs up to this size, as a step does. Starting a program has a
 # fixed cost that would otherwise hide the small kernels.
 ELEMENTS_IN_A_RUN = 2**22
+# One process runs all rows, and those of one op are variants that would be interpreted.
+ENVIRONMENT = {"WHOLEOP_INTERPRET": "0", "WHOLEOP_CACHE": "0"}
 
 
 def op(function: Callable[..., Any], *sources: Source, wanted: int = 0) -> Workload:

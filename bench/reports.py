@@ -2,9 +2,11 @@
 
 import functools
 import math
+import os
 import statistics
 from argparse import Namespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -129,6 +131,7 @@ def long(_: Namespace) -> None:
         print_row("wholeop", f"{length:,}", f"{ours:,.0f}", f"{ours / eager:.0%}")
 
 
+@mock.patch.dict(os.environ, ops.ENVIRONMENT)
 def kernels(arguments: Namespace) -> None:
     others = ["tuned eager", "kernels off"]
     print_head("Kernels", "Op", "float32, ms", *others, "bfloat16, ms", *others)
@@ -143,6 +146,7 @@ def kernels(arguments: Namespace) -> None:
             print_row(name, *cells)
 
 
+@mock.patch.dict(os.environ, ops.ENVIRONMENT)
 def products(arguments: Namespace) -> None:
     rows, depth, columns = ops.PRODUCT
     calls = math.ceil(ops.ELEMENTS_IN_A_RUN / (depth * columns))

@@ -13,6 +13,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# An entry's samples are variants of one program, so XLA would otherwise get only the first three.
+os.environ.update(WHOLEOP_INTERPRET="0", WHOLEOP_CACHE="0")
 
 import known
 import suites

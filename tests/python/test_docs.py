@@ -7,7 +7,14 @@ import pytest
 
 from support import ROOT
 
-PAGES = ["raising.md", "your-own-composites.md", "your-own-kernels.md", "exporting.md"]
+PAGES = [
+    "raising.md",
+    "your-own-composites.md",
+    "your-own-kernels.md",
+    "exporting.md",
+    "compile-time.md",
+    "profiling.md",
+]
 
 
 def examples(page):
