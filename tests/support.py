@@ -29,7 +29,8 @@ def legalize(text):
     module = mlir.parse(text)
     assert module.operation.verify()
     generic = module.operation.get_asm(print_generic_op_form=True)
-    assert set(re.findall(r'"(\w+)\.\w+"\(', generic)) <= {"builtin", "func", "stablehlo"}
+    names = set(re.findall(r'"(\w+\.\w+)"\(', generic)) - {"sdy.mesh", "sdy.sharding_constraint"}
+    assert {name.split(".")[0] for name in names} <= {"builtin", "func", "stablehlo"}
     assert "custom_call" not in generic
     pipeline = "builtin.module(func.func(stablehlo-legalize-composite-to-call))"
     PassManager.parse(pipeline, context=module.context).run(module.operation)

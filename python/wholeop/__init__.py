@@ -8,6 +8,8 @@ from wholeop import _torch_check  # noqa: F401  (must run before the extension l
 # isort: split
 from wholeop import _backend
 from wholeop._composites import composite, mark
+from wholeop._distributed import process_group as _process_group
+from wholeop._distributed.sharding import Mesh, Shard, shard, shards, spec_of
 from wholeop._export.folder import ExportError
 from wholeop._export.loading import GuardError, Step, load
 from wholeop._export.writing import export
@@ -18,15 +20,19 @@ from wholeop._options import options
 from wholeop._program import stablehlo, sync
 from wholeop._python_kernels import KernelError
 from wholeop.engine import include_dir
+from wholeop.engine.peers import RankError
 
 __all__ = [
     "ExportError",
     "GuardError",
     "Kernel",
     "KernelError",
+    "Mesh",
     "Metrics",
     "OutOfRangeError",
+    "RankError",
     "RecompileWarning",
+    "Shard",
     "Signature",
     "Step",
     "composite",
@@ -39,8 +45,12 @@ __all__ = [
     "options",
     "register_kernel",
     "reset_metrics",
+    "shard",
+    "shards",
+    "spec_of",
     "stablehlo",
     "sync",
 ]
 
 _backend.register()
+_process_group.install()

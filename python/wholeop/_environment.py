@@ -25,6 +25,15 @@ def flag(name: str, default: bool) -> bool:
     return meaning
 
 
+def count(name: str, most: int) -> int | None:
+    value = text(name)
+    if value is None:
+        return None
+    if not re.fullmatch(r"\d{1,9}", value, re.ASCII) or not 1 <= int(value) <= most:
+        raise ValueError(f"{name} must be a number from 1 to {most}, not {value!r:.80}")
+    return int(value)
+
+
 def size(name: str, default: int) -> int:
     """In bytes. The units are powers of 1024."""
     value = text(name)

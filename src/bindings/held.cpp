@@ -31,7 +31,9 @@ Held::~Held() {
   Py_AddPendingCall(release_soon, nullptr);
 }
 
-void Held::reset(pybind11::object replacement, std::int64_t new_client) {
+void Held::reset(pybind11::object replacement, std::int64_t new_client,
+                 ir::ShardingRef new_sharding) {
+  sharding = new_sharding;
   client = new_client;
   address = nullptr;
   memory.reset();

@@ -20,11 +20,16 @@ struct Held {
   Held& operator=(const Held&) = delete;
 
   /// The caller holds the GIL.
-  void reset(pybind11::object replacement, std::int64_t new_client);
+  void reset(pybind11::object replacement, std::int64_t new_client,
+             ir::ShardingRef new_sharding = nullptr);
 
   /// A buffer or an executable of XLA's, and the number of the client that it belongs to.
   PyObject* object = nullptr;
   std::int64_t client = 0;
+  /// How a buffer lies on a mesh, or null if it is on one device.
+  ir::ShardingRef sharding = nullptr;
+  /// For an executable: what it takes and gives.
+  ir::Distribution distribution;
   /// Of the elements, once the interpreter has needed it.
   void* address = nullptr;
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "bindings/attributes.h"
+#include "bindings/distributed.h"
 #include "bindings/modules.h"
 #include "bindings/python_engine.h"
 #include "bindings/user_kernels.h"
@@ -96,11 +97,11 @@ py::dict catalogue() {
   py::dict entries;
   for (const auto& [name, entry] : ops::catalogue()) {
     const ops::Traits& traits = entry.traits;
-    entries[name.c_str()] =
-        py::dict("version"_a = entry.version, "aten"_a = traits.aten,
-                 "signature"_a = traits.signature, "scalar_operands"_a = traits.scalar_operands,
-                 "result_names"_a = traits.result_names, "random"_a = traits.random,
-                 "selectable"_a = entry.is_selectable(), "recorded"_a = is_recorded(entry));
+    entries[name.c_str()] = py::dict(
+        "version"_a = entry.version, "aten"_a = traits.aten, "signature"_a = traits.signature,
+        "scalar_operands"_a = traits.scalar_operands, "result_names"_a = traits.result_names,
+        "random"_a = traits.random, "selectable"_a = entry.is_selectable(),
+        "recorded"_a = is_recorded(entry), "splits"_a = traits.splits != nullptr);
   }
   return entries;
 }
@@ -161,6 +162,7 @@ PYBIND11_MODULE(_native, module) {
   define_region(module);
   define_user_kernels(module);
   define_modules(module);
+  define_distributed(module);
   module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());

@@ -148,6 +148,7 @@ void define_parsed(py::module_& module) {
           },
           Locked())
       .def("apply_profile", &apply_profile)
+      .def("drop_shardings", &ParsedModule::drop_shardings)
       .def("keep_results", &ParsedModule::keep_results)
       .def("uses", [](ParsedModule& parsed) {
         sort_by_place(parsed.selected.uses);

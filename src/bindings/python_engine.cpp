@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "bindings/held.h"
+#include "bindings/shardings.h"
 #include "bindings/user_kernels.h"
 #include "device/profiling.h"
 #include "trace/error.h"
@@ -22,6 +23,10 @@ py::ssize_t bytes_of(const ir::Type& type) { return type.elements() * byte_width
 
 trace::Error failed_run(const std::string& cause) {
   return trace::Error("the program failed, and its results were discarded: " + cause);
+}
+
+ir::ShardingRef sharding_at(const std::vector<ir::ShardingRef>& shardings, size_t index) {
+  return shardings.empty() ? nullptr : shardings.at(index);
 }
 
 class PythonEngine final : public trace::Engine {
@@ -55,6 +60,24 @@ class PythonEngine final : public trace::Engine {
                                py::memoryview::from_memory(data, bytes_of(type)));
   }
 
+  Handle place(const Handle& buffer, ir::ShardingRef sharding) override {
+    const py::gil_scoped_acquire gil;
+    follow_threads();
+    const ir::ShardingRef wanted = is_split(sharding) ? sharding : nullptr;
+    const py::handle array = object_of(buffer, held_by(buffer).sharding);
+    return adopt(started().attr("copy")(array, sharding_to_python(wanted)), wanted);
+  }
+
+  std::vector<ir::ShardingRef> propagate(const ir::Module& module) override {
+    const py::gil_scoped_acquire gil;
+    const ir::Mesh& mesh = *module.distribution.mesh;
+    const py::object found = started().attr("propagate")(print(module), mesh.names, mesh.sizes);
+    std::vector<ir::ShardingRef> shardings;
+    for (auto& axes : found.cast<std::vector<std::vector<ir::Dims>>>())
+      shardings.push_back(ir::intern({mesh, std::move(axes)}));
+    return shardings;
+  }
+
   void announce(const std::function<std::string()>& emitted) override {
     const py::gil_scoped_acquire gil;
     if (py::bool_(started().attr("observers"))) started().attr("announce")(emitted());
@@ -63,15 +86,22 @@ class PythonEngine final : public trace::Engine {
   Compiled compile(const ir::Module& module) override {
     const py::gil_scoped_acquire gil;
     follow_threads();
+    const ir::Distribution& distribution = module.distribution;
     py::list results;
-    for (const ir::Type& type : module.main.types_of(module.main.body.results))
-      results.append(py::make_tuple(type.shape, name(type.dtype)));
-    const py::object program = started().attr("compile")(print(module), results);
-    return {adopt(program), program.attr("was_stored").cast<bool>()};
+    for (const ir::Type& type : module.main.types_of(module.main.body.results)) {
+      results.append(
+          py::make_tuple(type.shape, name(type.dtype),
+                         sharding_to_python(sharding_at(distribution.results, results.size()))));
+    }
+    const py::object program =
+        started().attr("compile")(print(module), results, distribution.replicas);
+    const Handle executable = adopt(program);
+    held_by(executable).distribution = distribution;
+    return {executable, program.attr("was_stored").cast<bool>()};
   }
 
   Handle prepare_uncompiled(const ir::Module& module) override {
-    if (platform() != "cpu") return nullptr;
+    if (platform() != "cpu" || module.distribution.mesh != nullptr) return nullptr;
     const auto held = std::make_shared<Held>();
     held->program = interpreter::prepare(module);
     return held->program ? held : nullptr;
@@ -83,7 +113,9 @@ class PythonEngine final : public trace::Engine {
     follow_threads();
     const device::Span span = device::profiled_run();
     py::list buffers;
-    for (const Handle& argument : arguments) buffers.append(object_of(argument));
+    const ir::Distribution& distribution = held_by(executable).distribution;
+    for (const Handle& argument : arguments)
+      buffers.append(object_of(argument, sharding_at(distribution.arguments, buffers.size())));
     const py::handle program = object_of(executable);
     const py::object method = started().attr("run");
     const py::list results;
@@ -97,7 +129,8 @@ class PythonEngine final : public trace::Engine {
       run.interruption = std::current_exception();
     }
     for (const py::handle result : results[0]) {
-      run.results.push_back(adopt(py::reinterpret_borrow<py::object>(result)));
+      run.results.push_back(adopt(py::reinterpret_borrow<py::object>(result),
+                                  sharding_at(distribution.results, run.results.size())));
     }
     return run;
   }
@@ -146,6 +179,34 @@ class PythonEngine final : public trace::Engine {
     block();
   }
 
+  py::object call_with_engine(const py::object& function) {
+    follow_threads();
+    const py::object result = function(started());
+    client_ = started().attr("client_number").cast<std::int64_t>();
+    return result;
+  }
+
+  [[nodiscard]] Handle adopt(py::object object, ir::ShardingRef sharding = nullptr) const {
+    const auto held = std::make_shared<Held>();
+    held->reset(std::move(object), client_, sharding);
+    return held;
+  }
+
+  /// Hands it to XLA's current client, if that does not have it, and lays a buffer out so.
+  py::handle object_of(const Handle& handle, ir::ShardingRef sharding = nullptr) {
+    Held& held = held_by(handle);
+    if (held.object == nullptr) {
+      held.reset(uploaded(held.type, held.address), client_);
+    } else if (held.client != client_) {
+      held.reset(started().attr("take_over")(py::handle(held.object)), client_);
+    }
+    if (held.sharding != sharding) {
+      held.reset(started().attr("move")(py::handle(held.object), sharding_to_python(sharding)),
+                 client_, sharding);
+    }
+    return held.object;
+  }
+
  private:
   /// Also frees dead buffers, before the call that follows asks for new ones.
   const py::object& started() {
@@ -159,28 +220,11 @@ class PythonEngine final : public trace::Engine {
     client_ = started().attr("follow_threads")().cast<std::int64_t>();
   }
 
-  [[nodiscard]] Handle adopt(py::object object) const {
-    const auto held = std::make_shared<Held>();
-    held->reset(std::move(object), client_);
-    return held;
-  }
-
   py::object uploaded(const ir::Type& type, const void* data) {
     static constexpr char kNothing = 0;  // Python refuses a null address.
     return started().attr("upload")(
         py::memoryview::from_memory(data != nullptr ? data : &kNothing, bytes_of(type)),
         name(type.dtype), type.shape);
-  }
-
-  /// Hands it to XLA's current client, if that does not have it.
-  py::handle object_of(const Handle& handle) {
-    Held& held = held_by(handle);
-    if (held.object == nullptr) {
-      held.reset(uploaded(held.type, held.address), client_);
-    } else if (held.client != client_) {
-      held.reset(started().attr("take_over")(py::handle(held.object)), client_);
-    }
-    return held.object;
   }
 
   Run interpret(const interpreter::Program& program, const std::vector<Handle>& arguments) {
@@ -189,6 +233,7 @@ class PythonEngine final : public trace::Engine {
     std::vector<void*> addresses;
     for (const Handle& argument : arguments) {
       Held& held = held_by(argument);
+      if (held.sharding != nullptr) object_of(argument);
       if (held.address == nullptr && held.object != nullptr) {
         held.address = PyLong_AsVoidPtr(engine_.attr("address")(py::handle(held.object)).ptr());
       }
@@ -223,7 +268,21 @@ class PythonEngine final : public trace::Engine {
   std::int64_t client_ = 0;
 };
 
+PythonEngine& installed() { return dynamic_cast<PythonEngine&>(trace::engine()); }
+
 }  // namespace
+
+py::object with_engine(const py::object& function) {
+  return installed().call_with_engine(function);
+}
+
+py::object array_of(const Handle& buffer, ir::ShardingRef sharding) {
+  return py::reinterpret_borrow<py::object>(installed().object_of(buffer, sharding));
+}
+
+Handle handle_of(const py::object& make, ir::ShardingRef sharding) {
+  return installed().adopt(with_engine(make), sharding);
+}
 
 py::handle out_of_range_error() {
   static PyObject* const type = PyErr_NewExceptionWithDoc(

@@ -92,7 +92,7 @@ forward(const Tensor& query, const Tensor& key, const Tensor& value,
   const Tensor offset = empty({}, at::kLong);
   if (dropout_p > 0) {
     locked([&] {
-      const auto [seed_value, offset_value] = next_random_operands();
+      const auto [seed_value, offset_value] = next_random_operands(/*is_mask=*/true);
       write(seed, seed_value);
       write(offset, offset_value);
     });

@@ -75,7 +75,7 @@ RandomState& random_state() {
   return state;
 }
 
-std::array<trace::ValueRef, 2> random_operands(const RandomState& state) {
+std::array<trace::ValueRef, 2> random_operands(const RandomState& state, bool is_mask) {
   const auto operand = [](std::uint64_t bits) {
     return trace::scalar(static_cast<std::int64_t>(bits), ir::DType::I64, /*varies=*/true);
   };
@@ -84,11 +84,13 @@ std::array<trace::ValueRef, 2> random_operands(const RandomState& state) {
     return capture->seeding->draw(state.seed, state.offset);
   if (trace::Tape* const tape = trace::Tape::current())
     return tape->seeding.draw(state.seed, state.offset);
-  return {operand(state.seed), operand(state.offset)};
+  return {operand(state.seed ^ (is_mask ? trace::recording().mask_salt : 0)),
+          operand(state.offset)};
 }
 
-std::array<trace::ValueRef, 2> next_random_operands(const std::optional<at::Generator>& generator) {
-  return random_operands(take_next(generator));
+std::array<trace::ValueRef, 2> next_random_operands(bool is_mask,
+                                                    const std::optional<at::Generator>& generator) {
+  return random_operands(take_next(generator), is_mask && !(generator && generator->defined()));
 }
 
 at::Generator make_generator() {

@@ -13,7 +13,7 @@ namespace wholeop::device {
 
 /// The `seed` and `offset` operands of a random op that takes this state. The caller holds the
 /// Lock.
-std::array<trace::ValueRef, 2> random_operands(const RandomState& state);
+std::array<trace::ValueRef, 2> random_operands(const RandomState& state, bool is_mask);
 
 at::Generator make_generator();
 

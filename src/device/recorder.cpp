@@ -59,7 +59,8 @@ void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
     if (call.entry->traits.random) {
       const std::optional<size_t> place = binding.generator;
       const auto generator = place ? arguments[*place].toOptional<at::Generator>() : std::nullopt;
-      std::ranges::move(next_random_operands(generator), std::back_inserter(operands));
+      std::ranges::move(next_random_operands(call.entry->traits.mask, generator),
+                        std::back_inserter(operands));
     }
 
     std::vector<trace::ValueRef> results = trace::record_checked(plan.call, std::move(operands));

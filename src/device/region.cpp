@@ -88,7 +88,8 @@ std::vector<trace::ValueRef> Region::stand_ins() const {
 std::vector<trace::ValueRef> Region::values_of(const TensorAddresses& operands) {
   std::vector<trace::ValueRef> values = read_all(operands);
   if (const auto& seeding = capture_.seeding; seeding && seeding->operands[0]) {
-    if (!random_state_[0]) random_state_ = random_operands({seeding->seed, seeding->offset});
+    if (!random_state_[0])
+      random_state_ = random_operands({seeding->seed, seeding->offset}, /*is_mask=*/true);
     values.insert(values.end(), random_state_.begin(), random_state_.end());
   }
   return values;

@@ -134,6 +134,14 @@ std::set<const trace::Storage*> storages_of(const TensorAddresses& tensors) {
   return storages;
 }
 
+ir::Type type_at(TensorAddress tensor) { return type_of(tensor_at(tensor)); }
+
+void shard(TensorAddress tensor, ir::ShardingRef sharding) {
+  const at::Tensor given = tensor_at(tensor);
+  require_ours(given);
+  storage_of(given.storage()).shard(layout_of(given), sharding);
+}
+
 void write_all(const TensorAddresses& tensors, const std::vector<trace::ValueRef>& values) {
   for (size_t i = 0; i < tensors.size(); ++i) write(tensor_at(tensors[i]), values.at(i));
 }

@@ -61,7 +61,8 @@ void write(const at::Tensor& tensor, trace::ValueRef value);
 /// After a write: if the tensor is a single float, notes that it equals `host`.
 void note_known(const at::Tensor& tensor, const at::Tensor& host);
 /// The `seed` and `offset` operands of the next random op. Throws for another device's generator.
+/// A mask from the default generator differs between the ranks of a process group.
 std::array<trace::ValueRef, 2> next_random_operands(
-    const std::optional<at::Generator>& generator = std::nullopt);
+    bool is_mask, const std::optional<at::Generator>& generator = std::nullopt);
 
 }  // namespace wholeop::device

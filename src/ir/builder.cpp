@@ -57,7 +57,7 @@ Value Builder::emit(const std::string& name, const Values& operands, Type result
 Values Builder::emit_many(const std::string& name, const Values& operands,
                           const std::vector<Type>& results, Attributes attributes,
                           std::vector<Block> regions) {
-  Op op{.name = "stablehlo." + name,
+  Op op{.name = name.find('.') == std::string::npos ? "stablehlo." + name : name,
         .attributes = std::move(attributes),
         .regions = std::move(regions)};
   return append(std::move(op), operands, results);

@@ -44,6 +44,7 @@ class Builder {
   /// Stamped on the ops that follow.
   void set_origin(std::size_t origin) { origin_ = origin; }
 
+  /// A name with no dialect is StableHLO's.
   Value emit(const std::string& name, const Values& operands, Type result,
              Attributes attributes = {}, std::vector<Block> regions = {});
   Values emit_many(const std::string& name, const Values& operands,

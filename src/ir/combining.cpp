@@ -20,14 +20,6 @@ Number identity(const std::string& combiner, DType dtype) {
   return lowest ? -highest - 1 : highest;
 }
 
-/// With an empty name, the second argument wins.
-Block combiner_region(Value like, const std::string& name) {
-  const Type scalar{like.dtype(), {}};
-  return like.builder->region({scalar, scalar}, [&](Builder&, const Values& pair) {
-    return Values{name.empty() ? pair[1] : binary(name, pair[0], pair[1])};
-  });
-}
-
 /// Replaces `x` by what it is the transpose of, if only its last two dimensions were swapped.
 bool fold_transpose(Value& x) {
   const Op* op = x.builder->producer(x, "stablehlo.transpose");
@@ -57,6 +49,13 @@ std::string field(const std::string& name, const Dims& dims) {
 }
 
 }  // namespace
+
+Block combiner_region(Value like, const std::string& name) {
+  const Type scalar{like.dtype(), {}};
+  return like.builder->region({scalar, scalar}, [&](Builder&, const Values& pair) {
+    return Values{name.empty() ? pair[1] : binary(name, pair[0], pair[1])};
+  });
+}
 
 Value reduce(const std::string& combiner, Value x, const Dims& dims, bool keep_dims) {
   if (dims.empty()) return x;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/attribute.h"
+#include "ir/sharding.h"
 #include "ir/types.h"
 
 namespace wholeop::ir {
@@ -95,12 +96,23 @@ struct Surroundings {
   std::string closing;
 };
 
+/// Where a module of ours runs, if not on one device.
+struct Distribution {
+  /// The number of processes that its collectives go between.
+  std::int64_t replicas = 1;
+  /// If set, the other two have an entry for each of the main function's arguments and results.
+  const Mesh* mesh = nullptr;
+  std::vector<ShardingRef> arguments;
+  std::vector<ShardingRef> results;
+};
+
 struct Module {
   /// Its name is empty if a parsed module has none.
   Function main{.name = "main"};
   /// The other functions, by name. In a module of ours, each is a decomposition.
   std::map<std::string, Function> decompositions;
   std::optional<Surroundings> surroundings;
+  Distribution distribution;
 
   /// Null if there is none, or it has no body.
   [[nodiscard]] const Function* find(const std::string& name) const;

@@ -23,8 +23,9 @@ std::string after_space(const std::string& text) { return text.empty() ? text : 
 class FunctionPrinter {
  public:
   /// MLIR gives what has no location its place in this text. `absent` stands in for it.
-  FunctionPrinter(const Function& function, const std::string& absent, std::string& out)
-      : function_(function), absent_(absent), out_(out) {}
+  FunctionPrinter(const Function& function, const Distribution& distribution,
+                  const std::string& absent, std::string& out)
+      : function_(function), distribution_(distribution), absent_(absent), out_(out) {}
 
   void print() {
     Attributes attributes = function_.attributes.value_or(Attributes{
@@ -32,7 +33,10 @@ class FunctionPrinter {
     attributes.push_back({"sym_name", function_.name});
     attributes.push_back(
         {"function_type", Verbatim{signature(function_.body.arguments, function_.body.results)}});
-    if (!function_.donations.empty()) attributes.push_back({"arg_attrs", argument_attributes()});
+    const bool is_sharded = distribution_.mesh != nullptr;
+    if (is_sharded || !function_.donations.empty())
+      attributes.push_back({"arg_attrs", argument_attributes()});
+    if (is_sharded) attributes.push_back({"res_attrs", annotations(distribution_.results)});
     out_ += "\"func.func\"() (";
     print_block(function_.body, "func.return");
     out_ += ") " + to_string(attributes) + " : () -> ()" + located(function_.location) + '\n';
@@ -43,11 +47,21 @@ class FunctionPrinter {
     return after_space(location.empty() ? absent_ : location);
   }
 
+  static List annotations(const std::vector<ShardingRef>& shardings) {
+    List list(shardings.size(), Attributes{});
+    for (size_t i = 0; i < shardings.size(); ++i) {
+      if (shardings[i] != nullptr)
+        list[i] = Attributes{{"sdy.sharding", sharding_attribute(shardings[i])}};
+    }
+    return list;
+  }
+
   [[nodiscard]] List argument_attributes() const {
-    List list(function_.body.arguments.size(), Attributes{});
+    List list = annotations(distribution_.arguments);
+    list.resize(function_.body.arguments.size(), Attributes{});
     for (const auto& [argument, result] : function_.donations) {
-      list[argument] =
-          Attributes{{"tf.aliasing_output", Verbatim{std::to_string(result) + " : i32"}}};
+      std::get<Attributes>(list[argument])
+          .push_back({"tf.aliasing_output", Verbatim{std::to_string(result) + " : i32"}});
     }
     return list;
   }
@@ -104,9 +118,30 @@ class FunctionPrinter {
   }
 
   const Function& function_;
+  const Distribution& distribution_;
   const std::string& absent_;
   std::string& out_;
 };
+
+Surroundings our_surroundings(const Distribution& distribution, const std::string& absent) {
+  const auto ending = [&](const Attributes& attributes) {
+    return to_string(attributes) + " : () -> ()" + after_space(absent);
+  };
+  Attributes attributes{{"sym_name", std::string("wholeop")}};
+  if (distribution.replicas > 1) {
+    attributes.push_back(
+        {"mhlo.num_replicas", Verbatim{std::to_string(distribution.replicas) + " : i32"}});
+  }
+  Surroundings ours{.opening = "\"builtin.module\"() ({",
+                    .closing = "}) " + ending(attributes) + '\n'};
+  if (distribution.mesh != nullptr) {
+    ours.items.push_back(
+        {.text = "\"sdy.mesh\"() " + ending({{"sym_name", std::string(kMeshSymbol)},
+                                             {"mesh", mesh_attribute(*distribution.mesh)}})});
+  }
+  ours.items.push_back({.function = "main"});
+  return ours;
+}
 
 }  // namespace
 
@@ -117,16 +152,15 @@ std::string print(const Module& module) {
         return is_located(named.second);
       });
   const std::string absent = has_locations ? "loc(unknown)" : "";
-  const Surroundings ours{
-      .opening = "\"builtin.module\"() ({",
-      .items = {{.function = "main"}},
-      .closing = "}) {sym_name = \"wholeop\"} : () -> ()" + after_space(absent) + '\n'};
+  const Surroundings ours = our_surroundings(module.distribution, absent);
+  const Distribution none;
   const Surroundings& surroundings = module.surroundings ? *module.surroundings : ours;
   std::string out = surroundings.opening + '\n';
   std::set<const Function*> printed;
   const auto print_once = [&](const Function* function) {
-    if (function != nullptr && printed.insert(function).second)
-      FunctionPrinter(*function, absent, out).print();
+    if (function == nullptr || !printed.insert(function).second) return;
+    FunctionPrinter(*function, function == &module.main ? module.distribution : none, absent, out)
+        .print();
   };
   for (const auto& [function, text] : surroundings.items) {
     print_once(module.find(function));

@@ -116,6 +116,8 @@ Value update_slice(Value x, Value update, const Dims& starts);
 Value dynamic_slice(Value x, const Values& starts, const Shape& sizes);
 Value dynamic_update_slice(Value x, Value update, const Values& starts);
 
+/// Combines two elements of `like`'s type. With an empty name, the second wins.
+Block combiner_region(Value like, const std::string& name);
 /// `combiner` is "add", "multiply", "maximum", "minimum", "and" or "or".
 Value reduce(const std::string& combiner, Value x, const Dims& dims, bool keep_dims = false);
 inline Value sum(Value x, const Dims& dims, bool keep_dims = false) {

@@ -11,6 +11,7 @@
 #include "ops/call.h"
 #include "ops/context.h"
 #include "ops/index_range.h"
+#include "ops/splits.h"
 
 namespace wholeop::ops {
 
@@ -38,6 +39,8 @@ struct Traits {
   std::string updates_if;
   /// It has two more operands, `seed` and `offset`.
   bool random = false;
+  /// It draws a mask, which differs between the ranks of a process group.
+  bool mask = false;
   /// The body is right for complex numbers too. Otherwise those run on the CPU.
   bool complex = false;
   /// Eager PyTorch takes every dtype, so there is no need to ask it.
@@ -46,6 +49,8 @@ struct Traits {
   bool unfit_meta = false;
   /// A primitive that a kernel may replace. The options name it as they do a composite.
   bool has_kernel = false;
+  /// It exchanges data with other processes; see entries/collectives.cpp.
+  bool collective = false;
   /// Calls for which this is false run on the CPU.
   bool (*accepts)(const Call&) = nullptr;
   /// For operands that hold indices.
@@ -55,6 +60,8 @@ struct Traits {
   /// The range of the last result, if it is an integer, so that its use as an index can be checked
   /// for free.
   std::optional<IndexRange> (*range)(const Call&, const IndexRanges&) = nullptr;
+  /// Which dimensions may be split, so that a kernel can run on each shard. By default none.
+  Splits (*splits)(const Call&) = nullptr;
 };
 
 /// What a body returns: one value or several. Each is converted and broadcast to its result type.

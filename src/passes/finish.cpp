@@ -5,8 +5,10 @@
 
 #include "passes/clean_up.h"
 #include "passes/decompose.h"
+#include "passes/hold_order.h"
 #include "passes/hold_tables.h"
 #include "passes/parsed_module.h"
+#include "passes/partition.h"
 #include "passes/user_composites.h"
 
 namespace wholeop::passes {
@@ -56,6 +58,13 @@ void inline_helpers(ir::Module& module) {
   clean_up(module);
 }
 
+/// Leaves only the composites that are a whole node, and not a part of a primitive.
+void inline_parts(ir::Module& module, const std::vector<Graph::Node>& nodes) {
+  decompose(module, module.main, [&](const ir::Op& op, size_t origin, const ir::Function&) {
+    return op.composite && op.composite->name != nodes[origin].call->entry->composite_name();
+  });
+}
+
 Finished complete(Lowered lowered, Selected selected, size_t outputs, const Target& target) {
   ir::Module& module = lowered.module;
   if (selected.may_raise) module.main.donations.clear();
@@ -63,8 +72,9 @@ Finished complete(Lowered lowered, Selected selected, size_t outputs, const Targ
   inline_helpers(module);
   const bool has_kernels = std::ranges::count(selected.uses, Fate::Kernel, &Use::fate) > 0;
   for (const ir::Kernel& kernel : target.kernels) {
-    const bool is_hold = kernel.composite == "composite.hold" && kernel.platform == target.platform;
-    if (is_hold && has_kernels) hold_tables(module.main, kernel);
+    if (kernel.composite != "composite.hold" || kernel.platform != target.platform) continue;
+    if (has_kernels && module.distribution.mesh == nullptr) hold_tables(module.main, kernel);
+    if (module.distribution.replicas > 1) hold_order(module.main, kernel);
   }
   sort_by_place(selected.uses);
   return {std::move(lowered), std::move(selected.uses), std::move(comparisons), selected.may_raise};
@@ -91,7 +101,13 @@ Finished finish(const Graph& graph, const Target& target) {
     const Graph::Node& node = nodes[op.origin];
     return Offer{node.treatment == Treatment::Kernel, node.call->result_places()};
   };
-  select_kernels(lowered.module.main, offer, target, selected);
+  if (graph.mesh != nullptr) {
+    const auto splits = [&](const ir::Op& op) { return splits_of(*nodes[op.origin].call); };
+    inline_parts(lowered.module, nodes);
+    partition(lowered.module, offer, splits, target, selected);
+  } else {
+    select_kernels(lowered.module.main, offer, target, selected);
+  }
   for (size_t i = first; i < uses.size(); ++i) uses[i].place = nodes[uses[i].place].source;
   return complete(std::move(lowered), std::move(selected), graph.outputs.size(), target);
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/sharding.h"
 #include "ir/stablehlo.h"
 #include "ops/call.h"
 #include "passes/options.h"
@@ -25,6 +26,7 @@ struct Graph {
     std::optional<ir::Number> number;
     /// A scalar that is an argument of the program, not a constant in it.
     bool varies = false;
+    ir::ShardingRef sharding = nullptr;
   };
 
   struct Node {
@@ -51,6 +53,8 @@ struct Graph {
   std::map<std::size_t, std::size_t> donations;
   /// Those under which it runs.
   const Options* options = nullptr;
+  /// Null if it runs on one device. A value that is split over another mesh is taken whole.
+  const ir::Mesh* mesh = nullptr;
 };
 
 }  // namespace wholeop::passes

@@ -27,6 +27,7 @@ class Lowering {
     for (const size_t output : graph_.outputs) results.push_back(value(output));
     if (!flags_.empty()) results.push_back(concatenate(flags_, 0));
     builder_.set_results(results);
+    if (graph_.mesh != nullptr) annotate(lowered_.module.distribution, results.size());
 
     for (size_t i = 0; i < lowered_.arguments.size(); ++i) {
       const auto donation = graph_.donations.find(lowered_.arguments[i]);
@@ -35,6 +36,25 @@ class Lowering {
   }
 
  private:
+  [[nodiscard]] ir::ShardingRef sharding_of(size_t id) const {
+    const ir::ShardingRef given = graph_.values[id].sharding;
+    if (given == nullptr || graph_.mesh == nullptr) return nullptr;
+    return given->mesh == *graph_.mesh ? given : replicated(*graph_.mesh, std::ssize(given->axes));
+  }
+
+  void annotate(ir::Distribution& distribution, size_t results) const {
+    distribution.mesh = graph_.mesh;
+    for (const size_t id : lowered_.arguments) distribution.arguments.push_back(sharding_of(id));
+    for (const size_t id : graph_.outputs) distribution.results.push_back(sharding_of(id));
+    distribution.results.resize(results, replicated(*graph_.mesh, 1));
+  }
+
+  ir::Value constrained(ir::Value x, ir::ShardingRef sharding) {
+    if (sharding == nullptr) return x;
+    return builder_.emit(ir::kShardingConstraint, {x}, x.type(),
+                         {{"sharding", sharding_attribute(sharding)}});
+  }
+
   void lower_node(size_t index) {
     const Graph::Node& node = graph_.nodes[index];
     builder_.set_origin(index);
@@ -55,11 +75,18 @@ class Lowering {
     if (node.call->entry->is_users()) {
       results = emit_user_composite(builder_, graph_, node, operands);
     } else if (is_for_kernels_ && node.treatment == Treatment::Kernel) {
-      results = emit_whole(builder_, *node.call, operands);
+      const auto splittable = graph_.mesh != nullptr ? splits_of(*node.call).emit : nullptr;
+      results =
+          (splittable != nullptr ? splittable : ops::emit_whole)(builder_, *node.call, operands);
     } else {
       results = emit(builder_, *node.call, operands, std::move(constants));
     }
-    for (size_t i = 0; i < results.size(); ++i) values_[node.results[i]] = results[i];
+    for (size_t i = 0; i < results.size(); ++i)
+      values_[node.results[i]] = constrained(results[i], sharding_of(node.results[i]));
+    if (node.call->entry->traits.collective) {
+      lowered_.module.distribution.replicas =
+          get(node.call->attributes, "replicas").as<std::int64_t>();
+    }
   }
 
   /// Inputs and scalars enter the function where they are first used.

@@ -248,6 +248,20 @@ void ParsedModule::keep_results(const std::vector<size_t>& indices) {
   drop_unused();
 }
 
+void ParsedModule::drop_shardings() {
+  const auto is_mesh = [](const ir::Surroundings::Item& item) {
+    return item.text.starts_with("\"sdy.mesh\"");
+  };
+  if (!module.surroundings || std::erase_if(module.surroundings->items, is_mesh) == 0) return;
+  module.main.attributes.reset();
+  for (ir::Op& op : module.main.body.ops) {
+    if (op.name != ir::kShardingConstraint) continue;
+    op.name = "stablehlo.reshape";
+    op.attributes.clear();
+    op.properties.clear();
+  }
+}
+
 std::string ParsedModule::add_decomposition(ir::Function function, const std::string& wanted) {
   std::string name = wanted;
   while (module.find(name) != nullptr || symbols_.contains(name))

@@ -33,6 +33,9 @@ class ParsedModule {
   /// `main` gives only these of its results, and computes no more than they need.
   void keep_results(const std::vector<std::size_t>& indices);
 
+  /// Makes a module that we have exported run on one device.
+  void drop_shardings();
+
   /// The functions that are no decomposition.
   std::vector<ir::Function*> entries();
   /// Adds a private function, and gives the name that it got.

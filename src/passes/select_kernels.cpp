@@ -276,11 +276,17 @@ Use use_of(const ir::Function& function, const Op& composite, Fate fate, std::st
   return use;
 }
 
+void select_kernels(ir::Function& function, ir::Block& block,
+                    const std::function<Offer(const Op&)>& offer, const Target& target,
+                    Selected& selected) {
+  if (std::ranges::any_of(block.ops, [](const Op& op) { return op.composite.has_value(); }))
+    Selector(function, block, offer, target, selected).run();
+}
+
 void select_kernels(ir::Function& function, const std::function<Offer(const Op&)>& offer,
                     const Target& target, Selected& selected) {
   const auto select_in = [&](ir::Block& block) {
-    if (std::ranges::any_of(block.ops, [](const Op& op) { return op.composite.has_value(); }))
-      Selector(function, block, offer, target, selected).run();
+    select_kernels(function, block, offer, target, selected);
   };
   for_each_op(function.body, [&](Op& op) { std::ranges::for_each(op.regions, select_in); });
   select_in(function.body);

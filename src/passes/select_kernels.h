@@ -35,5 +35,9 @@ Use use_of(const ir::Function& function, const ir::Op& composite, Fate fate,
 /// Adds to `selected`. It leaves behind dead views, and dead calls that a later one has absorbed.
 void select_kernels(ir::Function& function, const std::function<Offer(const ir::Op&)>& offer,
                     const Target& target, Selected& selected);
+/// The same for one block, without the regions in it.
+void select_kernels(ir::Function& function, ir::Block& block,
+                    const std::function<Offer(const ir::Op&)>& offer, const Target& target,
+                    Selected& selected);
 
 }  // namespace wholeop::passes

@@ -1,10 +1,12 @@
 // What a program is compiled for, and which of its kernels takes a composite.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "ir/kernel.h"
+#include "ir/module.h"
 
 namespace wholeop::passes {
 
@@ -14,6 +16,8 @@ struct Target {
   std::vector<ir::Kernel> kernels;
   /// Each kernel also runs beside its decomposition; see comparisons.h.
   bool compares = false;
+  /// Gives the sharding that Shardy finds for each result of a module with a mesh.
+  std::function<std::vector<ir::ShardingRef>(const ir::Module&)> propagate;
 };
 
 struct Choice {

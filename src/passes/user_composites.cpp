@@ -30,7 +30,8 @@ class Expander {
     out_.graph = {.values = graph.values,
                   .inputs = graph.inputs,
                   .donations = graph.donations,
-                  .options = graph.options};
+                  .options = graph.options,
+                  .mesh = graph.mesh};
   }
 
   Expanded run() && {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "passes/fuse.h"
+#include "trace/findings.h"
 #include "trace/record.h"
 
 namespace wholeop::trace {
@@ -36,6 +37,15 @@ bool has_users_loss_kernel() {
   return std::ranges::any_of(engine().kernels(), [](const ir::Kernel& kernel) {
     return kernel.is_users && kernel.composite.starts_with("composite.cross_entropy");
   });
+}
+
+/// A program with collectives, or one that compares kernels, takes its tensors whole.
+const ir::Mesh* mesh_for(const passes::Graph& graph) {
+  const auto split =
+      std::ranges::find_if(graph.values, ir::is_split, &passes::Graph::Value::sharding);
+  if (split == graph.values.end() || findings_reader() != nullptr) return nullptr;
+  const auto is_collective = [](const auto& node) { return node.call->entry->traits.collective; };
+  return std::ranges::any_of(graph.nodes, is_collective) ? nullptr : &split->sharding->mesh;
 }
 
 class CutBuilder {
@@ -80,6 +90,7 @@ class CutBuilder {
   Cut finish() && {
     cut_.options = recording().options;
     cut_.graph.options = cut_.options.get();
+    cut_.graph.mesh = mesh_for(cut_.graph);
     fuse_optimizers(cut_.graph);
     if (!has_users_loss_kernel()) fuse_linear_cross_entropy(cut_.graph);
     for (passes::Graph::Node& node : cut_.graph.nodes) {
@@ -109,8 +120,8 @@ class CutBuilder {
   }
 
   void add_value(const ValueRef& value, const ir::Type& type) {
-    cut_.graph.values.push_back(
-        {&type, value ? value->number : std::nullopt, value && value->varies});
+    cut_.graph.values.push_back({&type, value ? value->number : std::nullopt,
+                                 value && value->varies, value ? value->sharding : nullptr});
     cut_.values.push_back(value);
     readers_.push_back(0);
   }

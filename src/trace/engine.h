@@ -43,6 +43,11 @@ class Engine {
   virtual Handle upload(const ir::Type& type, const void* data) = 0;
   virtual void download(const Handle& buffer, const ir::Type& type, void* data) = 0;
 
+  /// A copy that is laid out so. A program lays out its arguments as it needs them in any case.
+  virtual Handle place(const Handle& buffer, ir::ShardingRef sharding) = 0;
+  /// As for a Target.
+  virtual std::vector<ir::ShardingRef> propagate(const ir::Module& module) = 0;
+
   /// Shows a new program to those who watch. `emitted` gives it as it was before kernels.
   virtual void announce(const std::function<std::string()>& emitted) = 0;
   virtual Compiled compile(const ir::Module& module) = 0;

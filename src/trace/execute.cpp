@@ -224,6 +224,9 @@ void run(const std::vector<ValueRef>& roots, Cause cause) {
     Value& output = *cut.values[cut.graph.outputs[i]];
     output.buffer = std::move(run.results[i]);
     output.node.reset();
+    if (output.sharding == nullptr && !program->shardings.empty() &&
+        is_split(program->shardings[i]))
+      output.sharding = program->shardings[i];
   }
   if (!program->checks.empty()) enforce_checks(cut, *program, run);
   if (run.interruption) std::rethrow_exception(run.interruption);

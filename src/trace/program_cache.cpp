@@ -60,6 +60,10 @@ std::string structure(const passes::Graph& graph) {
     }
   }
   key.add_range(graph.outputs);
+  key.add(graph.mesh != nullptr, graph.donations.size());
+  if (graph.mesh != nullptr) {
+    for (const passes::Graph::Value& value : graph.values) key.add(value.sharding);
+  }
   for (const auto& [input, output] : graph.donations) key.add(input, output);
   return std::move(key.bytes);
 }
@@ -109,7 +113,8 @@ void make_room(bool is_interpreted) {
 }  // namespace
 
 passes::Target current_target() {
-  return {engine().platform(), engine().kernels(), findings_reader() != nullptr};
+  return {engine().platform(), engine().kernels(), findings_reader() != nullptr,
+          [](const ir::Module& module) { return engine().propagate(module); }};
 }
 
 Program build(const std::function<passes::Finished()>& finish,
@@ -123,6 +128,7 @@ Program build(const std::function<passes::Finished()>& finish,
       .executable = may_interpret ? engine().prepare_uncompiled(lowered.module) : nullptr,
       .arguments = std::move(lowered.arguments),
       .checks = std::move(lowered.checks),
+      .shardings = lowered.module.distribution.results,
       .comparisons = std::move(finished.comparisons),
       .is_repeatable = finished.is_repeatable};
   span.reset();

@@ -18,6 +18,8 @@ struct Program {
   Handle executable;
   std::vector<std::size_t> arguments;
   std::vector<passes::NodeCheck> checks;
+  /// Of its results, if it has a mesh.
+  std::vector<ir::ShardingRef> shardings;
   passes::Outcomes outcomes;
   std::uint64_t number = take_id();
   // These are as for passes::Finished. Uses are kept only while there is a `run_reader`.

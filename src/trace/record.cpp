@@ -95,6 +95,22 @@ ValueRef copy_of(ValueRef value, const ir::Type& type) {
   return record(call, {std::move(value)}).front();
 }
 
+ValueRef sharded(ValueRef value, ir::ShardingRef sharding) {
+  if (value->sharding == sharding || value->error) return value;
+  if (value->buffer && Tape::current() == nullptr) {
+    const auto placed = std::make_shared<Value>(value->type);
+    placed->buffer = engine().place(value->buffer, sharding);
+    placed->range = value->range;
+    placed->known = value->known;
+    value = placed;
+  } else if (!value->node || value->was_stored || value->sharding != nullptr) {
+    const ir::Type type = value->type;
+    value = copy_of(std::move(value), type);
+  }
+  value->sharding = sharding;
+  return value;
+}
+
 ValueRef literal(const ir::Type& type, const void* data) {
   const std::string bytes(static_cast<const char*>(data), type.elements() * byte_width(type.dtype));
   return record(ops::intern({.entry = &ops::entry("literal"),

@@ -15,6 +15,8 @@ struct Recording {
   bool (*in_backward)() = nullptr;
   /// The longest chain recorded since the last sync.
   std::int64_t depth = 0;
+  /// Mixed into the seed of each mask, so that ranks draw different ones.
+  std::uint64_t mask_salt = 0;
   /// Since the process began.
   std::int64_t uploaded_bytes = 0;
   std::uint64_t runs = 0;
@@ -37,6 +39,8 @@ ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies = false);
 ValueRef convert(ValueRef value, const ir::Type& type);
 /// The same, and always the result of a new node.
 ValueRef copy_of(ValueRef value, const ir::Type& type);
+/// `value` with this sharding. It is a copy unless nothing else can be affected.
+ValueRef sharded(ValueRef value, ir::ShardingRef sharding);
 /// A constant of the program, from its elements in row-major order.
 ValueRef literal(const ir::Type& type, const void* data);
 ValueRef zeros(const ir::Type& type);

@@ -82,6 +82,24 @@ void Storage::write(const ops::Layout& layout, ValueRef value) {
   replace(std::move(whole), record_view(std::move(call), {value_, std::move(value)}, layout));
 }
 
+void Storage::shard(const ops::Layout& layout, ir::ShardingRef sharding) {
+  // A body has no shardings, and a write would count as changing an operand.
+  if (layout.type.elements() == 0 || Capture::current() != nullptr) return;
+  ValueRef value = read(layout);
+  if (value->error) throw Error(*value->error);
+  if (const Tape* tape = Tape::current(); tape != nullptr && (value->node || tape->has(value))) {
+    // Nor must an argument of the step count as changed.
+    value->sharding = sharding;
+    if (value == value_) return;
+  }
+  value = sharded(std::move(value), sharding);
+  if (layout.covers(bytes_)) {
+    store(layout, std::move(value));
+  } else {
+    write(layout, std::move(value));
+  }
+}
+
 std::vector<ValueRef> Storage::pending_values() {
   forget_settled();
   std::vector<ValueRef> values;
@@ -99,6 +117,13 @@ void Storage::check_holds(const ops::Layout& layout) const {
 }
 
 void Storage::replace(ops::Layout layout, ValueRef value) {
+  if (value_ && value_->sharding != nullptr && layout.matches(layout_))
+    value = sharded(std::move(value), value_->sharding);
+  store(std::move(layout), std::move(value));
+}
+
+void Storage::store(ops::Layout layout, ValueRef value) {
+  value->was_stored = true;
   if (value_ && value_->buffer) last_buffer_ = value_->id;
   layout_ = std::move(layout);
   value_ = std::move(value);

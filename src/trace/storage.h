@@ -20,6 +20,10 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// `value` has the layout's type. Along a stride of 0, its first element is the one written.
   void write(const ops::Layout& layout, ValueRef value);
 
+  /// Splits what `layout` shows. Later writes through that layout keep the sharding. Null leaves it
+  /// open again.
+  void shard(const ops::Layout& layout, ir::ShardingRef sharding);
+
   /// Throws if the layout reaches past the end.
   void check_holds(const ops::Layout& layout) const;
 
@@ -40,6 +44,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
 
  private:
   void replace(ops::Layout layout, ValueRef value);
+  void store(ops::Layout layout, ValueRef value);
   [[nodiscard]] ValueRef record_view(ops::Call call, std::vector<ValueRef> operands,
                                      const ops::Layout& view) const;
   void require_in_scope() const;

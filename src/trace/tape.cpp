@@ -83,6 +83,7 @@ std::vector<ValueRef> Tape::enter(const std::vector<ValueRef>& values,
     if (roles[i] != Role::Buffer || !known_.contains(input.get()) || known_.at(input.get()).index) {
       input = std::make_shared<Value>(input->type);
       input->buffer = values[i]->buffer;
+      input->sharding = values[i]->sharding;
     }
     known_[input.get()] = {input, roles[i], i};
     inputs_.push_back(std::move(input));

@@ -64,6 +64,7 @@ class Tape {
   void close();
 
   [[nodiscard]] const std::vector<ValueRef>& inputs() const { return inputs_; }
+  [[nodiscard]] bool has(const ValueRef& input) const { return known_.contains(input.get()); }
   Seeding seeding;
   /// Those that the inputs stand for. The step may not read them, since it would miss their
   /// updates.

@@ -38,6 +38,10 @@ struct Value {
   std::optional<ops::IndexRange> range;
   /// For a float with no dimensions that came from the host: what it is.
   std::optional<double> known;
+  /// Asked for, or else given by the program that computed it.
+  ir::ShardingRef sharding = nullptr;
+  /// Whether a storage has held it.
+  bool was_stored = false;
   std::uint64_t id;
   /// The id of the buffer that this value's storage held before, if any.
   std::uint64_t replaces = 0;

@@ -81,10 +81,11 @@ def test_leaving_the_device_warns():
         accelerate.Accelerator(cpu=True).prepare(nn.Linear(1, 1).to(DEVICE))
 
 
-def test_several_processes_are_refused(monkeypatch):
+def test_several_processes_that_would_train_alone_are_refused(monkeypatch):
+    accelerator = accelerate.Accelerator()
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="these 2 processes would each train alone"):
-        accelerate.Accelerator().prepare(nn.Linear(1, 1))
+        accelerator.prepare(nn.Linear(1, 1))
 
 
 @pytest.mark.parametrize("device", [DEVICE, f"{DEVICE}:0", torch.device(DEVICE), "cpu"], ids=repr)

@@ -1,6 +1,5 @@
 """The interpreter gives eager's values, and XLA's where eager has no say."""
 
-
 import pytest
 import torch
 from op_cases import CASES, DIFFERENTIABLE, prepare
@@ -8,8 +7,6 @@ from torch import nn
 
 import wholeop
 from support import DEVICE, assert_parity, interpreting, outputs_and_gradients, sample
-
-
 
 # Convolutions, complex numbers, a sort of plain floats, and division of wide unsigned integers.
 ONLY_FOR_XLA = {

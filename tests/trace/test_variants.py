@@ -51,7 +51,9 @@ def test_a_changing_attribute_is_named_once():
             found = nn.functional.leaky_relu(x.to(DEVICE), slope / 8).sinh().cpu()
             torch.testing.assert_close(found, nn.functional.leaky_relu(x, slope / 8).sinh())
 
-    cause = r"`leaky_relu` at .*test_variants.py:\d+ has `negative_slope` = 0.875 and then 1\. .*fixed"
+    cause = (
+        r"`leaky_relu` at .*test_variants.py:\d+ has `negative_slope` = 0.875 and then 1\. .*fixed"
+    )
     with pytest.warns(wholeop.RecompileWarning, match=cause) as caught:
         run()
     assert len(caught) == 1
@@ -101,7 +103,11 @@ def test_new_shapes_are_interpreted_until_one_settles():
 
     compiled, interpreted, reused = (1, 0), (0, 1), (0, 0)
     assert [compiles_for(size) for size in (1, 2, 3, 4, 5)] == [compiled] * 3 + [interpreted] * 2
-    assert [compiles_for(size) for size in (4, 1, 4, 4)] == [interpreted, reused, *[interpreted] * 2]
+    assert [compiles_for(size) for size in (4, 1, 4, 4)] == [
+        interpreted,
+        reused,
+        *[interpreted] * 2,
+    ]
     assert [compiles_for(size) for size in (4, 4, 5)] == [compiled, reused, interpreted]
     alternating = [compiles_for(size) for size in (6, 1) * 110][::2]
     assert alternating == [interpreted] * 99 + [compiled] + [reused] * 10

@@ -153,6 +153,7 @@ def _read_module(file: Path) -> _modules.Module:
             module = _modules.read_file(opened, str(file))
     except _modules.ModuleError as error:
         raise ExportError(str(error)) from None
+    module.parsed.drop_shardings()
     # A custom call could reach any handler in the process.
     for name in sorted(module.parsed.op_names()):
         if not name.startswith("stablehlo.") or name == "stablehlo.custom_call":

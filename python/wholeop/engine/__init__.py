@@ -14,6 +14,12 @@ from wholeop.engine import cache, releases, shutdown
 observers: list[Callable[[str], None]] = []
 """Each is called with the text of every new program, as emitted."""
 
+Sharding = tuple[tuple[str, ...], tuple[int, ...], tuple[tuple[int, ...], ...]]
+"""A mesh's names and sizes, and for each dimension of a tensor the axes that divide it."""
+
+MOST_HOST_DEVICES = 64
+"""XLA gives each a thread."""
+
 BY_PATH = "plugin"
 """The name of the platform when it is given as the path of a plugin."""
 
@@ -24,6 +30,7 @@ def from_environment() -> Callable[[], object]:
     own_choice = _environment.text("WHOLEOP_PLATFORM")
     keep_freed_memory = _environment.flag("WHOLEOP_KEEP_FREED_MEMORY", True)
     huge_pages = _environment.flag("WHOLEOP_HUGE_PAGES", True)
+    host_devices = _environment.count("WHOLEOP_HOST_DEVICES", MOST_HOST_DEVICES)
 
     def start() -> object:
         shutdown.note_thread()
@@ -35,12 +42,16 @@ def from_environment() -> Callable[[], object]:
         else:
             # Scripts for torch_xla set this themselves, and `wholeop run` imports us before that.
             platform = platforms.start("PJRT_DEVICE", _environment.text("PJRT_DEVICE") or "cpu")
-        started = xla.Engine(platform, observers)
+        started = xla.Engine(platform, observers, host_devices or torch_xla_devices())
         if keep_freed_memory and started.platform == "cpu":
             allocator.keep_freed_memory(huge_pages)
         return started
 
     return start
+
+
+def torch_xla_devices() -> int:
+    return _environment.count("CPU_NUM_DEVICES", MOST_HOST_DEVICES) or 1
 
 
 def register_handler(target: str, handler: object, platform: str) -> str:

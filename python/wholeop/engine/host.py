@@ -24,7 +24,7 @@ def threads() -> Threads:
     return Threads(min(torch.get_num_threads(), len(cpus)), cpus)
 
 
-def client(wanted: Threads) -> Any:
+def client(wanted: Threads, devices: int = 1, **distributed: Any) -> Any:
     """Its pool has a fixed size, and the affinity of the calling thread.
 
     A client of our own leaves the user's JAX alone. Being synchronous, it allocates on the calling
@@ -33,7 +33,7 @@ def client(wanted: Threads) -> Any:
     before = os.environ.get(_POOL_SIZE)
     os.environ[_POOL_SIZE] = before or str(wanted.number)
     try:
-        return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        return xla_client.make_cpu_client(asynchronous=False, num_devices=devices, **distributed)
     finally:
         if before is None:
             del os.environ[_POOL_SIZE]

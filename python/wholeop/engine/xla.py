@@ -1,65 +1,62 @@
-"""Compiles and runs modules on one PJRT device. The extension calls this, under its lock."""
+"""Compiles and runs modules through PJRT. The extension calls this, under its lock."""
 
-import ctypes
+import functools
+import hashlib
+import itertools
+import math
 import os
 import threading
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import jax
-import ml_dtypes
 import numpy as np
-from jaxlib import xla_client
 
 from wholeop import _native
-from wholeop.engine import allocator, differences, host, mlir, shutdown
-from wholeop.engine.compiler import Compiler
+from wholeop.engine import Sharding, allocator, clients, differences, host, meshes, mlir, shutdown
+from wholeop.engine.clients import DTYPES, Array, Client
+from wholeop.engine.cluster import Cluster
+from wholeop.engine.peers import Peers
 from wholeop.engine.platforms import Platform
-
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "i1": np.dtype(bool),
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"complex<f{bits}>": np.dtype(f"complex{2 * bits}") for bits in (32, 64)},
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-}
 
 # In characters: a whole step, which takes far longer to compile than its pages take to fault in.
 _LARGE_MODULE = 100_000
 
+_Result = tuple[list[int], str, Sharding | None]
+
 
 class _Program(NamedTuple):
     module: str
-    results: list[tuple[list[int], str]]
+    results: list[_Result]
+    replicas: int
     was_stored: bool
-    # Neither of these runs any bytecode. jaxlib's other ways to unpack results do.
-    execute: Callable[[list[Any]], Any]
-    unpack: Callable[[Any], list[Any]]
-
-
-class _Client:
-    """XLA's pools cannot be resized, so a client gives way to the next when the threads change."""
-
-    def __init__(self, number: int, platform: Platform, threads: host.Threads) -> None:
-        self.number = number
-        self.threads = threads
-        self.device = platform.client.local_devices()[0]
-        self.sharding = jax.sharding.make_single_device_sharding(self.device)
-        self.compiler = Compiler(platform.name, platform.client, threads.number)
+    # None of these runs any bytecode. jaxlib's other ways to unpack results do.
+    stages: list[Callable[[Any], Any]]
+    digest: str | None
+    """If it is sharded across processes."""
 
 
 class Engine:
-    def __init__(self, platform: Platform, observers: list[Callable[[str], None]]) -> None:
+    def __init__(
+        self, platform: Platform, observers: list[Callable[[str], None]], host_devices: int
+    ) -> None:
         self.platform = platform.name
         self.observers = observers
+        self.cluster: Cluster | None = None
+        self.client = Client(0, platform, host.threads())
         self._process = os.getpid()
-        self._client = _Client(0, platform, host.threads())
+        self._host_devices = host_devices
         self._running: list[Any] = []
+        self._gathering = functools.lru_cache(64)(self._compile_gathering)
         for target, kernel_platform, handler in _native.kernel_handlers():
             if kernel_platform == self.platform:
                 jax.ffi.register_ffi_target(target, handler, platform=kernel_platform)
+
+    @property
+    def client_number(self) -> int:
+        return self.client.number
 
     def follow_threads(self) -> int:
         """Gives the number of the client to use now.
@@ -67,32 +64,68 @@ class Engine:
         Only the main thread is followed. Autograd's keep the count that they started with.
         """
         self.admit_caller()
-        if self.platform == "cpu" and threading.current_thread() is threading.main_thread():
+        is_main = threading.current_thread() is threading.main_thread()
+        if self.platform == "cpu" and is_main and self.cluster is None:
             wanted = host.threads()
-            if wanted != self._client.threads:
-                platform = Platform("cpu", host.client(wanted))
-                self._client = _Client(self._client.number + 1, platform, wanted)
-        return self._client.number
+            if wanted != self.client.threads:
+                self._replace_client(host.client(wanted, len(self.client.local_devices)))
+        return self.client.number
+
+    def device_count(self) -> int:
+        """Of this process."""
+        found = len(self.client.local_devices)
+        return max(found, self._host_devices) if self.platform == "cpu" else found
+
+    def provide_devices(self, count: int) -> None:
+        if (
+            self.platform == "cpu"
+            and self.cluster is None
+            and count > len(self.client.local_devices)
+        ):
+            self._replace_client(host.client(host.threads(), count))
+        self.client.devices(count)
+
+    def join(self, peers: Peers, address: dict[str, str]) -> Cluster:
+        if self.platform != "cpu":
+            raise NotImplementedError(
+                f"wholeop trains across processes on the CPU only, not on {self.platform}"
+            )
+        self.cluster = Cluster(peers, address, self._host_devices)
+        self._replace_client(self.cluster.client)
+        return self.cluster
 
     def take_over(self, held: Any) -> Any:
         """Moves an earlier client's buffer or program to this one."""
         if isinstance(held, _Program):
             # An executable that was read from the cache serializes without its code.
-            return self.compile(held.module, held.results)
-        return self._put(self._view(held))
+            return self.compile(held.module, held.results, held.replicas)
+        return self.client.put(self._whole(held))
 
     def upload(self, data: memoryview, dtype: str, shape: list[int]) -> Any:
         self.admit_caller()
-        return self._put(np.frombuffer(data, _DTYPES[dtype]).reshape(shape))
+        return self.client.put(np.frombuffer(data, DTYPES[dtype]).reshape(shape))
 
     def download(self, buffer: Any, data: memoryview) -> None:
         self.admit_caller()
         # The view must not outlive this call, since it would keep the buffer from being donated.
-        view = self._view(buffer)
+        view = self._whole(buffer)
         np.frombuffer(data, view.dtype).reshape(view.shape)[...] = view
 
-    def address(self, buffer: Any) -> int:
-        return int(buffer.block_until_ready().unsafe_buffer_pointer())
+    def copy(self, buffer: Any, sharding: Sharding | None) -> Any:
+        whole = self._whole(buffer)
+        if self.cluster is not None and sharding is not None:
+            shape = list(whole.shape)
+            self.cluster.agreement.require(f"a tensor of shape {shape} {_checksum([whole])}")
+        return self.client.put(whole, sharding)
+
+    def move(self, buffer: Any, sharding: Sharding | None) -> Any:
+        """As ``copy``, for a buffer that is not used again. One rank may do this alone."""
+        if sharding is None and buffer.is_fully_replicated:
+            return buffer._arrays[0]
+        return self.client.put(self._whole(buffer), sharding)
+
+    address = staticmethod(clients.address)
+    propagate = staticmethod(meshes.propagate)
 
     def announce(self, emitted: str) -> None:
         self.admit_caller()
@@ -100,8 +133,11 @@ class Engine:
         for observer in self.observers:
             observer(text)
 
-    def compile(self, module: str, results: list[tuple[list[int], str]]) -> _Program:
-        executable, was_stored = self._client.compiler.executable(module)
+    def compile(self, module: str, results: list[_Result], replicas: int) -> _Program:
+        client, sharding = self.client, results[0][2]
+        count = replicas if sharding is None else math.prod(sharding[1])
+        devices = client.devices(count) if count > 1 else [client.device]
+        executable, was_stored = client.compiler.executable(module, devices, replicas)
         # What earlier programs freed seldom fits a new one's blocks, and would stay resident.
         if len(module) > _LARGE_MODULE:
             allocator.release_gaps()
@@ -109,24 +145,21 @@ class Engine:
             needs = executable.get_compiled_memory_stats()
             fresh = needs.output_size_in_bytes - needs.alias_size_in_bytes
             allocator.expect(fresh + needs.temp_size_in_bytes)
-        types = (jax.core.ShapedArray(shape, _DTYPES[name]) for shape, name in results)
-        handlers = [differences.result_handler(kind, self._client.sharding) for kind in types]
-        unpack = methodcaller("consume_with_handlers", handlers)
-        return _Program(module, results, was_stored, executable.execute_sharded, unpack)
+        stages = [executable.execute_sharded, *self._unpacking(results, replicas)]
+        spans = sharding is not None and self.cluster is not None
+        digest = hashlib.sha256(module.encode()).hexdigest()[:16] if spans else None
+        return _Program(module, results, replicas, was_stored, stages, digest)
 
     def run(self, program: _Program, arguments: list[Any], results: list[Any]) -> None:
         """Appends one list, of the outputs, to ``results``."""
-        # No bytecode runs between the execution and the append, so a signal handler cannot raise
-        # there and lose the results of a program that has used up its donated inputs.
-        results.extend(map(program.unpack, map(program.execute, [arguments])))
-        if self.platform != "cpu":
-            self._running = results[0]
+        if self.cluster is None or (program.replicas == 1 and program.digest is None):
+            self._run(program, arguments, results)
             return
-        try:
-            results[0][0].block_until_ready()
-        except RuntimeError:
-            results.clear()
-            raise
+        if program.digest is not None and self.cluster.is_new(program.digest):
+            copies = (self._whole(each) for each in arguments if each.is_fully_replicated)
+            self.cluster.agreement.require(f"{program.digest} on inputs {_checksum(copies)}")
+        with self.cluster.running(program.digest):
+            self._run(program, arguments, results)
 
     def wait(self) -> None:
         running, self._running = self._running, []
@@ -136,7 +169,7 @@ class Engine:
     def free_and_total_bytes(self) -> tuple[int, int]:
         if self.platform == "cpu":
             return host.free_and_total_bytes()
-        stats = self._client.device.memory_stats() or {}
+        stats = self.client.device.memory_stats() or {}
         if "bytes_limit" not in stats:
             raise NotImplementedError("this platform's plugin does not tell how much memory it has")
         return stats["bytes_limit"] - stats["bytes_in_use"], stats["bytes_limit"]
@@ -152,22 +185,63 @@ class Engine:
                 "XLA's threads do not survive a fork. Use the 'spawn' start method."
             )
 
-    def _put(self, array: np.ndarray[Any, Any]) -> Any:
-        allocator.expect(array.nbytes)
-        # Left to its defaults, this would alias the caller's memory and narrow 64-bit types.
-        return xla_client.batched_device_put(
-            jax.core.ShapedArray(array.shape, array.dtype),
-            self._client.sharding,
-            [array],
-            [self._client.device],
-            force_copy=True,
-            host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
-            enable_x64=True,
-        )
+    def _replace_client(self, started: Any) -> None:
+        self.client = Client(self.client.number + 1, Platform("cpu", started), host.threads())
+        self._gathering.cache_clear()
 
-    def _view(self, buffer: Any) -> np.ndarray[Any, Any]:
-        if self.platform != "cpu" or not buffer.size:
-            return np.asarray(buffer)
-        # jax may keep a copy of what it has read, and the interpreter writes to donated buffers.
-        memory = (ctypes.c_char * buffer.nbytes).from_address(self.address(buffer))
-        return np.frombuffer(memory, buffer.dtype).reshape(buffer.shape)
+    def _unpacking(self, results: list[_Result], replicas: int) -> list[Callable[[Any], Any]]:
+        if replicas > 1:
+            apart = methodcaller("disassemble_into_single_device_arrays")
+            return [apart, itertools.chain.from_iterable, list]
+        handlers = [
+            differences.result_handler(
+                jax.core.ShapedArray(shape, DTYPES[name]), self.client.layout(sharding)
+            )
+            for shape, name, sharding in results
+        ]
+        return [methodcaller("consume_with_handlers", handlers)]
+
+    def _run(self, program: _Program, arguments: list[Any], results: list[Any]) -> None:
+        outcome: Iterable[Any] = [arguments]
+        for stage in program.stages:
+            outcome = map(stage, outcome)
+        # No bytecode runs between the execution and the append, so a signal handler cannot raise
+        # there and lose the results of a program that has used up its donated inputs.
+        results.extend(outcome)
+        if self.platform != "cpu":
+            self._running = results[0]
+            return
+        try:
+            results[0][0].block_until_ready()
+        except RuntimeError:
+            results.clear()
+            raise
+
+    def _whole(self, buffer: Any) -> Array:
+        """It may be a view of the buffer. If that is split across processes, all must call this."""
+        if isinstance(buffer.sharding, jax.sharding.SingleDeviceSharding):
+            return self.client.view(buffer)
+        if buffer.is_fully_replicated:
+            return self.client.view(buffer._arrays[0])
+        if buffer.is_fully_addressable:
+            whole = np.empty(buffer.shape, buffer.dtype)
+            for index, part in self.client.parts(buffer):
+                whole[index] = part
+            return whole
+        element = next(name for name, dtype in DTYPES.items() if dtype == buffer.dtype)
+        program = self._gathering(*meshes.gathering_module(buffer, element), buffer.shape, element)
+        results: list[Any] = []
+        self.run(program, [buffer], results)
+        return self._whole(results[0][0]).copy()
+
+    def _compile_gathering(
+        self, module: str, sharding: Sharding, shape: tuple[int, ...], element: str
+    ) -> _Program:
+        return self.compile(module, [(list(shape), element, sharding)], 1)
+
+
+def _checksum(arrays: Iterable[Array]) -> str:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return f"with the checksum {total:08x}"

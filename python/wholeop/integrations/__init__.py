@@ -3,6 +3,7 @@
 from wholeop.integrations import (
     accelerate_checks,
     closures,
+    distributed_checkpoint,
     dynamo,
     hub_kernels,
     lightning_choices,
@@ -19,6 +20,9 @@ def install() -> None:
         {
             hub_kernels.MODULE: hub_kernels.adapt,
             "accelerate.accelerator": accelerate_checks.adapt,
+            "accelerate.state": accelerate_checks.adapt_state,
+            "torch.distributed.checkpoint.state_dict_loader": distributed_checkpoint.adapt_loader,
+            "torch.distributed.checkpoint.state_dict_saver": distributed_checkpoint.adapt_saver,
             "transformers.training_args": transformers_trainer.adapt_arguments,
             "transformers.trainer": transformers_trainer.adapt_trainer,
             "transformers.trainer_pt_utils": transformers_trainer.adapt_evaluation,

@@ -53,13 +53,13 @@ def adapt_trainer(module: ModuleType) -> None:
     def save_ours_too(save: Original, trainer: Any, output_dir: str) -> None:
         save(trainer, output_dir)
         if placement.is_ours(trainer.args.device):
-            torch.save(_device_module.get_rng_state(), Path(output_dir, RANDOM_STATE))
+            torch.save(_device_module.get_rng_state(), _random_state(trainer, output_dir))
 
     @around(module.Trainer, "_load_rng_state")
     def load_ours_too(load: Original, trainer: Any, checkpoint: str | None) -> None:
         load(trainer, checkpoint)
         if checkpoint is not None and placement.is_ours(trainer.args.device):
-            path = Path(checkpoint, RANDOM_STATE)
+            path = _random_state(trainer, checkpoint)
             if path.is_file():  # A run on another device leaves none.
                 _device_module.set_rng_state(torch.load(path, weights_only=True))
 
@@ -72,6 +72,11 @@ def adapt_evaluation(module: ModuleType) -> None:
             _device_module.synchronize()
             tensors = _pytree.tree_map_only(_is_on_device, torch.Tensor.cpu, tensors)
         add(container, tensors)
+
+
+def _random_state(trainer: Any, folder: str) -> Path:
+    rank = trainer.args.process_index
+    return Path(folder, RANDOM_STATE.replace(".", f"_{rank}.") if rank else RANDOM_STATE)
 
 
 def _is_on_device(value: object) -> bool:

@@ -1,4 +1,5 @@
-// Makes XLA store a value, and does nothing to it. It stands for no composite; see hold_tables.h.
+// Makes XLA store a value, and does nothing to it. It stands for no composite; see
+// hold_tables.h and hold_order.h.
 
 #include "kernels/definition.h"
 

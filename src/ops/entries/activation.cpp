@@ -36,12 +36,12 @@ std::pair<Value, Value> halves(Context& op) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(gelu, 1) {
+WHOLEOP_COMPOSITE(gelu, 1, .splits = split_anywhere) {
   const Value x = op.tensor("self");
   return 0.5 * x * (1 + (uses_tanh(op) ? gelu_tanh(x) : erf(x * kRootHalf)));
 }
 
-WHOLEOP_COMPOSITE(gelu_backward, 1) {
+WHOLEOP_COMPOSITE(gelu_backward, 1, .splits = split_anywhere) {
   const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("self");
   if (uses_tanh(op)) {
@@ -53,24 +53,25 @@ WHOLEOP_COMPOSITE(gelu_backward, 1) {
   return grad * (0.5 * (1 + erf(x * kRootHalf)) + x * density);
 }
 
-WHOLEOP_COMPOSITE(silu, 1) {
+WHOLEOP_COMPOSITE(silu, 1, .splits = split_anywhere) {
   const Value x = op.tensor("self");
   return x * logistic(x);
 }
 
-WHOLEOP_COMPOSITE(silu_backward, 1) {
+WHOLEOP_COMPOSITE(silu_backward, 1, .splits = split_anywhere) {
   const Value x = op.tensor("self");
   const Value s = logistic(x);
   return op.tensor("grad_output") * s * (1 + x * (1 - s));
 }
 
-WHOLEOP_COMPOSITE(swiglu, 1, .signature = "(gate, up){} -> 1") {
+WHOLEOP_COMPOSITE(swiglu, 1, .signature = "(gate, up){} -> 1", .splits = split_anywhere) {
   const Value gate = op.tensor("gate");
   return gate * logistic(gate) * op.tensor("up");
 }
 
 WHOLEOP_COMPOSITE(swiglu_backward, 1,
-                  .signature = "(grad_output, gate, up){} -> (grad_gate, grad_up)") {
+                  .signature = "(grad_output, gate, up){} -> (grad_gate, grad_up)",
+                  .splits = split_anywhere) {
   const Value grad = op.tensor("grad_output");
   const Value gate = op.tensor("gate");
   const Value s = logistic(gate);

@@ -43,12 +43,27 @@ Value sum_to_shape(Value x, const Shape& shape) {
   return reshape(sum(x, dims), shape);
 }
 
+/// A dropout mask depends on each element's place in the whole tensor.
+Splits by_sample_and_head(const Call& call) {
+  if (call.find("seed")) return split_by_letters(call, {}, {});
+  return split_by_letters(call,
+                          {{"query", "bh"},
+                           {"key", "bh"},
+                           {"value", "bh"},
+                           {"attn_mask", "~bh.."},
+                           {"output", "bh"},
+                           {"logsumexp", "bh"},
+                           {"grad_output", "bh"}},
+                          {"bh", "bh", "bh", "~bh.."});
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(scaled_dot_product_attention, 1,
                   .signature =
                       "(query, key, value, attn_mask?, seed?, offset?){dropout_p: f64, is_causal: "
-                      "bool, scale: f64} -> (output, logsumexp)") {
+                      "bool, scale: f64} -> (output, logsumexp)",
+                  .splits = by_sample_and_head) {
   const Value query = op.tensor("query");
   const Value key = op.tensor("key");
   const Value s = scores(op, query, key);
@@ -63,7 +78,8 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 1,
                       "(grad_output, query, key, value, attn_mask?, output, logsumexp, seed?, "
                       "offset?){dropout_p: f64, is_causal: bool, scale: f64} -> (grad_query, "
                       "grad_key, grad_value, grad_attn_mask)",
-                  .result_names = {"grad_query", "grad_key", "grad_value", "grad_attn_mask"}) {
+                  .result_names = {"grad_query", "grad_key", "grad_value", "grad_attn_mask"},
+                  .splits = by_sample_and_head) {
   const Value grad = op.tensor("grad_output");
   const Value query = op.tensor("query");
   const Value key = op.tensor("key");

@@ -162,10 +162,14 @@ Windows windows_of(Context& op, Value weight, const Shape& narrow_shape) {
           .count = last(narrow_shape, rank)};
 }
 
+Splits by_sample(const Call& call) {
+  return split_by_letters(call, {{"input", "b"}, {"grad_output", "b"}}, {"b"});
+}
+
 }  // namespace
 
 // The meta kernels know nothing of channels-last results, and check few of the shapes.
-WHOLEOP_COMPOSITE(convolution, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(convolution, 1, .unfit_meta = true, .splits = by_sample) {
   op.ignore({"output_padding"});
   const Value x = op.tensor("input");
   const Value weight = op.tensor("weight");
@@ -183,7 +187,8 @@ WHOLEOP_COMPOSITE(convolution, 1, .unfit_meta = true) {
 }
 
 WHOLEOP_COMPOSITE(convolution_backward, 1,
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .unfit_meta = true) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .unfit_meta = true,
+                  .splits = by_sample) {
   op.ignore({"bias_sizes", "output_padding", "output_mask"});
   const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("input");

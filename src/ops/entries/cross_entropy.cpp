@@ -3,6 +3,7 @@
 #include <string>
 
 #include "ops/catalogue.h"
+#include "ops/emit.h"
 #include "ops/loss_reduction.h"
 #include "ops/ordering.h"
 
@@ -74,13 +75,43 @@ class CrossEntropy {
   Value target_weights_;
 };
 
+/// The shards' means do not add up to the mean, but their sums do.
+Values emit_as_sum(ir::Builder& builder, const Call& call, const Values& operands) {
+  Context op(builder, call, operands);
+  const Value target = op.raw("target");
+  const std::string_view weight = op.has("self") ? "weight" : "class_weight";
+  const Value weights =
+      op.has(weight) ? gather(op.tensor(weight), {0}, {target}) : op.constant(1.0, target.shape());
+  const Value counted = not_equal(target, scalar_like(target, op.integer("ignore_index")));
+  const Value total = sum(select(counted, weights, 0), {0});
+  const auto average = [&](Value& x) { x = convert(convert(x, total.dtype()) / total, x.dtype()); };
+
+  Call summed = call;
+  for (auto& [name, value] : summed.attributes) {
+    if (name == "reduction") value = static_cast<std::int64_t>(Reduction::Sum);
+  }
+  Values given = operands;
+  if (op.has("grad_output")) average(given[call.index_of("grad_output")]);
+  Values results = emit_whole(builder, summed, given);
+  if (results[0].rank() == 0) average(results[0]);
+  return results;
+}
+
+Splits by_row(const Call& call) {
+  Splits splits = split_by_letters(
+      call, {{"self", "r"}, {"input", "r"}, {"target", "r"}, {"grad_output", "r"}}, {"r", "r"});
+  const auto reduction = get(call.attributes, "reduction").as<std::int64_t>();
+  if (reduction == static_cast<std::int64_t>(Reduction::Mean)) splits.emit = emit_as_sum;
+  return splits;
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(
     cross_entropy, 1,
     .signature =
         "(self, target, weight?){reduction: i64, ignore_index: i64, label_smoothing: f64} -> 1",
-    .bounds = target_bounds) {
+    .bounds = target_bounds, .splits = by_row) {
   return CrossEntropy(op, op.raw("self"), "weight").loss();
 }
 
@@ -88,7 +119,7 @@ WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
                   .signature =
                       "(grad_output, self, target, weight?){reduction: i64, ignore_index: i64, "
                       "label_smoothing: f64} -> 1",
-                  .bounds = target_bounds) {
+                  .bounds = target_bounds, .splits = by_row) {
   return CrossEntropy(op, op.raw("self"), "weight").gradient();
 }
 
@@ -98,7 +129,8 @@ WHOLEOP_COMPOSITE(
     .signature =
         "(input, weight, bias?, target, class_weight?, grad_output?){reduction: i64, ignore_index: "
         "i64, label_smoothing: f64} -> (loss, grad_input, grad_weight, grad_bias)",
-    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias"}, .bounds = target_bounds) {
+    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias"}, .bounds = target_bounds,
+    .splits = by_row) {
   const Value x = op.raw("input");
   const Value weight = op.raw("weight");
   const Value products = dot(x, 1, weight, 1);

@@ -1,4 +1,5 @@
 // Embedding tables and their gradients.
+#include <algorithm>
 #include <string>
 
 #include "ops/catalogue.h"
@@ -21,6 +22,16 @@ std::vector<Bound> renorm_bounds(const Call& call) {
   return bounds;
 }
 
+/// Frequencies are counted over all indices.
+Splits by_index_and_column(const Call& call) {
+  const std::int64_t rank = call.type("indices").rank();
+  const bool counts = get(call.attributes, "scale_grad_by_freq").as<bool>();
+  std::string places(rank, '.');
+  for (std::int64_t dim = 0; !counts && dim < std::min<std::int64_t>(rank, 8); ++dim)
+    places[dim] = static_cast<char>('a' + dim);
+  return split_by_letters(call, {{"indices", places}, {"grad_output", places + 'z'}}, {".z"});
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(embedding, 1, .complex = true, .bounds = table_bounds) {
@@ -29,7 +40,7 @@ WHOLEOP_COMPOSITE(embedding, 1, .complex = true, .bounds = table_bounds) {
 }
 
 WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"},
-                  .bounds = table_bounds) {
+                  .bounds = table_bounds, .splits = by_index_and_column) {
   const Value rows = as_vector(convert(op.raw("indices"), DType::I64));
   const Shape column{rows.elements(), 1};
   Value grad = reshape(op.tensor("grad_output"), {rows.elements(), op.result().shape[1]});

@@ -26,9 +26,24 @@ Value accumulated(Context& op, Value products) {
   return products + (has_value(op, "beta", 1) ? bias : op.tensor("beta") * bias);
 }
 
+Splits product_splits(const Call& call) {
+  if (call.result().rank() == 2)
+    return split_by_letters(call, {{"self", "mk"}, {"mat2", "kn"}}, {"mn"});
+  return split_by_letters(call, {{"self", "bmk"}, {"mat2", "bkn"}}, {"bmn"});
+}
+
+/// With the terms split, each shard would add `self`.
+Splits accumulated_splits(const Call& call) {
+  return split_by_letters(
+      call,
+      {{"self", "~bmn"}, {"mat1", "m."}, {"mat2", ".n"}, {"batch1", "bm."}, {"batch2", "b.n"}},
+      {"~bmn"});
+}
+
 }  // namespace
 
-WHOLEOP_PRIMITIVE(mm, .aten = {"mm", "bmm"}, .complex = true, .has_kernel = true) {
+WHOLEOP_PRIMITIVE(mm, .aten = {"mm", "bmm"}, .complex = true, .has_kernel = true,
+                  .splits = product_splits) {
   return product(op.raw("self"), op.raw("mat2"));
 }
 
@@ -46,11 +61,11 @@ WHOLEOP_COMPOSITE(vdot, 1, .complex = true) {
   return times_vector(as_row(conj(op.raw("self"))), op.raw("other"));
 }
 
-WHOLEOP_COMPOSITE(addmm, 1, .complex = true) {
+WHOLEOP_COMPOSITE(addmm, 1, .complex = true, .splits = accumulated_splits) {
   return accumulated(op, product(op.raw("mat1"), op.raw("mat2")));
 }
 
-WHOLEOP_COMPOSITE(baddbmm, 1, .complex = true) {
+WHOLEOP_COMPOSITE(baddbmm, 1, .complex = true, .splits = accumulated_splits) {
   return accumulated(op, product(op.raw("batch1"), op.raw("batch2")));
 }
 

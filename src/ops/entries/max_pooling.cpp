@@ -165,10 +165,19 @@ Values fractional_max_pool(Context& op, std::int64_t rank) {
   return max_at(op.tensor("self"), coordinates);
 }
 
+template <std::int64_t kDims>
+Splits by_plane(const Call& call) {
+  return split_rows(call, kDims);
+}
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(max_pool2d, 1, .aten = {"max_pool2d_with_indices"}) { return max_pool(op, 2); }
-WHOLEOP_COMPOSITE(max_pool3d, 1, .aten = {"max_pool3d_with_indices"}) { return max_pool(op, 3); }
+WHOLEOP_COMPOSITE(max_pool2d, 1, .aten = {"max_pool2d_with_indices"}, .splits = by_plane<2>) {
+  return max_pool(op, 2);
+}
+WHOLEOP_COMPOSITE(max_pool3d, 1, .aten = {"max_pool3d_with_indices"}, .splits = by_plane<3>) {
+  return max_pool(op, 3);
+}
 WHOLEOP_COMPOSITE(adaptive_max_pool2d, 1) { return adaptive_max_pool(op, 2); }
 WHOLEOP_COMPOSITE(adaptive_max_pool3d, 1) { return adaptive_max_pool(op, 3); }
 
@@ -179,10 +188,12 @@ WHOLEOP_COMPOSITE(fractional_max_pool3d, 1, .requirements = windows_fit<3>) {
   return fractional_max_pool(op, 3);
 }
 
-WHOLEOP_COMPOSITE(max_pool2d_backward, 1, .aten = {"max_pool2d_with_indices_backward"}) {
+WHOLEOP_COMPOSITE(max_pool2d_backward, 1, .aten = {"max_pool2d_with_indices_backward"},
+                  .splits = by_plane<2>) {
   return max_pool_backward(op, 2);
 }
-WHOLEOP_COMPOSITE(max_pool3d_backward, 1, .aten = {"max_pool3d_with_indices_backward"}) {
+WHOLEOP_COMPOSITE(max_pool3d_backward, 1, .aten = {"max_pool3d_with_indices_backward"},
+                  .splits = by_plane<3>) {
   return max_pool_backward(op, 3);
 }
 WHOLEOP_COMPOSITE(adaptive_max_pool2d_backward, 1) { return max_pool_backward(op, 2); }

@@ -63,9 +63,40 @@ Value per_slice(Context& op, std::string_view name, Value v) {
   return reshape(op.tensor(name), shape);
 }
 
+Splits by_row(const Call& call) {
+  return split_rows(call, std::ssize(get(call.attributes, "normalized_shape").as<ir::List>()));
+}
+
+/// In training the statistics are over the whole batch.
+Splits by_channel(const Call& call) {
+  const bool training =
+      get(call.attributes, call.find("grad_out") ? "train" : "training").as<bool>();
+  const std::string_view data = training ? ".c" : "bc";
+  return split_by_letters(call,
+                          {{"input", data},
+                           {"grad_out", data},
+                           {"weight", "c"},
+                           {"bias", "c"},
+                           {"running_mean", "c"},
+                           {"running_var", "c"},
+                           {"save_mean", "c"},
+                           {"save_invstd", "c"}},
+                          {data, "c", "c", "c", "c"});
+}
+
+Splits by_sample(const Call& call) {
+  const std::string_view others = call.find("grad_out") ? "" : "b";
+  Splits splits =
+      split_by_letters(call, {{"input", "b"}, {"grad_out", "b"}, {"mean", "b"}, {"rstd", "b"}},
+                       {"b", others, others});
+  splits.sizes["N"] = 'b';
+  return splits;
+}
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_rows) {
+WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_rows,
+                  .splits = by_row) {
   const Value x = op.tensor("input");
   const auto [average, variance] = moments(x, normalized_dims(op, x));
   const Value rstd = rsqrt(variance + op.number("eps"));
@@ -76,7 +107,8 @@ WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_r
 }
 
 WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .accepts = has_rows) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .accepts = has_rows,
+                  .splits = by_row) {
   op.ignore({"bias", "output_mask"});
   const Value grad = op.tensor("grad_out");
   const Value x = op.tensor("input");
@@ -89,7 +121,7 @@ WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"}
           sum(grad, outer)};
 }
 
-WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}) {
+WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}, .splits = by_row) {
   const Value x = op.tensor("input");
   const double rounding = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon()
                                                   : std::numeric_limits<float>::epsilon();
@@ -99,7 +131,7 @@ WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}) {
 }
 
 WHOLEOP_COMPOSITE(rms_norm_backward, 1, .aten = {"_fused_rms_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight"}) {
+                  .result_names = {"grad_input", "grad_weight"}, .splits = by_row) {
   op.ignore({"output_mask"});
   const Value grad = op.tensor("grad_out");
   const Value x = op.tensor("input");
@@ -112,11 +144,13 @@ WHOLEOP_COMPOSITE(rms_norm_backward, 1, .aten = {"_fused_rms_norm_backward"},
 }
 
 // The schema declares no mutation, yet training updates the running statistics.
-WHOLEOP_COMPOSITE(
-    batch_norm, 1,
-    .aten = {"native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats"},
-    .result_names = {"output", "save_mean", "save_invstd", "running_mean", "running_var"},
-    .updates = {"running_mean", "running_var"}, .updates_if = "training", .accepts = has_elements) {
+WHOLEOP_COMPOSITE(batch_norm, 1,
+                  .aten = {"native_batch_norm", "_native_batch_norm_legit",
+                           "_native_batch_norm_legit.no_stats"},
+                  .result_names = {"output", "save_mean", "save_invstd", "running_mean",
+                                   "running_var"},
+                  .updates = {"running_mean", "running_var"}, .updates_if = "training",
+                  .accepts = has_elements, .splits = by_channel) {
   const Value x = op.tensor("input");
   const Dims dims = ir::other_dims(x.rank(), {1});
   const double momentum = op.number("momentum");
@@ -140,7 +174,7 @@ WHOLEOP_COMPOSITE(
 
 WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"},
                   .result_names = {"grad_input", "grad_weight", "grad_bias"}, .unfit_meta = true,
-                  .accepts = has_elements) {
+                  .accepts = has_elements, .splits = by_channel) {
   // Training reads the saved statistics, and evaluation the running ones.
   op.ignore({"output_mask", "running_mean", "running_var", "save_mean", "save_invstd"});
   const Value grad = op.tensor("grad_out");
@@ -156,7 +190,7 @@ WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"}
           sum(grad * normalized, dims), sum(grad, dims)};
 }
 
-WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}) {
+WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .splits = by_sample) {
   const Value x = grouped(op, "input");
   const auto [average, variance] = moments(x, {2, 3});
   const Value rstd = rsqrt(variance + op.number("eps"));
@@ -167,7 +201,7 @@ WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}) {
 }
 
 WHOLEOP_COMPOSITE(group_norm_backward, 1, .aten = {"native_group_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"}) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .splits = by_sample) {
   op.ignore({"output_mask"});
   const Value grad = grouped(op, "grad_out");
   const Value x = grouped(op, "input");

@@ -75,7 +75,8 @@ Value adam_step(Context& op, Value average, Value square) {
 WHOLEOP_COMPOSITE(adamw, 1,
                   .signature =
                       "(param, grad, exp_avg, exp_avg_sq, lr, beta1, beta2, eps, weight_decay, "
-                      "step){} -> (param, exp_avg, exp_avg_sq)") {
+                      "step){} -> (param, exp_avg, exp_avg_sq)",
+                  .splits = split_anywhere) {
   const auto [average, square] = adam_moments(op, op.tensor("grad"));
   return {decayed_param(op) - adam_step(op, average, square), average, square};
 }
@@ -87,7 +88,8 @@ WHOLEOP_COMPOSITE(adam, 1,
                       "(param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq?, lr, beta1, beta2, eps, "
                       "weight_decay, step, grad_scale?, found_inf?){decoupled_weight_decay: bool, "
                       "maximize: bool} -> (param, exp_avg, exp_avg_sq, max_exp_avg_sq, grad)",
-                  .result_names = {"param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "grad"}) {
+                  .result_names = {"param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "grad"},
+                  .splits = split_anywhere) {
   const bool is_decoupled = op.flag("decoupled_weight_decay");
   const Value grad = descent_grad(op);
   const auto [average, square] = adam_moments(op, is_decoupled ? grad : with_l2_penalty(op, grad));
@@ -103,7 +105,7 @@ WHOLEOP_COMPOSITE(sgd, 1,
                       "(param, grad, momentum_buffer?, lr, momentum, dampening, weight_decay, "
                       "grad_scale?, found_inf?){nesterov: bool, maximize: bool, is_first_step: "
                       "bool} -> (param, momentum_buffer, grad)",
-                  .result_names = {"param", "momentum_buffer", "grad"}) {
+                  .result_names = {"param", "momentum_buffer", "grad"}, .splits = split_anywhere) {
   // These matter only with a buffer, and the first step does not read the buffer.
   op.ignore({"momentum_buffer", "momentum", "dampening", "nesterov", "is_first_step"});
   Value direction = with_l2_penalty(op, descent_grad(op));

@@ -75,7 +75,7 @@ std::vector<Requirement> has_chances(Context& op) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(dropout, 1, .aten = {"native_dropout"}, .random = true,
+WHOLEOP_COMPOSITE(dropout, 1, .aten = {"native_dropout"}, .random = true, .mask = true,
                   .accepts = gives_floats_and_fits) {
   const Value x = op.tensor("input");
   const double given = op.number("p");
@@ -84,21 +84,22 @@ WHOLEOP_COMPOSITE(dropout, 1, .aten = {"native_dropout"}, .random = true,
   return {x * dropout_factor(op, keep, p), keep};
 }
 
-WHOLEOP_COMPOSITE(dropout_backward, 1, .aten = {"native_dropout_backward"},
-                  .accepts = gives_floats) {
+WHOLEOP_COMPOSITE(dropout_backward, 1, .aten = {"native_dropout_backward"}, .accepts = gives_floats,
+                  .splits = split_anywhere) {
   return op.tensor("grad_output") * op.tensor("mask") * op.number("scale");
 }
 
-WHOLEOP_COMPOSITE(bernoulli, 1, .aten = {"bernoulli.p"}, .random = true, .accepts = fits_counter) {
+WHOLEOP_COMPOSITE(bernoulli, 1, .aten = {"bernoulli.p"}, .random = true, .mask = true,
+                  .accepts = fits_counter) {
   return random_mask(op, op.raw("self").shape(), op.number("p"));
 }
 
-WHOLEOP_COMPOSITE(bernoulli_tensor, 1, .aten = {"bernoulli.Tensor"}, .random = true,
+WHOLEOP_COMPOSITE(bernoulli_tensor, 1, .aten = {"bernoulli.Tensor"}, .random = true, .mask = true,
                   .accepts = fits_one_stream, .requirements = has_chances) {
   return coins(op);
 }
 
-WHOLEOP_COMPOSITE(bernoulli_self, 1, .aten = {"bernoulli"}, .random = true,
+WHOLEOP_COMPOSITE(bernoulli_self, 1, .aten = {"bernoulli"}, .random = true, .mask = true,
                   .accepts = fits_one_stream, .requirements = has_chances) {
   return coins(op);
 }

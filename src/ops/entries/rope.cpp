@@ -20,15 +20,18 @@ Value quarter_turn(Context& op, Value x) {
       x.shape());
 }
 
+Splits keeps_pairs(const Call& call) { return split_rows(call, 1); }
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(rope, 1, .signature = "(self, cos, sin){interleaved: bool} -> 1") {
+WHOLEOP_COMPOSITE(rope, 1, .signature = "(self, cos, sin){interleaved: bool} -> 1",
+                  .splits = keeps_pairs) {
   const Value x = op.tensor("self");
   return x * op.tensor("cos") + quarter_turn(op, x) * op.tensor("sin");
 }
 
-WHOLEOP_COMPOSITE(rope_backward, 1,
-                  .signature = "(grad_output, cos, sin){interleaved: bool} -> 1") {
+WHOLEOP_COMPOSITE(rope_backward, 1, .signature = "(grad_output, cos, sin){interleaved: bool} -> 1",
+                  .splits = keeps_pairs) {
   const Value grad = op.tensor("grad_output");
   return grad * op.tensor("cos") - quarter_turn(op, grad * op.tensor("sin"));
 }

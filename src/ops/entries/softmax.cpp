@@ -17,9 +17,14 @@ Value aligned_mask(Context& op, Value x) {
   return broadcast_in_dim(mask, x.shape(), {op.integer("mask_type") == 0 ? 2 : 0, 3});
 }
 
+Splits keeps_dim(const Call& call) {
+  const std::int64_t dim = get(call.attributes, "dim").as<std::int64_t>();
+  return split_all_but(call, {dim < 0 ? dim : dim - call.result().rank()});
+}
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}) {
+WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}, .splits = keeps_dim) {
   op.ignore({"half_to_float"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -28,7 +33,7 @@ WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}) {
 }
 
 // As softmax, but a row of -inf gives zeros.
-WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}) {
+WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}, .splits = keeps_dim) {
   op.ignore({"dtype"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -36,7 +41,7 @@ WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}) {
   return e / nonzero(sum(e, dims, true));
 }
 
-WHOLEOP_COMPOSITE(softmax_backward, 1, .aten = {"_softmax_backward_data"}) {
+WHOLEOP_COMPOSITE(softmax_backward, 1, .aten = {"_softmax_backward_data"}, .splits = keeps_dim) {
   op.ignore({"input_dtype"});
   const Value grad = op.tensor("grad_output");
   const Value y = op.tensor("output");
@@ -61,7 +66,7 @@ WHOLEOP_COMPOSITE(masked_softmax_backward, 1, .aten = {"_masked_softmax_backward
                 y * (grad - sum(select(mask, 0, grad * y), given_or_last_dim(op, y), true)));
 }
 
-WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}) {
+WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}, .splits = keeps_dim) {
   op.ignore({"half_to_float"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -69,7 +74,8 @@ WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}) {
   return shifted - log(sum(exp(shifted), dims, true));
 }
 
-WHOLEOP_COMPOSITE(log_softmax_backward, 1, .aten = {"_log_softmax_backward_data"}) {
+WHOLEOP_COMPOSITE(log_softmax_backward, 1, .aten = {"_log_softmax_backward_data"},
+                  .splits = keeps_dim) {
   op.ignore({"input_dtype"});
   const Value grad = op.tensor("grad_output");
   const Value y = op.tensor("output");

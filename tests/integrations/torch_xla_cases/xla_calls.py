@@ -7,7 +7,6 @@ import dataclasses
 import importlib.util
 import io
 import json
-import os
 import pkgutil
 import re
 from pathlib import Path
@@ -42,8 +41,8 @@ class Batch:
     extra: dict
 
 
-def refused():
-    return pytest.raises(NotImplementedError, match="one process and one device")
+def refused(reason):
+    return pytest.raises(ValueError, match=reason)
 
 
 def printed(function, *arguments):
@@ -116,12 +115,12 @@ def check_torch_distributed():
     objects = [None]
     dist.all_gather_object(objects, {"a": 1})
     assert objects == [{"a": 1}]
-    with refused():
+    with refused("each of 1 ranks"):
         dist.all_gather([x, x], x)
-    with refused():
+    with refused("need another rank"):
         dist.recv(x)
     dist.destroy_process_group()
-    with refused():
+    with refused("started as rank 0 of 1"):
         dist.init_process_group("xla", init_method="xla://", rank=0, world_size=2)
 
 
@@ -138,19 +137,17 @@ def check_collectives():
         xm.all_reduce("mean", x)
 
 
-def check_more_than_one_is_refused():
+def check_more_than_there_are_is_refused():
     x = torch.ones(2, device="xla")
-    for attempt in (
-        lambda: xmp.spawn(print, nprocs=8),
-        lambda: xm.all_reduce("sum", x, groups=[[0, 1]]),
-        lambda: xm.reduce_scatter("sum", x, 1.0, 0, 2),
-        lambda: xs.Mesh(range(4), (2, 2)),
-        lambda: pl.ParallelLoader([], ["xla", "xla"]),
+    for attempt, reason in (
+        (lambda: xmp.spawn(print, nprocs=0), "nprocs must be"),
+        (lambda: xm.all_reduce("sum", x, groups=[[0, 1]]), "each of the 1 replicas"),
+        (lambda: xm.reduce_scatter("sum", x, 1.0, 0, 2), "shard_count is 2"),
+        (lambda: xs.Mesh(range(4), (2, 2)), "but there are 1"),
+        (lambda: pl.ParallelLoader([], ["xla", "xla"]), "has one device"),
     ):
-        with refused():
+        with refused(reason):
             attempt()
-    with mock.patch.dict(os.environ, WORLD_SIZE="2"), refused():
-        torch_xla.launch(print)
 
 
 def check_spmd():

@@ -71,7 +71,7 @@ def launch(
     start_method: str = "spawn",
     debug_single_process: bool = False,
 ) -> None:
-    xla_multiprocessing.spawn(fn, args)
+    xla_multiprocessing.spawn(fn, args, 1 if debug_single_process else None)
 
 
 _missing.explain(__name__)

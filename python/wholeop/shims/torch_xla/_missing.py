@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 
-_SHARDED = "There is one device, so use the model and a torch.optim optimizer as they are."
+_SHARDED = "Call xs.mark_sharding on each parameter, and use a torch.optim optimizer."
 _LOOP = "Write a Python loop, which is recorded whole."
 _EXPORT = "Use wholeop.export for a whole step, or xm.get_stablehlo for some tensors."
 _PROFILE = "Use torch.profiler, or xp.start_trace and xp.stop_trace."
@@ -15,7 +15,7 @@ _KERNEL = (
     "F.scaled_dot_product_attention has a kernel already. For your own, use @wholeop.composite "
     "and @wholeop.kernel."
 )
-_ONE_PROCESS = "There is one process and one device, so leave the call out."
+_POINT_TO_POINT = "Use torch.distributed.send and recv, or xm.all_to_all."
 # By the name after "torch_xla.". An entry holds for all that is beneath it.
 _ALTERNATIVES = {
     "": "docs/torch-xla.md lists what there is. For the rest, use plain PyTorch on the device.",
@@ -24,9 +24,9 @@ _ALTERNATIVES = {
     "core.xla_op_registry": _KERNEL,
     "core.functions": "Use xm.all_reduce and xm.all_gather, which autograd passes through.",
     "core.dynamo_bridge": 'Use torch.compile(backend="openxla").',
-    "core.xla_model.send": _ONE_PROCESS,
-    "core.xla_model.recv": _ONE_PROCESS,
-    "core.xla_model.collective_permute": _ONE_PROCESS,
+    "core.xla_model.send": _POINT_TO_POINT,
+    "core.xla_model.recv": _POINT_TO_POINT,
+    "core.xla_model.collective_permute": _POINT_TO_POINT,
     "core.xla_model.optimization_barrier_": "Use torch_xla.sync to end a program.",
     "debug": "Use torch_xla.debug.metrics, `wholeop run --dump` or `wholeop report`.",
     "debug.profiler": _PROFILE,
@@ -36,7 +36,7 @@ _ALTERNATIVES = {
     "experimental.custom_kernel": _KERNEL,
     "experimental.splash_attention": _KERNEL,
     "experimental.stablehlo_custom_call": _KERNEL,
-    "experimental.distributed_checkpoint": "Use xm.save or torch.save.",
+    "experimental.distributed_checkpoint": "Use torch.distributed.checkpoint as it is.",
     "experimental.fori_loop": _LOOP,
     "experimental.gradient_accumulation": _LOOP,
     "experimental.scan": _LOOP,

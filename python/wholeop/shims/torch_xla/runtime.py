@@ -2,6 +2,8 @@
 
 import os
 
+from wholeop import _native
+
 from . import _missing, _redirection, _world
 
 _is_spmd = False
@@ -18,19 +20,42 @@ def set_device_type(pjrt_device: str) -> None:
 
 
 def world_size() -> int:
-    _world.require_alone()
-    return 1
+    """Of replicas. Under SPMD, all processes together are one."""
+    return 1 if is_spmd() else _world.size()
 
 
 def global_ordinal() -> int:
-    _world.require_alone()
-    return 0
+    return 0 if is_spmd() else _world.rank()
 
 
-process_count = local_process_count = world_size
-global_device_count = local_device_count = addressable_device_count = world_size
-global_runtime_device_count = addressable_runtime_device_count = world_size
-local_ordinal = process_index = host_index = global_ordinal
+def local_ordinal() -> int:
+    return 0 if is_spmd() else _world.local_rank()
+
+
+def addressable_device_count() -> int:
+    return 1
+
+
+def local_device_count() -> int:
+    return 1 if is_spmd() else _world.local_size()
+
+
+def addressable_runtime_device_count() -> int:
+    return int(_native.with_engine(lambda engine: engine.device_count()))
+
+
+def global_runtime_device_count() -> int:
+    return _world.size() * addressable_runtime_device_count()
+
+
+def host_index() -> int:
+    return _world.rank() // _world.local_size()
+
+
+global_device_count = world_size
+process_count = _world.size
+process_index = _world.rank
+local_process_count = _world.local_size
 
 
 def runtime_device_attributes(device: str) -> dict[str, object]:
@@ -39,7 +64,7 @@ def runtime_device_attributes(device: str) -> dict[str, object]:
 
 
 def global_runtime_device_attributes() -> list[dict[str, object]]:
-    return [runtime_device_attributes("xla")]
+    return [{"name": f"{device_type()}:{i}"} for i in range(global_runtime_device_count())]
 
 
 def using_pjrt() -> bool:
@@ -52,7 +77,6 @@ def is_bf16_supported() -> bool:
 
 def use_spmd(auto: bool = False) -> None:
     global _is_spmd
-    _world.require_alone()
     _is_spmd = True
 
 

@@ -12,7 +12,8 @@ import torch
 import wholeop
 from wholeop import _native, engine
 
-from .. import _missing, _moving, _redirection, _steps, runtime
+from .. import _missing, _moving, _redirection, _steps, _world, runtime
+from ..distributed import spmd
 from ._collectives import *  # noqa: F403
 from ._collectives import Groups, reduce_gradients
 
@@ -53,17 +54,19 @@ def get_ordinal(defval: int = 0) -> int:
     return runtime.global_ordinal()
 
 
-get_local_ordinal = get_ordinal
+def get_local_ordinal(defval: int = 0) -> int:
+    return runtime.local_ordinal()
 
 
 def is_master_ordinal(local: bool = True) -> bool:
-    return runtime.global_ordinal() == 0
+    return (runtime.local_ordinal() if local else runtime.global_ordinal()) == 0
 
 
 def master_print(
     *args: object, fd: TextIO | None = None, local: bool = False, flush: bool = False
 ) -> None:
-    print(*args, file=fd, flush=flush)
+    if is_master_ordinal(local):
+        print(*args, file=fd, flush=flush)
 
 
 def wait_device_ops(devices: Sequence[_Device] = ()) -> None:
@@ -108,13 +111,18 @@ def save(
     """The file holds CPU tensors."""
     wholeop.sync()
     with torch.no_grad():
-        torch.save(_moving.moved(data, "cpu"), file_or_path)
+        on_host = _moving.moved(data, "cpu")
+    # Under SPMD each process is the master replica, and yet only one may write.
+    if not master_only or (_world.rank() if global_master else _world.local_rank()) == 0:
+        torch.save(on_host, file_or_path)
 
 
 def send_cpu_data_to_device(datas: Any, device: _Device, input_sharding: object = None) -> Any:
     """As in torch_xla, a lone tensor comes back in a list."""
     listed = [datas] if isinstance(datas, torch.Tensor) else datas
-    return _moving.moved(listed, _redirection.require_device(device))
+    return spmd.with_sharding(
+        _moving.moved(listed, _redirection.require_device(device)), input_sharding
+    )
 
 
 def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:

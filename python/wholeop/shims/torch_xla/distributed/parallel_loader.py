@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from .. import _missing, _moving, _redirection, _steps, _world
+from .. import _missing, _moving, _redirection, _steps
+from . import spmd
 
 
 class ParallelLoader:
@@ -23,11 +24,12 @@ class ParallelLoader:
         input_sharding: object = None,
     ) -> None:
         if len(devices) != 1:
-            raise _world.refuse(f"the loader has {len(devices)} devices", "Pass [device].")
+            raise ValueError(f"a process has one device, so pass [device], not {len(devices)}")
         if batches_per_execution < 1:
             raise ValueError(f"batches_per_execution must be positive, not {batches_per_execution}")
         self.batches_per_execution = batches_per_execution
         self._device = _redirection.require_device(devices[0])
+        self._sharding = input_sharding
         self._loader = cpu_loader
         self._batches = iter(cpu_loader)
 
@@ -65,7 +67,8 @@ class PerDeviceLoader:
             _steps.sync()
             raise
         with torch.no_grad():
-            return _moving.moved(batch, self._loader._device)
+            moved = _moving.moved(batch, self._loader._device)
+        return spmd.with_sharding(moved, self._loader._sharding)
 
     next = __next__
 

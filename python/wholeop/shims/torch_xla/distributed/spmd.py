@@ -1,15 +1,20 @@
-"""Stands for ``torch_xla.distributed.spmd``. On a mesh of one, a tensor is its own only shard."""
+"""Stands for ``torch_xla.distributed.spmd``."""
 
+import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils import _pytree
 
-from .. import _missing, _redirection, _world
+import wholeop
+from wholeop import _native
+
+from .. import _missing, _redirection, _world, runtime
 
 
 class Mesh:
@@ -17,10 +22,12 @@ class Mesh:
         self, device_ids: Any, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None
     ) -> None:
         self.device_ids = np.asarray(device_ids)
-        if self.device_ids.ravel().tolist() != [0] or any(size != 1 for size in mesh_shape):
-            raise _world.refuse(
-                f"a mesh of shape {tuple(mesh_shape)} has the devices {self.device_ids.tolist()}",
-                "Size it by xr.global_runtime_device_count().",
+        count = runtime.global_runtime_device_count()
+        if sorted(self.device_ids.ravel()) != list(range(count)) or math.prod(mesh_shape) != count:
+            raise ValueError(
+                f"a mesh of shape {tuple(mesh_shape)} has the devices {self.device_ids.tolist()}, "
+                f"but there are {count}. Size it by xr.global_runtime_device_count(), or set "
+                "CPU_NUM_DEVICES."
             )
         if axis_names is not None and not len(set(axis_names)) == len(axis_names) == len(
             mesh_shape
@@ -29,6 +36,9 @@ class Mesh:
                 f"{len(mesh_shape)} axes need as many distinct names, not {axis_names}"
             )
         self.mesh_shape, self.axis_names = mesh_shape, axis_names
+        _world.join()
+        # The order of the devices changes no value, so they keep their own.
+        self._ours = wholeop.Mesh(mesh_shape, [str(each) for each in self.shape()])
 
     def size(self) -> int:
         return math.prod(self.mesh_shape)
@@ -71,7 +81,8 @@ def get_global_mesh() -> Mesh | None:
 
 
 def get_1d_mesh(axis_name: str | None = None) -> Mesh:
-    return Mesh([0], (1,), None if axis_name is None else (axis_name,))
+    count = runtime.global_runtime_device_count()
+    return Mesh(range(count), (count,), None if axis_name is None else (axis_name,))
 
 
 @dataclass
@@ -81,7 +92,9 @@ class ShardingSpec:
     minibatch: bool = False
 
     def __post_init__(self) -> None:
-        _require_axes(self.mesh, self.partition_spec)
+        _spec(self.mesh, self.partition_spec)
+        if self.minibatch and runtime.process_count() > 1:
+            raise NotImplementedError("give every process the whole batch, with minibatch=False")
 
     def can_apply(self, t: Tensor) -> bool:
         return t.dim() == len(self.partition_spec)
@@ -91,30 +104,45 @@ class ShardingSpec:
 
 
 def mark_sharding(t: Tensor, mesh: Mesh, partition_spec: Sequence[Any]) -> Tensor:
-    """Checks the annotation, and gives the tensor back."""
     _redirection.require_device(t.device)
     if len(partition_spec) != t.dim():
         raise ValueError(
             f"the partition spec {partition_spec} needs an entry for each of the tensor's "
             f"{t.dim()} dimensions"
         )
-    _require_axes(mesh, partition_spec)
-    return t
+    return wholeop.shard(t, mesh._ours, _spec(mesh, partition_spec))
 
 
 mark_sharding_with_gradients = mark_sharding
 
 
 def clear_sharding(t: Tensor) -> Tensor:
+    _native.shard(t._cdata, None)
     return t
 
 
-def _require_axes(mesh: Mesh, partition_spec: Sequence[Any]) -> None:
-    known = [None, *range(len(mesh.mesh_shape)), *(mesh.axis_names or ())]
-    for entry in partition_spec:
-        for axis in entry if isinstance(entry, tuple | list) else [entry]:
-            if axis not in known:
-                raise ValueError(f"the mesh has no axis {axis!r}, only {list(mesh.shape())}")
+def with_sharding(data: Any, sharding: Any) -> Any:
+    """``sharding`` is for each tensor of its rank, or is a dict with one for some keys."""
+    if isinstance(sharding, Mapping):
+        for key, each in sharding.items():
+            with_sharding(data[key], each)
+    elif sharding is not None:
+        leaves = _pytree.tree_leaves(dict(data) if isinstance(data, Mapping) else data)
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and sharding.can_apply(leaf):
+                sharding.apply(leaf)
+    return data
+
+
+def _spec(mesh: Mesh, partition_spec: Sequence[Any]) -> list[list[str]]:
+    """An axis may be given by its number."""
+    names = mesh._ours.axis_names
+    known = dict(enumerate(names)) | dict(zip(mesh.shape(), names, strict=True))
+    entries = [each if isinstance(each, tuple | list) else [each] for each in partition_spec]
+    for axis in itertools.chain.from_iterable(entries):
+        if axis is not None and axis not in known:
+            raise ValueError(f"the mesh has no axis {axis!r}, only {list(mesh.shape())}")
+    return [[known[axis] for axis in each if axis is not None] for each in entries]
 
 
 _missing.explain(__name__)

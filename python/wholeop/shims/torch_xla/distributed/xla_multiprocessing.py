@@ -1,9 +1,13 @@
 """Stands for ``torch_xla.distributed.xla_multiprocessing``."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from wholeop import engine
+from wholeop._distributed import launching
 
 from .. import _missing, _world, runtime
 
@@ -16,10 +20,29 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> None:
-    """Calls ``fn(0, *args)`` in this process."""
-    if nprocs not in (None, 1):
-        raise _world.refuse(f"spawn asks for {nprocs} processes", "Pass nprocs=None.")
-    fn(runtime.global_ordinal(), *args)
+    """Calls ``fn(index, *args)`` in this process if it is the only one, or one of torchrun's."""
+    count = engine.torch_xla_devices() if nprocs is None else nprocs
+    if not 1 <= count <= engine.MOST_HOST_DEVICES:
+        raise ValueError(f"nprocs must be from 1 to {engine.MOST_HOST_DEVICES}, not {nprocs}")
+    if count == 1 or _world.size() > 1 or runtime.is_spmd():
+        _world.join()
+        fn(_world.local_rank(), *args)
+        return
+    with launching.loopback_store() as meeting:
+        torch.multiprocessing.start_processes(
+            _start, (meeting, count, fn, args), count, True, daemon
+        )
+
+
+def _start(
+    index: int, meeting: dict[str, str], count: int, fn: Callable[..., Any], args: Sequence[Any]
+) -> None:
+    os.environ.update(meeting | launching.variables(index, count), CPU_NUM_DEVICES="1")
+    torch.set_num_threads(max(torch.get_num_threads() // count, 1))
+    joined = _world.join()
+    fn(index, *args)
+    if joined is not None:
+        joined.flush()
 
 
 class MpModelWrapper:

@@ -1,0 +1,121 @@
+"""XLA's distributed runtime: one CPU client over all processes, with collectives over Gloo.
+
+The runtime's processes find each other through a coordination service, and abort when the process
+that hosts it ends, with no error that Python could catch. So each hosts a service for itself alone,
+and what XLA writes there is passed on to the others through PyTorch's store.
+"""
+
+import contextlib
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jaxlib import _jax
+
+from wholeop.engine import host
+from wholeop.engine.peers import Agreement, Peers
+
+_FOLDERS = ("cpu:local_topology", "cpu:global_topology", "cpu:gloo")
+_RELAY_SECONDS = 0.005
+# The watchdog notices a dead rank. A heartbeat would only abort a process that was paused.
+_NEVER = 10**6
+_SAME_PROGRAMS = (
+    "On a mesh across processes, each must start from the same seed, pass the same whole tensors, "
+    "and read at the same places."
+)
+
+
+class Cluster:
+    def __init__(self, peers: Peers, address: dict[str, str], devices: int) -> None:
+        """``address`` has the ``hostname`` or the ``interface`` that Gloo listens on."""
+        self.peers = peers
+        self.agreement = Agreement(peers, peers.store, "sharded step", _SAME_PROGRAMS)
+        self._copied: set[str] = set()
+        self._taken = 0
+        self._has_run: set[str] = set()
+        peers.meet(peers.store, "join", range(peers.size))
+
+        # A socket's path has at most 107 bytes.
+        parent = None if len(os.fsencode(tempfile.gettempdir())) < 64 else "/tmp"
+        self._folder = tempfile.TemporaryDirectory(prefix="wholeop-", dir=parent)
+        socket = f"unix:{self._folder.name}/service"
+        self._service = _jax.get_distributed_runtime_service(socket, 1, heartbeat_timeout=_NEVER)
+        self._runtime = _jax.get_distributed_runtime_client(
+            socket, 0, heartbeat_timeout=_NEVER, shutdown_on_destruction=False
+        )
+        self._runtime.connect()
+        with peers.watched("the other ranks' devices"), self.connecting():
+            self.client = host.client(
+                host.threads(),
+                devices,
+                distributed_client=self._runtime,
+                node_id=peers.rank,
+                num_nodes=peers.size,
+                collectives=_jax.make_gloo_tcp_collectives(self._runtime, **address),
+            )
+
+    def close(self) -> None:
+        self._runtime.shutdown()
+        self._service.shutdown()
+        self._folder.cleanup()
+
+    @contextlib.contextmanager
+    def connecting(self) -> Iterator[None]:
+        """For the first collective among some devices, which all must start within 30 s."""
+        done = threading.Event()
+
+        def relay() -> None:
+            with contextlib.suppress(RuntimeError):  # XLA or the watchdog then gives up.
+                while not done.wait(_RELAY_SECONDS):
+                    self._relay()
+                self._relay()
+
+        thread = threading.Thread(target=relay, name="wholeop relay", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def is_new(self, digest: str) -> bool:
+        return digest not in self._has_run
+
+    @contextlib.contextmanager
+    def running(self, digest: str | None) -> Iterator[None]:
+        """For a program with collectives. Only a sharded one, which all ranks run, has a digest."""
+        peers = self.peers
+        with contextlib.ExitStack() as stack:
+            if digest is not None:
+                self.agreement.require(f"the program {digest}")
+                if self.is_new(digest):
+                    peers.meet(peers.store, "run the same program", range(peers.size), digest)
+                    self._has_run.add(digest)
+                    stack.enter_context(self.connecting())
+            stack.enter_context(peers.watched("a program with collectives"))
+            try:
+                yield
+            except Exception as error:
+                # Some of its collectives have run, so the ranks are out of step for good.
+                cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+                if "gloo" in cause.lower():
+                    peers.fail(f"another rank has ended or cannot be reached: {cause}")
+                peers.report(f"a program with collectives failed: {cause}")
+                raise
+
+    def _relay(self) -> None:
+        store: Any = self.peers.store
+        listed = (self._runtime.key_value_dir_get_bytes(folder) for folder in _FOLDERS)
+        for key, value in itertools.chain.from_iterable(listed):
+            if key not in self._copied:
+                self._copied.add(key)
+                store.set(f"relayed/{store.add('relayed', 1)}", key.encode() + b"\0" + value)
+        while store.check([f"relayed/{self._taken + 1}"]):
+            self._taken += 1
+            name, value = store.get(f"relayed/{self._taken}").split(b"\0", 1)
+            if (key := name.decode()) not in self._copied:
+                self._copied.add(key)
+                self._runtime.key_value_set_bytes(key, value)

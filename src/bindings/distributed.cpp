@@ -1,0 +1,75 @@
+#include "bindings/distributed.h"
+
+#include <pybind11/stl.h>
+
+#include <utility>
+
+#include "bindings/attributes.h"
+#include "bindings/python_engine.h"
+#include "bindings/shardings.h"
+#include "device/addresses.h"
+#include "trace/collectives.h"
+#include "trace/execute.h"
+#include "trace/record.h"
+
+namespace wholeop::bindings {
+namespace {
+
+namespace py = pybind11;
+using device::TensorAddress;
+using Locked = py::call_guard<trace::Lock>;
+
+trace::ValueRef read(TensorAddress tensor) { return device::read_all({tensor})[0]; }
+
+void record_collective(const std::string& name, const py::dict& attributes, TensorAddress input,
+                       TensorAddress output, TensorAddress token) {
+  device::write_all({output, token}, trace::record_collective(name, attributes_from(attributes),
+                                                              device::read_all({input, token}),
+                                                              device::type_at(output)));
+  trace::sync_if_large();
+}
+
+/// Runs what the tensor needs.
+trace::ValueRef computed(TensorAddress tensor) {
+  const trace::ValueRef value = read(tensor);
+  trace::prepare_read(value);
+  trace::run({value});
+  if (value->error) throw trace::Error(*value->error);
+  return value;
+}
+
+py::object read_shards(TensorAddress tensor, const py::object& reader) {
+  const trace::ValueRef value = computed(tensor);
+  return reader(array_of(value->buffer, value->sharding));
+}
+
+void write_shards(TensorAddress tensor, const py::object& sharding, const py::object& make) {
+  const auto value = std::make_shared<trace::Value>(device::type_at(tensor));
+  value->sharding = sharding_from(sharding);
+  value->buffer = handle_of(make, value->sharding);
+  device::write_all({tensor}, {value});
+}
+
+}  // namespace
+
+void define_distributed(py::module_& module) {
+  module.def("with_engine", &with_engine, Locked());
+  module.def("require_collectives_allowed", &trace::require_collectives_allowed, Locked());
+  module.def("record_collective", &record_collective, Locked());
+  module.def(
+      "set_mask_salt", [](std::uint64_t salt) { trace::recording().mask_salt = salt; }, Locked());
+  module.def(
+      "shard",
+      [](TensorAddress tensor, const py::object& sharding) {
+        device::shard(tensor, sharding_from(sharding));
+      },
+      Locked());
+  module.def(
+      "sharding_of",
+      [](TensorAddress tensor) { return sharding_to_python(computed(tensor)->sharding); },
+      Locked());
+  module.def("read_shards", &read_shards, Locked());
+  module.def("write_shards", &write_shards, Locked());
+}
+
+}  // namespace wholeop::bindings

@@ -1,0 +1,96 @@
+// Collectives between the processes in `ranks`, out of `replicas` in all.
+//
+// Each takes the token that the last one gave. Ranks may cut their programs at different places,
+// and the token makes each of them run every collective, in the order of recording.
+#include <string>
+
+#include "ops/catalogue.h"
+
+namespace wholeop::ops {
+namespace {
+
+/// `x`, but only once `other` has been computed.
+Value after(Value other, Value x) {
+  return x.builder->emit_many("optimization_barrier", {x, other}, {x.type(), other.type()})[0];
+}
+
+/// StableHLO wants every replica in some group. The other groups never run this program.
+ir::NamedAttribute groups(Context& op) {
+  const Dims ranks = op.integers("ranks");
+  std::vector<Dims> all{ranks};
+  for (const std::int64_t other : ir::other_dims(op.integer("replicas"), ranks)) {
+    if (all.back().size() == ranks.size()) all.emplace_back();
+    all.back().push_back(other);
+  }
+  all.back().resize(ranks.size(), -1);
+  return {"replica_groups", ir::groups_attribute(all)};
+}
+
+Value ordered(Context& op) { return after(op.raw("token"), op.raw("self")); }
+Results with_token(Context& op, Value result) { return {result, after(result, op.raw("token"))}; }
+
+Value all_reduced(Context& op, Value x, const std::string& combiner) {
+  return op.builder().emit("all_reduce", {x}, x.type(), {groups(op)},
+                           {combiner_region(x, combiner)});
+}
+
+/// XLA computes half types in float32, which would not keep a NaN's bits or a denormal.
+DType bits_of(DType dtype) {
+  if (!is_float(dtype)) return dtype;
+  if (is_half(dtype)) return DType::I16;
+  return dtype == DType::F32 ? DType::I32 : DType::I64;
+}
+
+Value as_bits(Value x) { return bitcast(x, bits_of(x.dtype())); }
+
+/// For an op that only moves the elements of a vector.
+Results moved(Context& op, const std::string& name, ir::Attributes attributes) {
+  const Value x = as_bits(ordered(op));
+  attributes.push_back(groups(op));
+  const Value y = op.builder().emit(name, {x}, {x.dtype(), op.result().shape}, attributes);
+  return with_token(op, bitcast(y, op.result().dtype));
+}
+
+}  // namespace
+
+WHOLEOP_PRIMITIVE(all_reduce,
+                  .signature = "(self, token){combiner: string, ranks: i64[], replicas: i64} -> 2",
+                  .collective = true) {
+  return with_token(op, all_reduced(op, ordered(op), op.text("combiner")));
+}
+
+WHOLEOP_PRIMITIVE(reduce_scatter,
+                  .signature = "(self, token){combiner: string, ranks: i64[], replicas: i64} -> 2",
+                  .collective = true) {
+  const Value x = ordered(op);
+  return with_token(op, op.builder().emit("reduce_scatter", {x}, op.result(),
+                                          {groups(op), {"scatter_dimension", std::int64_t{0}}},
+                                          {combiner_region(x, op.text("combiner"))}));
+}
+
+WHOLEOP_PRIMITIVE(all_gather, .signature = "(self, token){ranks: i64[], replicas: i64} -> 2",
+                  .collective = true) {
+  return moved(op, "all_gather", {{"all_gather_dim", std::int64_t{0}}});
+}
+
+WHOLEOP_PRIMITIVE(all_to_all, .signature = "(self, token){ranks: i64[], replicas: i64} -> 2",
+                  .collective = true) {
+  return moved(op, "all_to_all",
+               {{"split_dimension", std::int64_t{0}},
+                {"concat_dimension", std::int64_t{0}},
+                {"split_count", std::int64_t{std::ssize(op.integers("ranks"))}}});
+}
+
+// XLA has no collective_broadcast on the CPU. A sum of integers, of which only the source's are
+// not zero, keeps every bit.
+WHOLEOP_PRIMITIVE(broadcast,
+                  .signature = "(self, token){source: i64, ranks: i64[], replicas: i64} -> 2",
+                  .collective = true) {
+  const Value x = as_bits(ordered(op));
+  const Value rank = op.builder().emit("replica_id", {}, {DType::U32, {}});
+  const Value own = select(equal(rank, op.number("source")), x, 0);
+  const Value sent = all_reduced(op, own, x.dtype() == DType::Bool ? "or" : "add");
+  return with_token(op, bitcast(sent, op.result().dtype));
+}
+
+}  // namespace wholeop::ops

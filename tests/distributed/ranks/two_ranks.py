@@ -1,0 +1,120 @@
+"""Data-parallel and sharded training across two processes, each with two devices."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import small_models
+import wholeop
+from support import DEVICE
+
+
+def replica(rank, **settings):
+    model = small_models.llama().to(DEVICE)
+    if rank:
+        nn.init.zeros_(model.lm_head.weight)  # The wrapper must send rank 0's.
+    return model, DistributedDataParallel(model, **settings), small_models.optimizer_for(model)
+
+
+def train_on_halves(rank, size, **settings):
+    model, wrapped, optimizer = replica(rank, **settings)
+    data = [ids.chunk(size)[rank] for ids in small_models.batches()]
+    losses = small_models.train(wrapped, optimizer, data[:3])
+    wholeop.reset_metrics()
+    losses += small_models.train(wrapped, optimizer, data[3:])
+    metrics = wholeop.metrics()
+    assert (metrics.compiles, metrics.executions) == (0, 7)
+    assert metrics.kernels["adamw"] == 7 * len(list(model.parameters()))
+    assert metrics.kernels["scaled_dot_product_attention_backward"] == 7
+    dist.all_reduce(mean := torch.tensor(losses), dist.ReduceOp.SUM)
+    small_models.assert_like_eager(model, (mean / size).tolist())
+
+
+def check_halves_match_one_process(rank, size):
+    train_on_halves(rank, size, bucket_cap_mb=0.01)
+
+
+def check_gradients_as_bucket_views(rank, size):
+    train_on_halves(rank, size, gradient_as_bucket_view=True)
+
+
+def check_no_sync_accumulates_without_collectives(rank, size):
+    model, wrapped, optimizer = replica(rank)
+    for batch in small_models.batches(3):
+        for i, ids in enumerate(batch.chunk(size)[rank].to(DEVICE).split(1)):
+            wholeop.sync()
+            with contextlib.nullcontext() if i else wrapped.no_sync():
+                loss = wrapped(input_ids=ids, labels=ids).loss
+                wholeop.sync()
+                (loss / 2).backward()
+            assert ("all_reduce" in wholeop.stablehlo(model.lm_head.weight.grad)) == bool(i)
+        optimizer.step()
+        optimizer.zero_grad()
+    small_models.assert_like_eager(model, count=3)
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x, branch):
+        return self[branch](x)
+
+
+def check_unused_parameters(rank, size):
+    model = Branches(nn.Linear(2, 1) for _ in range(3)).to(DEVICE)
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    wrapped(torch.full((1, 2), rank + 1.0).to(DEVICE), rank).sum().backward()
+    assert [each.weight.grad.tolist() for each in model[:2]] == [[[0.5, 0.5]], [[1, 1]]]
+    assert model[2].weight.grad is None
+
+
+def check_masks_differ_and_other_random_numbers_do_not(rank, size):
+    def is_shared(x):
+        dist.all_gather(both := [torch.empty_like(x) for _ in range(size)], x.detach())
+        return torch.equal(*both)
+
+    x = torch.ones(1, 1, 16, 16, device=DEVICE, requires_grad=True)
+    dropped = nn.functional.dropout(x)
+    assert not is_shared(dropped)
+    assert_close(torch.autograd.grad(dropped.sum(), x)[0], dropped)
+    assert not is_shared(nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5))
+    assert not is_shared(wholeop.composite("acme.drop")(lambda x: torch.dropout(x, 0.5, True))(x))
+    assert is_shared(torch.randn(16, device=DEVICE))
+
+
+def train_sharded(shape):
+    model = small_models.llama().to(DEVICE)
+    place = small_models.shard(model, wholeop.Mesh(shape))
+    optimizer = small_models.optimizer_for(model)
+    losses = small_models.train(model, optimizer, small_models.batches(4), place)
+    assert wholeop.metrics().kernels["swiglu_backward"] == 4
+    small_models.assert_like_eager(model, losses, count=4)
+    return model, optimizer
+
+
+def check_a_data_mesh(rank, size):
+    train_sharded({"data": 2})
+
+
+def check_a_tensor_parallel_mesh(rank, size):
+    train_sharded({"model": 2, "data": 2})
+
+
+def check_fully_sharded_state_is_saved(rank, size):
+    model, optimizer = train_sharded({"fully": 4})
+    offsets = [part.offsets for part in wholeop.shards(model.lm_head.weight)]
+    assert offsets == [(32 * rank, 0), (32 * rank + 16, 0)]
+    if rank == 0:  # What is not split needs no other rank.
+        assert (torch.ones(2).to(DEVICE) * 2).tolist() == [2, 2]
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id="saved")
+
+
+def check_a_mesh_that_does_not_fit(rank, size):
+    for count in (3, 6):
+        with pytest.raises(ValueError, match="does not fit 2 processes with 2 each"):
+            wholeop.Mesh({"data": count})
