@@ -32,11 +32,11 @@ class World:
         atexit.register(self._leave)
 
     def record(
-        self, name: str, source: torch.Tensor, target: torch.Tensor, **attributes: object
+        self, name: str, x: torch.Tensor, result: torch.Tensor, **attributes: object
     ) -> None:
         attributes["replicas"] = self.peers.size
         _native.record_collective(
-            name, attributes, source._cdata, target._cdata, self._token._cdata
+            name, attributes, x._cdata, result._cdata, self._token._cdata
         )
 
     def flush(self) -> None:
