@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.parallel import DistributedDataParallel
 
 from contenders import Contender, Run
 
@@ -81,12 +82,14 @@ TASKS: dict[str, Callable[[], Task]] = {
 }
 
 
-def training_step(contender: Contender, task: Task, bfloat16: bool = False) -> Run:
+def training_step(
+    contender: Contender, task: Task, bfloat16: bool = False, is_replica: bool = False
+) -> Run:
     """In train mode, with the model's default dropout and the loss read."""
     transformers.logging.set_verbosity_error()
     model = task.model().to(contender.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=contender.fused)
-    forward = contender.wrap(model)
+    forward = contender.wrap(DistributedDataParallel(model) if is_replica else model)
 
     def step() -> float:
         batch = {name: tensor.to(contender.device) for name, tensor in task.batch().items()}

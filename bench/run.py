@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import ops
+import ranks
 import reports
 import varying
 
@@ -23,6 +24,8 @@ def main() -> None:
         "long": reports.long,
         "shapes": varying.shapes,
         "cache": varying.second_process,
+        "ranks": ranks.data_parallel,
+        "sharded": ranks.fully_sharded,
         "kernels": reports.kernels,
         "products": reports.products,
         "memory": lambda _: overhead.report_memory(),

@@ -45,6 +45,9 @@ class Session:
         self.run = build(self.contender, *arguments)
         return [seconds(self.run) for _ in range(WARM_UP_RUNS)][0]  # noqa: RUF015
 
+    def time_once(self) -> float:
+        return seconds(self.run)
+
     def time_round(self) -> float:
         times = [seconds(self.run)]
         while sum(times) < SHORTEST_ROUND:
@@ -81,8 +84,12 @@ class Worker:
     def __call__(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method of the process's Session."""
         time.sleep(SETTLING_TIME)
+        return self.start(method, *arguments)()
+
+    def start(self, method: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+        """Gives what waits for the result."""
         self._connection.send((method, arguments))
-        return self._connection.recv()
+        return self._connection.recv
 
 
 @contextlib.contextmanager

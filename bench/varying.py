@@ -79,10 +79,6 @@ def begin(session: Session, name: str) -> None:
     session.run = build(session.contender, setting)
 
 
-def time_once(session: Session) -> float:
-    return seconds(session.run)
-
-
 def shapes(arguments: Namespace) -> None:
     print_head(
         "Changing shapes, as eager's time over ours",
@@ -97,9 +93,9 @@ def shapes(arguments: Namespace) -> None:
             contenders = [started["eager"], started["wholeop"], compiling["wholeop"]]
             for worker in contenders:
                 worker(begin, name)
-            first = [worker(time_once) for worker in contenders]
-            second = [worker(time_once) for worker in contenders]
-            later = [[w(time_once) for w in contenders[:2]] for _ in range(arguments.rounds - 1)]
+            first = [worker(Session.time_once) for worker in contenders]
+            second = [worker(Session.time_once) for worker in contenders]
+            later = [[w(Session.time_once) for w in contenders[:2]] for _ in range(arguments.rounds - 1)]
         print_row(
             name,
             second[0],

@@ -39,14 +39,20 @@ ValueRef Storage::read(const ops::Layout& layout) {
   require_in_scope();
   if (const Tape* tape = Tape::current()) tape->require_readable(*this);
   if (layout.matches(layout_)) return value_;
-  if (ValueRef view = last_view_.lock(); view && layout.matches(last_view_layout_)) return view;
+  if (const auto last = views_.find(layout.offset); last != views_.end()) {
+    if (ValueRef view = last->second.value.lock(); view && layout.matches(last->second.layout))
+      return view;
+  }
 
   static const ops::Entry& entry = ops::entry("read_view");
   ValueRef view = record_view(
       {.entry = &entry, .operands = {{"base", value_->type}}, .results = {{0, layout.type}}},
       {value_}, layout);
-  last_view_ = view;
-  last_view_layout_ = layout;
+  if (views_.size() >= sweep_views_at_) {
+    std::erase_if(views_, [](const auto& each) { return each.second.value.expired(); });
+    sweep_views_at_ = 2 * views_.size() + 64;
+  }
+  views_[layout.offset] = {layout, view};
   return view;
 }
 
@@ -127,7 +133,7 @@ void Storage::store(ops::Layout layout, ValueRef value) {
   if (value_ && value_->buffer) last_buffer_ = value_->id;
   layout_ = std::move(layout);
   value_ = std::move(value);
-  last_view_.reset();
+  views_.clear();
   if (value_->node && last_buffer_ != 0) value_->replaces = last_buffer_;
   list();
 }

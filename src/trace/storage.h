@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -60,9 +61,14 @@ class Storage : public std::enable_shared_from_this<Storage> {
   std::uint64_t scope_ = 0;
   std::uint64_t birth_ = next_value_id();
 
-  /// Repeated reads of one view give one value, so that patterns see that they are the same.
-  ops::Layout last_view_layout_;
-  std::weak_ptr<Value> last_view_;
+  struct View {
+    ops::Layout layout;
+    std::weak_ptr<Value> value;
+  };
+  /// The last view that was read at each offset. Repeated reads of it give one value, so that
+  /// patterns see that they are the same.
+  std::map<std::int64_t, View> views_;
+  size_t sweep_views_at_ = 0;
 };
 
 }  // namespace wholeop::trace

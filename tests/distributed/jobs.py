@@ -13,8 +13,9 @@ from wholeop._distributed import launching
 
 FOLDER = Path(__file__).parent
 SCRIPTS = FOLDER / "ranks"
+INTEGRATIONS = FOLDER.parent / "integrations"
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join(map(str, [FOLDER, FOLDER.parent])),
+    "PYTHONPATH": os.pathsep.join(map(str, [FOLDER, FOLDER.parent, INTEGRATIONS])),
     "OMP_NUM_THREADS": "1",
 }
 PATIENCE = 400
