@@ -88,6 +88,7 @@ def entries() -> list[dict[str, Any]]:
             "aten": entry["aten"],
             "decomposition_from": "PyTorch" if entry["recorded"] else "wholeop",
             "kernels": [kernels[target] for target in [f"wholeop_{name}"] if target in kernels],
+            "splits": entry["splits"],
         }
         for name, entry in CATALOGUE.items()
         if entry["version"] > 0

@@ -1,11 +1,13 @@
 """Jobs as users start them: by torchrun, and by torch_xla's own launcher."""
 
+import re
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import jobs
-from support import run_python
+from support import ROOT, run_python
 
 
 def launch(*command, cwd, **environment):
@@ -34,6 +36,16 @@ def test_trainer_under_torchrun(tmp_path, monkeypatch):
     assert_close(first["plain"]["weights"], hub_models.weights(model), atol=1e-5, rtol=0)
     assert first["plain"]["losses"] == pytest.approx(hub_models.logged(alone), abs=1e-5)
     assert first["plain"]["evaluation"] == pytest.approx(evaluation, abs=1e-5)
+
+
+def test_the_example_in_the_docs(tmp_path):
+    page = (ROOT / "docs/data-parallel.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    ending = 'torch.save(model.module.weight.cpu(), f"weight{rank}.pt")'
+    script = tmp_path / "train.py"
+    script.write_text(f'import os\nrank = os.environ["RANK"]\n{code}{ending}')
+    launch(jobs.SCRIPTS / "torchrun.py", "--nproc-per-node=2", script, cwd=tmp_path)
+    assert torch.equal(*(torch.load(tmp_path / f"weight{rank}.pt") for rank in range(2)))
 
 
 def test_torch_xla_replicas(tmp_path):

@@ -142,7 +142,7 @@ def test_ways_to_choose_it(settings):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"devices": 2}, "wholeop has one device"),
+        ({"devices": 2}, "Lightning has one wholeop device"),
         ({"strategy": "ddp"}, "DDPStrategy cannot run"),
         ({"num_nodes": 2}, "DDPStrategy cannot run"),
         ({"strategy": "single_device"}, "SingleDeviceStrategy cannot run"),

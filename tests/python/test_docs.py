@@ -14,6 +14,7 @@ PAGES = [
     "exporting.md",
     "compile-time.md",
     "profiling.md",
+    "sharding.md",
 ]
 
 
@@ -24,6 +25,7 @@ def examples(page):
     return [pytest.param(*pair, id=f"{page}-{i}") for i, pair in enumerate(found)]
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(("code", "printed"), [each for page in PAGES for each in examples(page)])
 def test_an_example(code, printed, capsys, tmp_path):
     with contextlib.chdir(tmp_path):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
+from wholeop import _native
 from wholeop._export import safeguards
 
 
@@ -37,6 +38,7 @@ class State:
             self._names[parameter].append(name)
         for index, parameter in enumerate(p for group in self._groups for p in group["params"]):
             self._names.setdefault(parameter, [f"optimizer.params.{index}"])
+        self._initial: dict[Tensor, Tensor] = {}
         self.slots: list[Slot] = []
         self.originals: dict[str, Tensor] = {}
         """The parameters and buffers, in the memory that they had."""
@@ -119,7 +121,7 @@ class State:
                 parameter.data = tensor
 
             self.originals[name] = parameter.detach()
-            initial = _on_device(parameter)
+            initial = self._initial[parameter] = _on_device(parameter)
             self.slots.append(Slot(name, "parameter", initial, parameter.detach, put, aliases))
 
     def _add_buffers(self) -> None:
@@ -164,7 +166,12 @@ class State:
     def _add_state(self, parameter: Tensor, state: Any, key: str, value: Tensor) -> None:
         dict.__setitem__(state, key, value)
         name = f"optimizer.state.{self._names[parameter][0]}.{key}"
-        self._add(name, "optimizer_state", value, [(state, key)])
+        initial = self._add(name, "optimizer_state", value, [(state, key)]).initial
+        # Fresh state is not split yet, and the step would leave it split as its parameter is.
+        weights = self._initial[parameter]
+        sharding = _native.sharding_of(weights._cdata)
+        if sharding and initial.shape == weights.shape and not _native.sharding_of(initial._cdata):
+            _native.shard(initial._cdata, sharding)
 
     def _add(self, name: str, role: str, value: Tensor, places: list[Any]) -> Slot:
         def put(tensor: Tensor) -> None:

@@ -50,6 +50,7 @@ def perform(arguments: argparse.Namespace) -> None:
             f"  signature: {entry['signature']}\n"
             f"  recorded from: {', '.join(entry['aten']) or 'its own signature'}\n"
             f"  kernels: {', '.join(entry['kernels']) or 'none'}\n"
+            f"  sharded: {'may run on shards' if entry['splits'] else 'decomposes'}\n"
             f"  decomposition, from {entry['decomposition_from']}, for one use:\n\n"
             f"{entry['decomposition']}"
         )

@@ -33,8 +33,8 @@ class _Accelerator:
     def parse_devices(devices: object) -> int:
         if devices not in (1, -1, "1", "-1", "0,", [0], (0,)):
             raise ValueError(
-                f"wholeop has one device, so devices={devices!r} is not possible. Leave devices "
-                'out, or choose accelerator="cpu".'
+                f"Lightning has one wholeop device, so devices={devices!r} is not possible. Leave "
+                'devices out, or choose accelerator="cpu".'
             )
         return 1
 

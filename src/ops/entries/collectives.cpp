@@ -41,14 +41,21 @@ DType bits_of(DType dtype) {
   return dtype == DType::F32 ? DType::I32 : DType::I64;
 }
 
-Value as_bits(Value x) { return bitcast(x, bits_of(x.dtype())); }
+Value ordered_bits(Context& op) {
+  const Value x = op.raw("self");
+  return after(op.raw("token"), bitcast(x, bits_of(x.dtype())));
+}
+
+Results bits_with_token(Context& op, Value bits) {
+  return {bitcast(bits, op.result().dtype), after(bits, op.raw("token"))};
+}
 
 /// For an op that only moves the elements of a vector.
 Results moved(Context& op, const std::string& name, ir::Attributes attributes) {
-  const Value x = as_bits(ordered(op));
+  const Value x = ordered_bits(op);
   attributes.push_back(groups(op));
   const Value y = op.builder().emit(name, {x}, {x.dtype(), op.result().shape}, attributes);
-  return with_token(op, bitcast(y, op.result().dtype));
+  return bits_with_token(op, y);
 }
 
 }  // namespace
@@ -86,11 +93,11 @@ WHOLEOP_PRIMITIVE(all_to_all, .signature = "(self, token){ranks: i64[], replicas
 WHOLEOP_PRIMITIVE(broadcast,
                   .signature = "(self, token){source: i64, ranks: i64[], replicas: i64} -> 2",
                   .collective = true) {
-  const Value x = as_bits(ordered(op));
+  const Value x = ordered_bits(op);
   const Value rank = op.builder().emit("replica_id", {}, {DType::U32, {}});
   const Value own = select(equal(rank, op.number("source")), x, 0);
   const Value sent = all_reduced(op, own, x.dtype() == DType::Bool ? "or" : "add");
-  return with_token(op, bitcast(sent, op.result().dtype));
+  return bits_with_token(op, sent);
 }
 
 }  // namespace wholeop::ops
