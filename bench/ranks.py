@@ -104,7 +104,10 @@ def held_bytes(_: Session) -> tuple[int, int]:
         optimizer.step()
         optimizer.zero_grad()
 
-    tensors = [*model.parameters(), *(x for each in optimizer.state.values() for x in each.values())]
+    tensors = [
+        *model.parameters(),
+        *(x for each in optimizer.state.values() for x in each.values()),
+    ]
     held: collections.Counter[int] = collections.Counter()
     for tensor in tensors:
         is_split = not tensor.is_cpu and any(wholeop.spec_of(tensor))

@@ -95,7 +95,9 @@ def shapes(arguments: Namespace) -> None:
                 worker(begin, name)
             first = [worker(Session.time_once) for worker in contenders]
             second = [worker(Session.time_once) for worker in contenders]
-            later = [[w(Session.time_once) for w in contenders[:2]] for _ in range(arguments.rounds - 1)]
+            later = [
+                [w(Session.time_once) for w in contenders[:2]] for _ in range(arguments.rounds - 1)
+            ]
         print_row(
             name,
             second[0],

@@ -53,7 +53,9 @@ CASES = {
         ["b4 a6 4 4", *["a6"] * 4],
         "batch_norm_backward",
     ),
-    "group_norm": Case(lambda x, w, b: F.group_norm(x, 2, w, b), ["a4 4 8", "4", "4"], "group_norm+"),
+    "group_norm": Case(
+        lambda x, w, b: F.group_norm(x, 2, w, b), ["a4 4 8", "4", "4"], "group_norm+"
+    ),
     "convolution": Case(
         lambda x, w, b: F.conv2d(x, w, b, padding=1), ["a4 2 6 6", "4 2 3 3", "4"], "convolution+"
     ),

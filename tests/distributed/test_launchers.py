@@ -2,11 +2,11 @@
 
 import re
 
+import jobs
 import pytest
 import torch
 from torch.testing import assert_close
 
-import jobs
 from support import ROOT, run_python
 
 

@@ -1,11 +1,11 @@
 """Jobs of several processes. Starting one is slow, so each runs all the checks of a module."""
 
+import jobs
 import pytest
+import small_models
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-import jobs
-import small_models
 import wholeop
 from support import DEVICE
 

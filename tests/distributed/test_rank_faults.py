@@ -3,11 +3,11 @@
 import re
 import signal
 
+import jobs
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-import jobs
 from support import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -62,7 +62,9 @@ def test_a_rank_that_never_joins(tmp_path):
 def test_ranks_that_record_different_collectives(tmp_path):
     ended = run("differ1", tmp_path)
     assert_all_say(ended, r"the ranks differ in collective number \d+")
-    assert_all_say(ended, r"rank 1 at \S*faults.py:\d+ has broadcast from rank 0 of 10 torch.float32")
+    assert_all_say(
+        ended, r"rank 1 at \S*faults.py:\d+ has broadcast from rank 0 of 10 torch.float32"
+    )
     assert_the_checkpoint_loads(tmp_path)
 
 

@@ -35,9 +35,7 @@ class World:
         self, name: str, x: torch.Tensor, result: torch.Tensor, **attributes: object
     ) -> None:
         attributes["replicas"] = self.peers.size
-        _native.record_collective(
-            name, attributes, x._cdata, result._cdata, self._token._cdata
-        )
+        _native.record_collective(name, attributes, x._cdata, result._cdata, self._token._cdata)
 
     def flush(self) -> None:
         """Runs the pending collectives. Others may be waiting for them, so call it before waiting."""

@@ -70,7 +70,14 @@ def moves(group, ranks, given, device=DEVICE):
 
 def check_moves_keep_every_bit(rank, size):
     pairs = []
-    for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.int8, torch.bool, torch.cfloat):
+    for dtype in (
+        torch.float32,
+        torch.bfloat16,
+        torch.float64,
+        torch.int8,
+        torch.bool,
+        torch.cfloat,
+    ):
         given = each_ranks(size, size, 4, dtype=dtype)
         if dtype.is_floating_point:
             given[-1][0] = torch.tensor([-0.0, NAN, INF, 1e-40])

@@ -2,9 +2,9 @@
 
 import os
 
+import hub_models
 import torch
 
-import hub_models
 import wholeop
 
 results = {}

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import small_models
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -11,7 +12,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-import small_models
 import wholeop
 from support import DEVICE
 
