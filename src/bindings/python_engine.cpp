@@ -25,6 +25,11 @@ trace::Error failed_run(const std::string& cause) {
   return trace::Error("the program failed, and its results were discarded: " + cause);
 }
 
+bool is_from_xla(const py::error_already_set& error) {
+  return error.matches(PyExc_RuntimeError) &&
+         !error.matches(py::module_::import("wholeop.engine.peers").attr("RankError"));
+}
+
 ir::ShardingRef sharding_at(const std::vector<ir::ShardingRef>& shardings, size_t index) {
   return shardings.empty() ? nullptr : shardings.at(index);
 }
@@ -124,7 +129,7 @@ class PythonEngine final : public trace::Engine {
       method(program, buffers, results);
     } catch (const py::error_already_set& error) {
       if (const std::exception_ptr raised = take_kernel_exception()) std::rethrow_exception(raised);
-      if (results.empty() && !error.matches(PyExc_RuntimeError)) throw;
+      if (results.empty() && !is_from_xla(error)) throw;
       if (results.empty()) throw failed_run(py::str(error.value()));
       run.interruption = std::current_exception();
     }

@@ -164,7 +164,8 @@ void partition(ir::Module& module, const std::function<Offer(const Op&)>& offer,
                const std::function<ops::Splits(const Op&)>& splits, const Target& target,
                Selected& selected) {
   ir::Function& main = module.main;
-  const ir::Distribution& distribution = module.distribution;
+  ir::Distribution& distribution = module.distribution;
+  const std::vector<ir::ShardingRef> asked = distribution.results;
   Partitioner partitioner(main, *distribution.mesh, propagate(module, target));
   for (Op& op : main.body.ops) {
     if (!op.composite) continue;
@@ -181,6 +182,12 @@ void partition(ir::Module& module, const std::function<Offer(const Op&)>& offer,
     if (selected.uses.back().fate != Fate::Kernel) continue;
     partitioner.sum_partial_results(manual, allowed, *plan);
     op = std::move(manual);
+    // Shardy can lose track in a decomposition, and would then gather what the kernel gives.
+    for (size_t i = 0; i < asked.size(); ++i) {
+      const auto given = std::ranges::find(op.results, main.body.results[i]);
+      if (given != op.results.end() && asked[i] == nullptr && !is_split(distribution.results[i]))
+        distribution.results[i] = plan->sharding(allowed.results[given - op.results.begin()]);
+    }
   }
   decompose_all(module);
   std::erase_if(module.main.donations, [&](const auto& donation) {

@@ -14,7 +14,7 @@ from wholeop import signatures
 class Case(NamedTuple):
     function: Any
     inputs: list
-    """The shape of each, with a word for each dimension: its size, after a letter if it may be split."""
+    """The shape of each. A size follows a letter if that dimension may be split."""
     kernels: str
 
 
@@ -200,8 +200,9 @@ def test_a_split_changes_no_mask(function, spec):
     torch.testing.assert_close(*found)
 
 
-def test_every_kernel_has_a_rule_and_a_case():
+def test_every_kernel_has_a_case_and_all_but_one_a_rule():
     with_kernels = [entry for entry in signatures.entries() if entry["kernels"]]
-    assert all(entry["splits"] for entry in with_kernels)
+    # Its mask follows the index in the whole tensor.
+    assert [entry["name"] for entry in with_kernels if not entry["splits"]] == ["dropout"]
     covered = set().union(*map(kernels_of, CASES.values()), twins("dropout+"))
     assert {entry["name"] for entry in with_kernels} - covered == set()

@@ -64,8 +64,8 @@ def test_a_tensor_can_be_split_again_and_meshes_can_meet(mesh):
     assert_close((y * other).cpu(), x * x)
 
 
-def test_the_emitted_module_has_shardings_and_composites(mesh):
-    name = 'x"]> \\ é'
+def test_the_emitted_module_has_shardings_and_composites():
+    name = "0.Data_x-" * 7
     odd = wholeop.Mesh({name: 2})
     y = split(sample(4, 6), odd, [name]).softmax(1)
     text = wholeop.stablehlo(y)
@@ -115,7 +115,10 @@ print(wholeop.metrics().compiles > 0, wholeop.metrics().cache_hits > 0)
         ([{"a": 0}], ValueError, "a size of 1 or more"),
         ([(2, 2), ("a", "a")], ValueError, "a name of its own"),
         ([(2, 2), ("a",)], ValueError, "a name of its own"),
-        ([{"a\n": 2}], ValueError, "printable text"),
+        *(
+            ([{name: 2}], ValueError, "ASCII letters")
+            for name in ("a\n", 'a"]>', "é", "", "a" * 65)
+        ),
         ([{"a": 2.5}], TypeError, "integer"),
         ([{"a": 10**9}], ValueError, "at most 64 devices"),
     ],

@@ -1,8 +1,8 @@
 """The "wholeop" backend of torch.distributed.
 
-Collectives on device tensors are recorded, so their work is done as soon as it is returned: whatever
-reads the result waits for it. CPU tensors, and what StableHLO has no op for, go through PyTorch's
-own Gloo.
+Collectives on device tensors are recorded, so their work is done as soon as it is returned:
+whatever reads the result waits for it. CPU tensors, and what StableHLO has no op for, go through
+PyTorch's own Gloo.
 """
 
 import datetime

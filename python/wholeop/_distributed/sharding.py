@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,8 @@ from wholeop._distributed import world
 
 Spec = Sequence[str | Sequence[str] | None]
 _Tensor = TypeVar("_Tensor", bound=Tensor)
+# XLA passes the names through strings of its own, and aborts on one that needs escaping.
+_AXIS_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
 class Mesh:
@@ -34,9 +37,10 @@ class Mesh:
             )
         names = tuple(shape if axis_names is None else axis_names)
         sizes = tuple(map(operator.index, shape.values() if isinstance(shape, Mapping) else shape))
-        if not all(isinstance(name, str) and name and name.isprintable() for name in names):
+        if not all(isinstance(name, str) and _AXIS_NAME.fullmatch(name) for name in names):
             raise ValueError(
-                f"the names of a mesh's axes must be printable text, not {names!r:.200}"
+                "an axis is named by up to 64 ASCII letters, digits, '_', '.' and '-', not as in "
+                f"{names!r:.200}"
             )
         if not len(set(names)) == len(names) == len(sizes) or min(sizes, default=0) < 1:
             raise ValueError(

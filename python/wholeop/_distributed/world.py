@@ -38,7 +38,7 @@ class World:
         _native.record_collective(name, attributes, x._cdata, result._cdata, self._token._cdata)
 
     def flush(self) -> None:
-        """Runs the pending collectives. Others may be waiting for them, so call it before waiting."""
+        """Runs the pending collectives. Others may wait for them, so call it before waiting."""
         self._token.item()
 
     def _leave(self) -> None:

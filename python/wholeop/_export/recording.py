@@ -135,8 +135,8 @@ class _Recorder:
                 i for i in self._tape.find_changed(_addresses(now)) if slots[i].role != "argument"
             ]
             results = [x.to("wholeop") for x in outputs.values()] + [now[i] for i in changed]
-            if twice := sorted(outputs.keys() & {names[i] for i in changed}):
-                raise ValueError(f"wholeop.export: an output and state are both named {twice[0]!r}")
+            if both := sorted(outputs.keys() & {names[i] for i in changed}):
+                raise ValueError(f"wholeop.export: an output and state are both named {both[0]!r}")
             if not results:
                 raise ValueError("wholeop.export: the step returns no tensor, and changes nothing")
         finally:

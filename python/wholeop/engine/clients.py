@@ -64,7 +64,7 @@ class Client:
     def put(self, array: Array, sharding: Sharding | None = None) -> Any:
         if sharding is None:
             return _put(array, self.device, self._layouts[None])
-        return self.put_parts(array.shape, sharding, lambda index: array[(*index, ...)])
+        return self.put_parts(array.shape, sharding, lambda index: np.asarray(array[index]))
 
     def put_parts(
         self, shape: tuple[int, ...], sharding: Sharding, part_at: Callable[[Index], Array]

@@ -56,9 +56,10 @@ def gathering_module(array: Any, element: str) -> tuple[str, Sharding]:
         return f"tensor<{kind}> {{sdy.sharding = #sdy.sharding<@mesh, [{text}]>}}"
 
     axes = ", ".join(f'"{number}"={size}' for number, size in enumerate(mesh.axis_sizes))
+    whole = annotated([None] * array.ndim)
     text = f"""
         sdy.mesh @mesh = <[{axes}]>
-        func.func @main(%0: {annotated(array.sharding.spec)}) -> ({annotated([None] * array.ndim)}) {{
+        func.func @main(%0: {annotated(array.sharding.spec)}) -> ({whole}) {{
           return %0 : tensor<{kind}>
         }}"""
     return text, (mesh.axis_names, mesh.axis_sizes, ((),) * array.ndim)

@@ -33,7 +33,7 @@ def adapt_loader(module: ModuleType) -> None:
 
 
 class _Shards(Tensor):
-    """Has a tensor's shape and dtype, and the methods through which a planner asks for its parts."""
+    """Has a tensor's shape and dtype, and the methods by which a planner asks for its parts."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     original: Tensor
@@ -47,9 +47,12 @@ class _Shards(Tensor):
         return made
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint import metadata
 
-        return [ChunkStorageMetadata(torch.Size(at), part.shape) for at, part in self.parts.items()]
+        return [
+            metadata.ChunkStorageMetadata(torch.Size(at), part.shape)
+            for at, part in self.parts.items()
+        ]
 
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner

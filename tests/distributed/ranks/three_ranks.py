@@ -1,4 +1,4 @@
-"""Each collective, against what the ranks' own tensors say. Three ranks show orders that two hide."""
+"""Each collective, against the ranks' own tensors. Three ranks show orders that two hide."""
 
 import functools
 import re
@@ -80,7 +80,8 @@ def check_moves_keep_every_bit(rank, size):
     ):
         given = each_ranks(size, size, 4, dtype=dtype)
         if dtype.is_floating_point:
-            given[-1][0] = torch.tensor([-0.0, NAN, INF, 1e-40])
+            # The usual NaN, since any op on bfloat16 may turn another into it.
+            given[-1][0] = torch.tensor([-0.0, NAN, INF, 1e-40], dtype=dtype)
         pairs += moves(None, range(size), given)
     wholeop.sync()
     for actual, expected in pairs:

@@ -1,4 +1,4 @@
-"""The processes of the job. Each is one replica, whether or not torch.distributed is initialized."""
+"""The processes of the job. Each is one replica, with or without a process group."""
 
 import functools
 import os

@@ -169,7 +169,8 @@ class _Replicas:
             raise ValueError(f"{name} is {given}, but the group has {self.count} replicas")
 
     def apply(self, forward: _Map, backward: _Map, x: Tensor) -> Tensor:
-        result: Tensor = _Linear.apply(x, forward, backward if self._is_linear else None)
+        linear: Any = _Linear
+        result: Tensor = linear.apply(x, forward, backward if self._is_linear else None)
         return result
 
     def reduce(self, x: Tensor) -> Tensor:

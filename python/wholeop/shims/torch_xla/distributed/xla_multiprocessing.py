@@ -29,9 +29,8 @@ def spawn(
         fn(_world.local_rank(), *args)
         return
     with launching.loopback_store() as meeting:
-        torch.multiprocessing.start_processes(
-            _start, (meeting, count, fn, args), count, True, daemon
-        )
+        multiprocessing: Any = torch.multiprocessing
+        multiprocessing.start_processes(_start, (meeting, count, fn, args), count, True, daemon)
 
 
 def _start(
