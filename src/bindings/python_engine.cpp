@@ -124,6 +124,9 @@ class PythonEngine final : public trace::Engine {
     const py::handle program = object_of(executable);
     const py::object method = started().attr("run");
     const py::list results;
+    // The other devices would wait for one that had stopped. Other processes must not get zeros.
+    go_on_after_kernel_exceptions(distribution.mesh != nullptr &&
+                                  started().attr("cluster").is_none());
     Run run;
     try {
       method(program, buffers, results);
@@ -133,6 +136,7 @@ class PythonEngine final : public trace::Engine {
       if (results.empty()) throw failed_run(py::str(error.value()));
       run.interruption = std::current_exception();
     }
+    if (const std::exception_ptr raised = take_kernel_exception()) std::rethrow_exception(raised);
     for (const py::handle result : results[0]) {
       run.results.push_back(adopt(py::reinterpret_borrow<py::object>(result),
                                   sharding_at(distribution.results, run.results.size())));

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <utility>
@@ -32,6 +33,7 @@ struct State {
   py::object plan;
   py::object run;
   std::exception_ptr raised;
+  bool goes_on = false;
 };
 
 State& state() {
@@ -84,16 +86,20 @@ ffi::Error call_python(ffi::RemainingArgs operands, ffi::RemainingRets results, 
     targets[i] = address(**results.get<ffi::AnyBuffer>(i));
 
   const py::gil_scoped_acquire gil;
-  bool has_failed = false;
   trace::in_kernel() = true;
   try {
-    device::with_default_state([&] { state().run(call, sources, targets); });
+    if (!state().raised) device::with_default_state([&] { state().run(call, sources, targets); });
   } catch (...) {
-    has_failed = true;
     if (!state().raised) state().raised = std::current_exception();
   }
   trace::in_kernel() = false;
-  return has_failed ? ffi::Error::Internal("a Python kernel failed") : ffi::Error::Success();
+  if (!state().raised) return ffi::Error::Success();
+  if (!state().goes_on) return ffi::Error::Internal("a Python kernel failed");
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+    std::fill_n(static_cast<char*>(result.untyped_data()), result.size_bytes(), 0);
+  }
+  return ffi::Error::Success();
 }
 
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
@@ -134,6 +140,8 @@ void define_user_kernels(py::module_& module) {
 }
 
 const std::vector<ir::Kernel>& all_kernels() { return state().kernels; }
+
+void go_on_after_kernel_exceptions(bool goes_on) { state().goes_on = goes_on; }
 
 std::exception_ptr take_kernel_exception() { return std::exchange(state().raised, nullptr); }
 

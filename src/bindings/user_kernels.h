@@ -15,6 +15,9 @@ void define_user_kernels(pybind11::module_& module);
 /// Users' kernels from the latest, and then the built-in ones. The caller holds the Lock.
 const std::vector<ir::Kernel>& all_kernels();
 
+/// Makes a Python kernel that raises give zeros, so that the program runs to its end. The caller
+/// holds the GIL.
+void go_on_after_kernel_exceptions(bool goes_on);
 /// What a Python kernel raised since this was last called, if any did. The caller holds the GIL.
 std::exception_ptr take_kernel_exception();
 

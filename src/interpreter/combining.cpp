@@ -1,7 +1,9 @@
 // Reductions, products and sorting, in the forms that the Builder gives them.
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "interpreter/routine.h"
@@ -137,6 +139,36 @@ Step product_step(const Site& site) {
   };
 }
 
+/// How far along `dim` anything reads the op's results.
+std::int64_t length_read(const Site& site, std::int64_t dim) {
+  const auto reads = [&](const std::vector<ir::ValueId>& values) {
+    return std::ranges::find_first_of(values, site.op->results) != values.end();
+  };
+  const std::int64_t whole = site.result().shape[dim];
+  std::int64_t length = reads(site.block->results) ? whole : 0;
+  for (const ir::Op& op : site.block->ops) {
+    if (!reads(op.operands)) continue;
+    if (op.name != "stablehlo.slice") return whole;
+    length =
+        std::max(length, ir::get(op.attributes, "limit_indices").as<ir::DenseArray>().values[dim]);
+  }
+  return length;
+}
+
+/// At least the first `count` places of a stable sort.
+Tensor sorted_places(const Tensor& key, std::int64_t dim, bool descends, std::int64_t count) {
+  const std::int64_t length = key.size(dim);
+  if (key.scalar_type() != at::kInt || count == length ||
+      length > std::numeric_limits<std::int32_t>::max())
+    return std::get<1>(key.sort(std::optional(true), dim, descends));
+  // ATen's topk breaks ties as it likes, so the place goes into the key.
+  ir::Shape line(key.dim(), 1);
+  line[dim] = length;
+  const Tensor places = at::arange(length, key.options().dtype(at::kLong)).view(line);
+  const Tensor distinct = key.to(at::kLong).mul_(length).add_(places, descends ? -1 : 1);
+  return std::get<1>(distinct.topk(count, dim, descends));
+}
+
 /// ir::sort orders by the first operand: with NaN as the largest, as ATen does, or by comparing a
 /// key that is computed from it.
 Step sort_step(const Site& site) {
@@ -155,10 +187,11 @@ Step sort_step(const Site& site) {
   require(root.name == "stablehlo.compare" ? !is_float(key_type) : root.name == "stablehlo.or");
   const auto key_of = std::make_shared<const Routine>(*site.library, *site.function, keying);
   const auto dim = site.attribute("dimension").as<std::int64_t>();
+  const std::int64_t count = length_read(site, dim);
   return [=](const Tensors& x) {
     const bool descends = (*is_before)({x[0].new_ones({}), x[0].new_zeros({})})[0].item<bool>();
     const Tensor key = ordered((*key_of)({x[0], x[0]})[0], key_type);
-    const Tensor order = std::get<1>(key.sort(std::optional(true), dim, descends));
+    const Tensor order = sorted_places(key, dim, descends, count);
     return each(x, [&](const Tensor& t) { return t.gather(dim, order); });
   };
 }

@@ -41,14 +41,15 @@ Routine::Routine(Library& library, const ir::Function& function, const ir::Block
     Instruction instruction;
     std::ranges::transform(op.operands, std::back_inserter(instruction.operands), read);
     std::ranges::transform(op.results, std::back_inserter(instruction.results), define);
-    instruction.step = step_for(library, function, op);
+    instruction.step = step_for(library, function, block, op);
     instructions_.push_back(std::move(instruction));
   }
   std::ranges::transform(block.results, std::back_inserter(results_), read);
   mark_last_reads();
 }
 
-Step Routine::step_for(Library& library, const ir::Function& function, const ir::Op& op) {
+Step Routine::step_for(Library& library, const ir::Function& function, const ir::Block& block,
+                       const ir::Op& op) {
   if (op.composite) {
     const std::string& name = op.composite->decomposition;
     RoutineRef& callee = library.routines[name];
@@ -60,7 +61,7 @@ Step Routine::step_for(Library& library, const ir::Function& function, const ir:
     is_elementwise_ = is_elementwise_ && callee->is_elementwise();
     return [callee](Tensors operands) { return (*callee)(std::move(operands)); };
   }
-  const Site site{&library, &function, &op,
+  const Site site{&library, &function, &block, &op,
                   std::string_view(op.name).substr(op.name.find('.') + 1)};
   if (Step step = elementwise_step(site)) return step;
   is_elementwise_ = false;

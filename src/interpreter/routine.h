@@ -62,7 +62,8 @@ class Routine {
 
   static constexpr std::size_t kUnread = -1;
 
-  Step step_for(Library& library, const ir::Function& function, const ir::Op& op);
+  Step step_for(Library& library, const ir::Function& function, const ir::Block& block,
+                const ir::Op& op);
   void mark_last_reads();
 
   std::vector<Instruction> instructions_;
@@ -75,6 +76,7 @@ class Routine {
 struct Site {
   Library* library;
   const ir::Function* function;
+  const ir::Block* block;
   const ir::Op* op;
   /// Without the dialect.
   std::string_view name;

@@ -34,12 +34,19 @@ std::vector<Type> types_of(const Values& values) {
   return types;
 }
 
-Builder::Builder(Module& module)
-    : Builder(module, module.main, module.main.body, std::make_shared<Signatures>()) {}
+Builder::Builder(Module& module, const Mesh* mesh)
+    : module_(&module),
+      mesh_(mesh),
+      function_(&module.main),
+      block_(&module.main.body),
+      signatures_(std::make_shared<Signatures>()) {}
 
-Builder::Builder(Module& module, Function& function, Block& block,
-                 std::shared_ptr<Signatures> signatures)
-    : module_(&module), function_(&function), block_(&block), signatures_(std::move(signatures)) {}
+Builder::Builder(const Builder& outer, Function& function, Block& block)
+    : module_(outer.module_),
+      mesh_(outer.mesh_),
+      function_(&function),
+      block_(&block),
+      signatures_(outer.signatures_) {}
 
 Value Builder::add_argument(Type type) {
   block_->arguments.push_back(function_->add_value(std::move(type)));
@@ -65,7 +72,7 @@ Values Builder::emit_many(const std::string& name, const Values& operands,
 
 Block Builder::region(const std::vector<Type>& arguments, const Body& body) {
   Block block;
-  Builder(*module_, *function_, block, signatures_).build(arguments, body);
+  Builder(*this, *function_, block).build(arguments, body);
   return block;
 }
 
@@ -85,7 +92,7 @@ Values Builder::composite(Composite composite, const Values& operands,
     }
     Function& function = module_->decompositions[name];
     function.name = name;
-    Builder(*module_, function, function.body, signatures_).build(arguments, body);
+    Builder(*this, function, function.body).build(arguments, body);
   }
   composite.decomposition = name;
   return append({.name = "stablehlo.composite", .composite = std::move(composite)}, operands,

@@ -36,8 +36,10 @@ class Builder {
  public:
   using Body = std::function<Values(Builder&, const Values& arguments)>;
 
-  /// Builds the module's main function.
-  explicit Builder(Module& module);
+  /// Builds the module's main function. `mesh` is given if XLA is to partition it.
+  explicit Builder(Module& module, const Mesh* mesh = nullptr);
+
+  [[nodiscard]] const Mesh* mesh() const { return mesh_; }
 
   Value add_argument(Type type);
   void set_results(const Values& results);
@@ -65,11 +67,12 @@ class Builder {
  private:
   using Signatures = std::map<std::string, std::string>;
 
-  Builder(Module& module, Function& function, Block& block, std::shared_ptr<Signatures> signatures);
+  Builder(const Builder& outer, Function& function, Block& block);
   void build(const std::vector<Type>& arguments, const Body& body);
   Values append(Op op, const Values& operands, const std::vector<Type>& results);
 
   Module* module_;
+  const Mesh* mesh_;
   Function* function_;
   Block* block_;
   std::shared_ptr<Signatures> signatures_;  ///< To the name of the decomposition.

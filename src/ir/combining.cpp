@@ -3,6 +3,7 @@
 #include <limits>
 #include <utility>
 
+#include "ir/partitioning.h"
 #include "ir/stablehlo.h"
 
 namespace wholeop::ir {
@@ -44,6 +45,10 @@ Value index_vectors(const Values& indices) {
   return concatenate(columns, std::ssize(shape));
 }
 
+bool needs_keys(const std::string& combiner, Value x) {
+  return x.builder->mesh() != nullptr && drops_nan(combiner, x.dtype()) && x.elements() > 0;
+}
+
 std::string field(const std::string& name, const Dims& dims) {
   return name + " = [" + join(dims) + "], ";
 }
@@ -59,6 +64,8 @@ Block combiner_region(Value like, const std::string& name) {
 
 Value reduce(const std::string& combiner, Value x, const Dims& dims, bool keep_dims) {
   if (dims.empty()) return x;
+  if (needs_keys(combiner, x))
+    return from_keys(reduce(combiner, to_keys(x, combiner), dims, keep_dims), x.dtype());
   Shape kept = x.shape();
   for (const std::int64_t dim : dims) kept.at(dim) = 1;
   const Value reduced =
@@ -128,13 +135,19 @@ Value gather(Value x, const Dims& dims, const Values& indices) {
 Value scatter(Value x, const Dims& dims, const Values& indices, Value updates,
               const std::string& combiner) {
   if (x.elements() == 0 || updates.elements() == 0) return x;
+  if (needs_keys(combiner, x)) {
+    const Value keys =
+        scatter(to_keys(x, combiner), dims, indices, to_keys(updates, combiner), combiner);
+    return from_keys(keys, x.dtype());
+  }
   const Value vectors = index_vectors(indices);
   const std::int64_t batch = vectors.rank() - 1;
   const Verbatim numbers{
       "#stablehlo.scatter<" + field("update_window_dims", dims_between(batch, updates.rank())) +
       field("inserted_window_dims", dims) + field("scatter_dims_to_operand_dims", dims) +
       "index_vector_dim = " + std::to_string(batch) + '>'};
-  return x.builder->emit("scatter", {x, vectors, updates}, x.type(),
+  // XLA aborts on some updates that are split unevenly.
+  return x.builder->emit("scatter", {x, evenly_split(vectors), evenly_split(updates)}, x.type(),
                          {{"scatter_dimension_numbers", numbers}}, {combiner_region(x, combiner)});
 }
 

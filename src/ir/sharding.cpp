@@ -13,7 +13,7 @@ namespace {
 template <typename Range, typename Spell>
 std::string listed(const Range& items, const Spell& spell) {
   std::string text;
-  for (const auto& item : items) text += (text.empty() ? "" : ", ") + spell(item);
+  for (const auto& item : items) text.append(text.empty() ? "" : ", ").append(spell(item));
   return text;
 }
 
@@ -76,6 +76,14 @@ Attribute mesh_attribute(const Mesh& mesh) {
 
 Attribute sharding_attribute(ShardingRef sharding) {
   return Verbatim{"#sdy.sharding" + sharding_text(sharding)};
+}
+
+Attribute whole_along_attribute(std::int64_t rank, const Dims& dims) {
+  const auto spell = [&](std::int64_t dim) {
+    return std::ranges::count(dims, dim) > 0 ? "{}" : "{?}";
+  };
+  return Verbatim{std::string("#sdy.sharding<@") + kMeshSymbol + ", [" +
+                  listed(dims_between(0, rank), spell) + "]>"};
 }
 
 Attribute shardings_attribute(const std::vector<ShardingRef>& shardings) {

@@ -45,6 +45,8 @@ inline constexpr const char* kShardingConstraint = "sdy.sharding_constraint";
 
 Attribute mesh_attribute(const Mesh& mesh);
 Attribute sharding_attribute(ShardingRef sharding);
+/// It leaves the other dimensions open.
+Attribute whole_along_attribute(std::int64_t rank, const Dims& dims);
 Attribute shardings_attribute(const std::vector<ShardingRef>& shardings);
 Attribute all_axes_attribute(const Mesh& mesh);
 /// `replica_groups`, from groups of one size.

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "ir/partitioning.h"
+
 namespace wholeop::ops::floats {
 namespace {
 
@@ -13,10 +15,7 @@ struct Format {
 
 Format format_of(Value x) { return x.dtype() == DType::F64 ? Format{52, 1023} : Format{23, 127}; }
 
-Value bits_of(Value x) {
-  const std::int64_t width = byte_width(x.dtype());
-  return bitcast(x, width == 2 ? DType::I16 : width == 4 ? DType::I32 : DType::I64);
-}
+Value bits_of(Value x) { return bitcast(x, ir::bits_of(x.dtype())); }
 
 Value sign_mask(Value bits) {
   return scalar_like(bits, static_cast<std::int64_t>(~std::uint64_t{0} << static_cast<unsigned>(

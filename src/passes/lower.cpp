@@ -17,7 +17,7 @@ class Lowering {
       : graph_(graph),
         lowered_(lowered),
         is_for_kernels_(is_for_kernels),
-        builder_(lowered.module),
+        builder_(lowered.module, is_for_kernels ? graph.mesh : nullptr),
         values_(graph.values.size()) {}
 
   void run() {

@@ -123,7 +123,8 @@ void Storage::check_holds(const ops::Layout& layout) const {
 }
 
 void Storage::replace(ops::Layout layout, ValueRef value) {
-  if (value_ && value_->sharding != nullptr && layout.matches(layout_))
+  if (value_ && value_->sharding != nullptr && layout.matches(layout_) &&
+      Capture::current() == nullptr)
     value = sharded(std::move(value), value_->sharding);
   store(std::move(layout), std::move(value));
 }

@@ -135,7 +135,8 @@ def twins(word):
 def split(function, specs):
     def on_shards(*inputs):
         if not inputs[0].is_cpu:
-            mesh = wholeop.Mesh({"x": 2})
+            # XLA's partitioner takes other paths if an axis is left over.
+            mesh = wholeop.Mesh({"x": 2, "spare": 2})
             for tensor, spec in zip(inputs, specs, strict=True):
                 wholeop.shard(tensor, mesh, spec)
         return function(*inputs)

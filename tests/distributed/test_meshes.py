@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
 import wholeop
-from support import DEVICE, composites, legalize, run_python, sample
+from support import DEVICE, assert_parity, composites, legalize, run_python, sample
 
 
 @pytest.fixture
@@ -148,3 +148,35 @@ def test_a_bad_spec_is_refused_and_changes_nothing(mesh, spec, error, message):
 def test_a_cpu_tensor_is_refused(mesh):
     with pytest.raises(ValueError, match="on the wholeop device, not cpu"):
         wholeop.shard(sample(4), mesh, ["a"])
+
+
+@wholeop.composite("acme.scaled")
+def scaled(x, weight):
+    return x.tanh() * weight
+
+
+def test_a_users_composite_takes_split_tensors(mesh):
+    def function(x, weight):
+        if not x.is_cpu:
+            wholeop.shard(x, mesh, ["a"])
+            wholeop.shard(weight, mesh, ["b"])
+            wholeop.sync()
+        return scaled(x, weight)
+
+    assert_parity(function, sample(4, 6), sample(6))
+
+
+def test_a_kernel_that_raises_on_one_shard(mesh):
+    def unless_negative(x, **_):
+        if (x < 0).any():
+            raise ValueError("negative")
+        return torch.nn.functional.gelu(x)
+
+    x = split(torch.tensor([1.0, 2, 3, -4]), mesh, ["a"])
+    kernel = wholeop.kernel("composite.gelu")(unless_negative)
+    try:
+        with pytest.raises(wholeop.KernelError, match="raised ValueError: negative"):
+            torch.nn.functional.gelu(x).sum().item()
+    finally:
+        kernel.remove()
+    assert x.sum().item() == 2

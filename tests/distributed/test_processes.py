@@ -22,7 +22,9 @@ def test_collectives(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_training_and_resuming_on_fewer_ranks(tmp_path):
-    assert_none(jobs.failures_of("two_ranks", 2, tmp_path, WHOLEOP_HOST_DEVICES="2"))
+    # A group of PyTorch's Gloo would otherwise listen at the host's name.
+    variables = {"WHOLEOP_HOST_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    assert_none(jobs.failures_of("two_ranks", 2, tmp_path, **variables))
 
     assert len(list((tmp_path / "saved").glob("*.distcp"))) == 2
     model = small_models.llama().to(DEVICE)

@@ -70,3 +70,8 @@ def test_ranks_that_record_different_collectives(tmp_path):
 
 def test_a_mesh_whose_processes_start_from_different_weights(tmp_path):
     assert_all_say(run("seeds", tmp_path), "each must start from the same seed")
+
+
+def test_a_mesh_whose_processes_come_to_differ_in_a_batch(tmp_path):
+    assert_all_say(run("batches", tmp_path), "pass the same whole tensors")
+    assert (tmp_path / "state0.pt").exists()

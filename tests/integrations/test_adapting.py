@@ -70,11 +70,15 @@ def test_a_page(page, tmp_path):
     assert wholeop.metrics().composites["adamw"]
 
 
-def test_the_lora_example(tmp_path, monkeypatch, capsys):
+def tokenizer():
     words = {f"w{index}": index for index in range(VOCABULARY)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    made = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=made)
+
+
+def test_the_lora_example(tmp_path, monkeypatch, capsys):
+    tokenizer().save_pretrained(tmp_path)
     llama().save_pretrained(tmp_path)
     (tmp_path / "text").write_text("w5 w9 w7 " * 8)
     flags = f"--model {tmp_path} --text {tmp_path}/text --output {tmp_path}/adapter --steps 6"
@@ -95,3 +99,25 @@ def test_the_lora_example(tmp_path, monkeypatch, capsys):
     adapter = peft.load_peft_weights(tmp_path / "adapter", device="cpu")
     assert adapter
     assert all(tensor.any() for tensor in adapter.values())
+
+
+def test_averaged_weights_and_buffers():
+    def average(device):
+        torch.manual_seed(0)
+        model = torch.nn.BatchNorm1d(3).to(device)
+        averaged = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)
+        for _ in range(3):
+            model(torch.randn(4, 3).to(device))
+            averaged.update_parameters(model)
+        return averaged.cpu().state_dict()
+
+    torch.testing.assert_close(average(DEVICE), average("cpu"))
+
+
+def test_a_pipeline_leaves_its_model_on_the_device():
+    def complete(device):
+        made = transformers.pipeline("text-generation", llama().to(device), tokenizer=tokenizer())
+        assert made.model.device.type == device
+        return made("w5 w9", max_new_tokens=2, do_sample=False)
+
+    assert complete(DEVICE) == complete("cpu")

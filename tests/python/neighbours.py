@@ -76,6 +76,7 @@ def torch_results():
         return {
             "training": digest(loss, *saved.values(), torch.get_rng_state()),
             "printing": repr(loss),
+            "data parallel": digest(nn.DataParallel(model.layer)(data[:][0])),
             "graph": type(model.block(data[0][0]).grad_fn).__name__,
         }
 

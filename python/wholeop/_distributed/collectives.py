@@ -47,6 +47,8 @@ class Collectives:
         length = x.numel() // self._size
         if reduction in _BITWISE or not self._tiles:
             return self.all_reduce(x, reduction).view(self._size, length)[self._place]
+        # XLA's reduce_scatter gives up on a rank that is 30 s late. Its all_reduce waits.
+        self.all_reduce(x.reshape(-1)[:1], "SUM")
         return self._reduced("reduce_scatter", x.reshape(-1), [length], reduction)
 
     def broadcast(self, x: Tensor, source: int) -> Tensor:

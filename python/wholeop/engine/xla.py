@@ -23,6 +23,8 @@ from wholeop.engine.platforms import Platform
 
 # In characters: a whole step, which takes far longer to compile than its pages take to fault in.
 _LARGE_MODULE = 100_000
+# In elements: enough for a batch. The checksums of all weights would cost as much as a step.
+_ALWAYS_COMPARED = 65_536
 
 _Result = tuple[list[int], str, Sharding | None]
 
@@ -155,8 +157,9 @@ class Engine:
         if self.cluster is None or (program.replicas == 1 and program.digest is None):
             self._run(program, arguments, results)
             return
-        if program.digest is not None and self.cluster.is_new(program.digest):
-            copies = (self._whole(each) for each in arguments if each.is_fully_replicated)
+        if program.digest is not None:
+            most = math.inf if self.cluster.is_new(program.digest) else _ALWAYS_COMPARED
+            copies = (self._whole(x) for x in arguments if x.is_fully_replicated and x.size <= most)
             self.cluster.agreement.require(f"{program.digest} on inputs {_checksum(copies)}")
         with self.cluster.running(program.digest):
             self._run(program, arguments, results)

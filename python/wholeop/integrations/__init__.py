@@ -5,10 +5,12 @@ from wholeop.integrations import (
     closures,
     distributed_checkpoint,
     dynamo,
+    gpu_paths,
     hub_kernels,
     lightning_choices,
     patching,
     safetensors_loading,
+    transformers_pipelines,
     transformers_trainer,
 )
 
@@ -23,6 +25,9 @@ def install() -> None:
             "accelerate.state": accelerate_checks.adapt_state,
             "torch.distributed.checkpoint.state_dict_loader": distributed_checkpoint.adapt_loader,
             "torch.distributed.checkpoint.state_dict_saver": distributed_checkpoint.adapt_saver,
+            "torch.nn.parallel.data_parallel": gpu_paths.adapt_data_parallel,
+            "torch.optim.swa_utils": gpu_paths.adapt_averaging,
+            "transformers.pipelines.base": transformers_pipelines.adapt,
             "transformers.training_args": transformers_trainer.adapt_arguments,
             "transformers.trainer": transformers_trainer.adapt_trainer,
             "transformers.trainer_pt_utils": transformers_trainer.adapt_evaluation,

@@ -3,7 +3,9 @@
 // Each takes the token that the last one gave. Ranks may cut their programs at different places,
 // and the token makes each of them run every collective, in the order of recording.
 #include <string>
+#include <utility>
 
+#include "ir/partitioning.h"
 #include "ops/catalogue.h"
 
 namespace wholeop::ops {
@@ -29,18 +31,18 @@ ir::NamedAttribute groups(Context& op) {
 Value ordered(Context& op) { return after(op.raw("token"), op.raw("self")); }
 Results with_token(Context& op, Value result) { return {result, after(result, op.raw("token"))}; }
 
-Value all_reduced(Context& op, Value x, const std::string& combiner) {
-  return op.builder().emit("all_reduce", {x}, x.type(), {groups(op)},
+Value reduced(Context& op, const std::string& name, Value x, const std::string& combiner,
+              ir::Attributes attributes = {}) {
+  if (drops_nan(combiner, x.dtype())) {
+    const Value keys = reduced(op, name, to_keys(x, combiner), combiner, std::move(attributes));
+    return from_keys(keys, x.dtype());
+  }
+  attributes.push_back(groups(op));
+  return op.builder().emit(name, {x}, {x.dtype(), op.result().shape}, std::move(attributes),
                            {combiner_region(x, combiner)});
 }
 
 /// XLA computes half types in float32, which would not keep a NaN's bits or a denormal.
-DType bits_of(DType dtype) {
-  if (!is_float(dtype)) return dtype;
-  if (is_half(dtype)) return DType::I16;
-  return dtype == DType::F32 ? DType::I32 : DType::I64;
-}
-
 Value ordered_bits(Context& op) {
   const Value x = op.raw("self");
   return after(op.raw("token"), bitcast(x, bits_of(x.dtype())));
@@ -63,16 +65,14 @@ Results moved(Context& op, const std::string& name, ir::Attributes attributes) {
 WHOLEOP_PRIMITIVE(all_reduce,
                   .signature = "(self, token){combiner: string, ranks: i64[], replicas: i64} -> 2",
                   .collective = true) {
-  return with_token(op, all_reduced(op, ordered(op), op.text("combiner")));
+  return with_token(op, reduced(op, "all_reduce", ordered(op), op.text("combiner")));
 }
 
 WHOLEOP_PRIMITIVE(reduce_scatter,
                   .signature = "(self, token){combiner: string, ranks: i64[], replicas: i64} -> 2",
                   .collective = true) {
-  const Value x = ordered(op);
-  return with_token(op, op.builder().emit("reduce_scatter", {x}, op.result(),
-                                          {groups(op), {"scatter_dimension", std::int64_t{0}}},
-                                          {combiner_region(x, op.text("combiner"))}));
+  return with_token(op, reduced(op, "reduce_scatter", ordered(op), op.text("combiner"),
+                                {{"scatter_dimension", std::int64_t{0}}}));
 }
 
 WHOLEOP_PRIMITIVE(all_gather, .signature = "(self, token){ranks: i64[], replicas: i64} -> 2",
@@ -96,7 +96,7 @@ WHOLEOP_PRIMITIVE(broadcast,
   const Value x = ordered_bits(op);
   const Value rank = op.builder().emit("replica_id", {}, {DType::U32, {}});
   const Value own = select(equal(rank, op.number("source")), x, 0);
-  const Value sent = all_reduced(op, own, x.dtype() == DType::Bool ? "or" : "add");
+  const Value sent = reduced(op, "all_reduce", own, x.dtype() == DType::Bool ? "or" : "add");
   return bits_with_token(op, sent);
 }
 

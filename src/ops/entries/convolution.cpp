@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "ir/partitioning.h"
 #include "ops/catalogue.h"
 #include "ops/windows.h"
 
@@ -62,15 +63,19 @@ Value emit_convolution(Value x, Value weight, const Windows& windows, std::int64
                              "->[b, f, " + positions + '>'};
   // Accelerators round float32 operands to fewer bits unless told otherwise.
   const ir::Verbatim highest{"#stablehlo<precision HIGHEST>"};
-  return x.builder->emit("convolution", {x, weight}, {x.dtype(), shape},
-                         {{"dimension_numbers", numbers},
-                          {"window_strides", ir::dense_array(windows.stride)},
-                          {"padding", windows.padding_pairs(spread, windows.rank())},
-                          {"lhs_dilation", ir::dense_array(spacing)},
-                          {"rhs_dilation", ir::dense_array(windows.dilation)},
-                          {"feature_group_count", groups},
-                          {"batch_group_count", std::int64_t{1}},
-                          {"precision_config", ir::List{highest, highest}}});
+  // Where positions are split, XLA can count a part twice, or abort.
+  const auto whole = [](Value value) {
+    return whole_along(value, ir::dims_between(2, value.rank()));
+  };
+  return whole(x.builder->emit("convolution", {whole(x), whole(weight)}, {x.dtype(), shape},
+                               {{"dimension_numbers", numbers},
+                                {"window_strides", ir::dense_array(windows.stride)},
+                                {"padding", windows.padding_pairs(spread, windows.rank())},
+                                {"lhs_dilation", ir::dense_array(spacing)},
+                                {"rhs_dilation", ir::dense_array(windows.dilation)},
+                                {"feature_group_count", groups},
+                                {"batch_group_count", std::int64_t{1}},
+                                {"precision_config", ir::List{highest, highest}}}));
 }
 
 /// As emit_convolution. XLA's CPU backend is many times slower in three dimensions than in two, so

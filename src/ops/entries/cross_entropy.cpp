@@ -101,7 +101,10 @@ Splits by_row(const Call& call) {
   Splits splits = split_by_letters(
       call, {{"self", "r"}, {"input", "r"}, {"target", "r"}, {"grad_output", "r"}}, {"r", "r"});
   const auto reduction = get(call.attributes, "reduction").as<std::int64_t>();
-  if (reduction == static_cast<std::int64_t>(Reduction::Mean)) splits.emit = emit_as_sum;
+  if (reduction != static_cast<std::int64_t>(Reduction::Mean)) return splits;
+  // A sum could overflow float16 where the mean does not.
+  if (call.result().dtype == DType::F16) return split_by_letters(call, {}, {});
+  splits.emit = emit_as_sum;
   return splits;
 }
 

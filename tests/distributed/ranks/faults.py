@@ -31,7 +31,7 @@ if "HOSTS_STORE" in os.environ:
     os.environ.update(json.loads(Path("meeting").read_text()))
 dist.init_process_group("wholeop", timeout=datetime.timedelta(seconds=seconds))
 
-if fault == "seeds":
+if fault in ("seeds", "batches"):
     wholeop.shard(model.weight, wholeop.Mesh({"model": 2}), ["model"])
     wrapped = model
 else:
@@ -47,6 +47,7 @@ for step in range(5):
         os.kill(os.getpid(), signal.SIGSTOP)
     if step == 3 and fault == f"differ{rank}":
         dist.broadcast(torch.ones(10).to("wholeop"), 0)
-    wrapped(torch.full((1, 4), rank + 1.0).to("wholeop")).square().sum().backward()
+    value = 1.0 if fault == "batches" and step < 4 else rank + 1.0
+    wrapped(torch.full((1, 4), value).to("wholeop")).square().sum().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -38,6 +38,8 @@ def check_reductions(rank, size):
     pairs = []
     for dtype in (torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool):
         given = each_ranks(size, size, 2, dtype=dtype)
+        for place in range(size * dtype.is_floating_point):
+            given[place][place, 0] = NAN
         for name, combine in REDUCTIONS.items():
             if name.startswith("B") and dtype.is_floating_point:
                 continue

@@ -73,6 +73,14 @@ def check_unused_parameters(rank, size):
     assert model[2].weight.grad is None
 
 
+def check_a_compiled_wrapper_with_buffers(rank, size):
+    model = nn.BatchNorm1d(2).to(DEVICE)
+    wrapped = torch.compile(DistributedDataParallel(model))
+    for _ in range(2):
+        (wrapped(torch.randn(4, 2).to(DEVICE)).sum() * (rank + 1)).backward()
+    assert model.bias.grad.tolist() == [12, 12]
+
+
 def check_masks_differ_and_other_random_numbers_do_not(rank, size):
     def is_shared(x):
         dist.all_gather(both := [torch.empty_like(x) for _ in range(size)], x.detach())
@@ -112,6 +120,16 @@ def check_fully_sharded_state_is_saved(rank, size):
     if rank == 0:  # What is not split needs no other rank.
         assert (torch.ones(2).to(DEVICE) * 2).tolist() == [2, 2]
     dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id="saved")
+
+
+def check_saving_in_the_background(rank, size):
+    x = wholeop.shard(torch.arange(8).to(DEVICE), wholeop.Mesh({"data": 4}), ["data"])
+    group = dist.new_group(backend="gloo")
+    writing = dcp.async_save({"x": x}, checkpoint_id="behind", process_group=group)
+    assert x.zero_().sum().item() == 0
+    writing.result()
+    dcp.load({"x": x}, checkpoint_id="behind")
+    assert x.tolist() == list(range(8))
 
 
 def check_a_mesh_that_does_not_fit(rank, size):
