@@ -25,8 +25,12 @@ def hide_module(module: ModuleType) -> None:
     classes = filter(inspect.isclass, vars(module).values())
     for owner in (module, *classes):
         for value in vars(owner).values():
-            if inspect.isfunction(value) and value.__code__.co_filename == module.__file__:
-                hidden(value)
+            if not inspect.isfunction(value):
+                continue
+            own = inspect.unwrap(value)
+            if inspect.isfunction(own) and own.__code__.co_filename == module.__file__:
+                # A decorator's code is shared with other functions, so it is left alone.
+                vars(value).update(vars(hidden(own)))
 
 
 def _hide_code(code: CodeType) -> None:

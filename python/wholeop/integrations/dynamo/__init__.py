@@ -18,6 +18,7 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 _OPTIONS = ("composites", "decompose", "kernels", "raising", "strict")
 _UNTRACED = (
     "_decompositions",
+    "_distributed.process_group",
     "_export.loading",
     "_export.writing",
     "_kernels",
