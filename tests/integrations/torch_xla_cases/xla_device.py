@@ -23,7 +23,7 @@ def check_each_spelling():
     assert torch.device("xla") == torch.device("wholeop")
     assert torch.device("xla", 0) == torch.device(type="xla", index=0) == OURS
     assert torch.device("xla:0") == torch_xla.device() == torch_xla.device(0) == OURS
-    assert torch_xla.devices() == [OURS]
+    assert torch_xla.devices() == torch.xla.devices() == [OURS]
     x = torch.arange(3.0)
     early = sys._getframe(1).f_globals["EARLY"]
     assert early.type == "xla"

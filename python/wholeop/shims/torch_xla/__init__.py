@@ -4,6 +4,7 @@ Importing it makes "xla" a name of the wholeop device, for the rest of the proce
 """
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -74,6 +75,7 @@ def launch(
     xla_multiprocessing.spawn(fn, args, 1 if debug_single_process else None)
 
 
+vars(torch)["xla"] = sys.modules[__name__]
 _missing.explain(__name__)
 _missing.install()
 _redirection.install()
