@@ -92,7 +92,7 @@ std::string sentence(const ops::Call& call, const std::string& line, const Diffe
          difference.text + ". " +
          (difference.is_shape
               ? "To avoid that, pad inputs to a few fixed shapes. With Hugging Face, give the "
-                "collator pad_to_multiple_of=64, and generate() cache_implementation=\"static\"."
+                "collator pad_to_multiple_of=64. In generate(), whose inputs grow, it is expected."
               : "To avoid that, keep the value fixed, change it less often, or apply it as a "
                 "tensor.");
 }
