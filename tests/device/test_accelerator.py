@@ -40,6 +40,8 @@ def test_a_data_loader_pins_and_does_not_warn(workers, start):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         # From 3.12 on, Python says this of any fork beside another thread, such as PyTorch's own.
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+        # Other tests start JAX's own backends in this process.
+        warnings.filterwarnings("ignore", r"os.fork\(\) was called", RuntimeWarning)
         settings = {"num_workers": workers, "multiprocessing_context": start}
         for (batch,) in DataLoader(data, 2, shuffle=True, pin_memory=True, **settings):
             assert batch.is_pinned()

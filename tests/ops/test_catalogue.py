@@ -111,6 +111,8 @@ def test_every_composite_is_tested_and_emitted_as_its_signature_says():
                 assert list(dict.fromkeys(names)) == [
                     key for key, kind in operands if key in names or "?" not in kind
                 ]
+            elif any(kind == "[]" for _, kind in operands):
+                assert len(op.operands) >= len(operands)
             else:
                 assert len(op.operands) == len(operands)
     # The conformance suite tests those whose bodies are PyTorch's.

@@ -98,7 +98,7 @@ def test_versions_and_the_cpu_are_in_the_key(change, store, monkeypatch):
     client = host.client(host.threads())
 
     def was_stored():
-        return compiler.Compiler("cpu", client, 1).executable(MODULE)[1]
+        return compiler.Compiler("cpu", client, 1).executable(MODULE, client.devices()[:1], 1)[1]
 
     assert [was_stored(), was_stored()] == [False, True]
     change(monkeypatch)
@@ -233,11 +233,11 @@ def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, monkeypatch):
 
     options = compiler.Compiler._options
 
-    def slowly(self):
+    def slowly(self, devices):
         deadline = time.monotonic() + (60 if is_terminal else 0.1)
         while not stream.getvalue() and time.monotonic() < deadline:
             time.sleep(0.01)
-        return options(self)
+        return options(self, devices)
 
     monkeypatch.setattr(compiler.Compiler, "_options", slowly)
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)

@@ -44,7 +44,7 @@ def no_plugins(monkeypatch):
 @pytest.fixture
 def chosen(monkeypatch):
     """Gives the platform that an engine would get with these variables."""
-    monkeypatch.setattr(xla, "Engine", lambda platform, _: SimpleNamespace(platform=platform.name))
+    monkeypatch.setattr(xla, "Engine", lambda platform, *_: SimpleNamespace(platform=platform.name))
     monkeypatch.setenv("WHOLEOP_KEEP_FREED_MEMORY", "0")
 
     def start(**environment):

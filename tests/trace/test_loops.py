@@ -145,7 +145,7 @@ def test_checkpointing_lowers_peak_memory_and_keeps_the_masks(use_reentrant, mon
     run = xla.Engine.run
 
     def measured(self, program, *rest):
-        sizes = program.execute.__self__.get_compiled_memory_stats()
+        sizes = program.stages[0].__self__.get_compiled_memory_stats()
         needs.append(sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
         run(self, program, *rest)
 

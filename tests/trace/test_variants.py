@@ -14,6 +14,7 @@ from support import DEVICE, interpreting, sample
 
 @pytest.fixture(autouse=True)
 def as_by_default():
+    wholeop.sync()  # What earlier tests left pending would join the first program.
     with interpreting("when varying"):
         yield
 

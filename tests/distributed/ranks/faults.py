@@ -51,3 +51,5 @@ for step in range(5):
     wrapped(torch.full((1, 4), value).to("wholeop")).square().sum().backward()
     optimizer.step()
     optimizer.zero_grad()
+# A rank that needs nothing from the others learns of their failure only here.
+dist.barrier()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import gc
 import importlib.util
 import io
 import json
@@ -247,6 +248,7 @@ def check_logging_and_memory():
     line = printed(test_utils.print_training_update, "xla:0", 2, torch.tensor(0.5).to("xla"), 3, 4)
     assert line.startswith("| Training Device=xla:0/0 Step=2 Loss=0.50000 Rate=3.00 GlobalRate=4")
     assert xm.xla_device_hw("xla") == xr.device_type() == "CPU"
+    gc.collect()  # Earlier cases leave tensors in cycles.
     before = xm.get_memory_info()["bytes_used"]
     block = torch.ones(1000, device="xla")
     assert xm.get_memory_info(block.device)["bytes_used"] == before + 4000
