@@ -117,6 +117,14 @@ def check_they_are_ops_of_the_steps_program(rank, size):
     assert wholeop.metrics().executions == 1
 
 
+def check_reduce_scatter_follows_an_op_that_waits_for_late_ranks(rank, size):
+    wholeop.sync()
+    dist.reduce_scatter_single(part := torch.empty(1).to(DEVICE), torch.ones(size).to(DEVICE))
+    found = re.findall(r"stablehlo\.(all_\w+|reduce_scatter)", wholeop.stablehlo(part))
+    assert found == ["all_reduce", "reduce_scatter"]
+    assert part.item() == size
+
+
 def check_ranks_may_cut_and_drop_what_they_like(rank, size):
     tensors = [torch.full((4,), 10.0**i * (rank + 1)).to(DEVICE) for i in range(5)]
     for i, tensor in enumerate(tensors):
