@@ -37,6 +37,10 @@ wholeop_layer(device USES ir ops passes trace LINKS torch_libraries)
 wholeop_layer(interpreter USES ir kernels LINKS torch_libraries)
 add_subdirectory(src/kernels)
 
+execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/eager_habits.py
+  OUTPUT_VARIABLE eager_habits COMMAND_ERROR_IS_FATAL ANY)
+file(CONFIGURE OUTPUT layers/wholeop_ops/eager_habits.h CONTENT "${eager_habits}")
+
 # Parsing these takes most of the build. A compiler cache does better without them.
 if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   target_precompile_headers(wholeop_ops PRIVATE

@@ -34,19 +34,23 @@ def suspended() -> Iterator[None]:
 @functools.cache
 def _install() -> None:
     module: Any = checkpoint
-    reentrant = module.CheckpointFunction.apply.__func__
-    generator = module._checkpoint_without_reentrant_generator
+    # Later releases of torch keep the shorter name only for outside callers.
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")
+    generator = getattr(module, name)
 
-    def apply(kind: type, function: Callable[..., Any], keeps_rng: bool, *arguments: Any) -> Any:
+    def apply(kind: Any, function: Callable[..., Any], keeps_rng: bool, *arguments: Any) -> Any:
         if not _thread.is_suspended:
-            return reentrant(kind, function, keeps_rng, *arguments)
+            return super(module.CheckpointFunction, kind).apply(function, keeps_rng, *arguments)
         is_tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
         with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
             return function(*arguments)
 
     @functools.wraps(generator)
     def around_the_call(*arguments: Any, **keywords: Any) -> Any:
-        return iter([None]) if _thread.is_suspended else generator(*arguments, **keywords)
+        return (
+            (None for _ in range(1)) if _thread.is_suspended else generator(*arguments, **keywords)
+        )
 
     module.CheckpointFunction.apply = classmethod(apply)
-    module._checkpoint_without_reentrant_generator = around_the_call
+    setattr(module, name, around_the_call)

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "device/arguments.h"
+#include "device/known_ops.h"
 #include "device/tensor.h"
 
 namespace wholeop::device {
@@ -28,9 +29,9 @@ constexpr const char* kInFloat32 =
     "linalg_cholesky_ex linalg_cond linalg_cond.p_str linalg_eig linalg_eigh linalg_eigvals "
     "linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_lstsq "
     "linalg_matrix_rank linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor "
-    "linalg_matrix_rank.tol_tensor linalg_qr linalg_solve linalg_svd linalg_svdvals "
-    "linalg_tensorinv linalg_tensorsolve lu_solve margin_ranking_loss max_pool3d max_unpool2d "
-    "max_unpool3d mse_loss multi_margin_loss multilabel_margin_loss "
+    "linalg_matrix_rank.tol_tensor linalg_matrix_sqrth linalg_qr linalg_solve linalg_svd "
+    "linalg_svdvals linalg_tensorinv linalg_tensorsolve lu_solve margin_ranking_loss max_pool3d "
+    "max_unpool2d max_unpool3d mse_loss multi_margin_loss multilabel_margin_loss "
     "multilabel_margin_loss_forward nanquantile nanquantile.scalar nll_loss nll_loss2d orgqr "
     "ormqr pinverse poisson_nll_loss polar prod prod.dim_int qr quantile quantile.scalar "
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d "
@@ -87,8 +88,8 @@ template <at::ScalarType (*kPolicy)(Arguments)>
 void add(torch::Library& library, const char* names) {
   std::istringstream words(names);
   for (std::string name; words >> name;) {
-    library.impl(name.c_str(),
-                 torch::CppFunction::makeFromBoxedFunction<&cast_and_call<kPolicy>>());
+    impl_if_known(library, name,
+                  torch::CppFunction::makeFromBoxedFunction<&cast_and_call<kPolicy>>());
   }
 }
 

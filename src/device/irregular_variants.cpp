@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "device/fallback.h"
+#include "device/known_ops.h"
 #include "device/tensor.h"
 
 namespace wholeop::device {
@@ -51,7 +52,7 @@ void compute_and_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   for (const char* name : {"conj_physical.out", "_linalg_det.result", "_linalg_slogdet.sign",
                            "_linalg_svd.U", "linalg_lstsq.out", "cholesky.out"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&compute_and_copy>());
+    impl_if_known(library, name, torch::CppFunction::makeFromBoxedFunction<&compute_and_copy>());
   }
   library.impl("__ilshift__.Tensor", shift_left<at::Tensor>);
   library.impl("__ilshift__.Scalar", shift_left<at::Scalar>);

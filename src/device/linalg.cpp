@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "device/fallback.h"
+#include "device/known_ops.h"
 #include "device/own_call.h"
 #include "device/tensor.h"
 #include "ops/linalg/algorithms.h"
@@ -174,7 +175,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_linalg_slogdet", torch::CppFunction::makeFromBoxedFunction<&run<slogdet>>());
   library.impl("_linalg_svd", torch::CppFunction::makeFromBoxedFunction<&run<svd>>());
   library.impl("linalg_lstsq", torch::CppFunction::makeFromBoxedFunction<&run<lstsq>>());
-  library.impl("cholesky", torch::CppFunction::makeFromBoxedFunction<&run<cholesky>>());
+  impl_if_known(library, "cholesky", torch::CppFunction::makeFromBoxedFunction<&run<cholesky>>());
 }
 
 }  // namespace wholeop::device

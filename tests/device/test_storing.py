@@ -56,7 +56,8 @@ def test_a_file_keeps_values_strides_and_sharing(tmp_path, zipped, place):
     source = assortment("cpu" if place == DEVICE else DEVICE)
     torch.save(source, tmp_path / "file", _use_new_zipfile_serialization=zipped)
     for mmap in {False, zipped}:
-        loaded = torch.load(tmp_path / "file", map_location=place, mmap=mmap)
+        # Later releases of torch take weights_only for zipped files alone.
+        loaded = torch.load(tmp_path / "file", map_location=place, mmap=mmap, weights_only=zipped)
         assert_is_assortment(loaded, place or DEVICE)
         assert_views_share(loaded)
 
@@ -70,7 +71,7 @@ import sys
 sys.modules["wholeop"] = None
 import torch
 for name, mmap in [("zip", False), ("zip", True), ("legacy", False)]:
-    for weights_only in (True, False):
+    for weights_only in {name == "zip", False}:
         found = torch.load(name, map_location="cpu", mmap=mmap, weights_only=weights_only)
         assert all(torch.equal(found[key], x) for key, x in torch.load("expected").items())
         assert found["row"].untyped_storage() is found["base"].untyped_storage()

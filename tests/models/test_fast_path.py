@@ -110,7 +110,8 @@ def test_hooks_see_nested_tensors():
 
 def test_encoder_under_autocast():
     def call(model, x):
-        with torch.autocast(x.device.type):
+        # Later releases of torch leave the fast path, on the CPU too, under the device's autocast.
+        with torch.autocast(DEVICE), torch.autocast("cpu"):
             return model(x)
 
     check(encoder(), call, sample(3, 5, 8), rtol=2**-5, atol=2**-5)

@@ -222,7 +222,7 @@ class Engine:
 
     def _whole(self, buffer: Any) -> Array:
         """It may be a view of the buffer. If that is split across processes, all must call this."""
-        if isinstance(buffer.sharding, jax.sharding.SingleDeviceSharding):
+        if not isinstance(buffer.sharding, jax.sharding.NamedSharding):
             return self.client.view(buffer)
         if buffer.is_fully_replicated:
             return self.client.view(buffer._arrays[0])

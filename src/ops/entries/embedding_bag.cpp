@@ -1,6 +1,7 @@
 // Sums, means and maxima over bags of a table's rows, and their gradients.
 #include <string>
 
+#include "eager_habits.h"
 #include "ops/catalogue.h"
 #include "ops/floats.h"
 #include "ops/ordering.h"
@@ -81,10 +82,11 @@ Value bag_gradients(Value grad, Value bags) {
   return select(unsqueezed(is_in_bag, 1), gather(grad, {0}, {bags}), 0);
 }
 
-/// Eager divides the gradient of the i-th least row in use by the frequency of the i-th least
+/// torch 2.13 divides the gradient of the i-th least row in use by the frequency of the i-th least
 /// index, with repeats counted, rather than by the row's own.
 Value frequency_divisors(Value indices, std::int64_t row_count) {
   const Value counts = counts_of(indices, row_count);
+  if (eager::kBagsScaleByOwnFrequency) return gather(counts, {0}, {indices});
   const Value ranks = gather(ranks_among_true(counts > 0, 0), {0}, {indices});
   return gather(counts, {0}, {gather(sorted_lines({indices, 0}).values, {0}, {ranks})});
 }

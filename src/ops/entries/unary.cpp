@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "eager_habits.h"
 #include "ops/catalogue.h"
 #include "ops/elementary.h"
 #include "ops/floats.h"
@@ -69,7 +70,8 @@ WHOLEOP_COMPOSITE(angle, 1, .complex = true) {
     return elementary::atan2(imag(z), real(z));
   }
   const Value x = op.tensor("self");
-  return select(is_nan(x), x, select(x < 0, op.constant(std::numbers::pi), 0));
+  const Value is_negative = eager::kAngleOfNegativeZeroIsPi ? floats::sign_bit(x) : x < 0;
+  return select(is_nan(x), x, select(is_negative, op.constant(std::numbers::pi), 0));
 }
 
 WHOLEOP_COMPOSITE(conj_physical, 1, .aten = {"_conj_physical"}, .complex = true) {

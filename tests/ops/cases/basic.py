@@ -66,6 +66,7 @@ DIFFERENTIABLE = {
     "relu": (F.relu, (3, 4)),
     "softmax": (lambda x: [x.softmax(dim) for dim in (0, 1, -1)], (2, 3, 5)),
     "log_softmax": (lambda x: [x.log_softmax(dim) for dim in (0, 1, -1)], (2, 3, 5)),
+    "safe_softmax": (lambda x: torch._safe_softmax(x, 1), (2, 3, 5)),
     "softmax_0d": (lambda x: [x.softmax(0), x.log_softmax(-1)], ()),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (3, 4), w, b), (2, 5, 3, 4), (3, 4), (3, 4)),
     "layer_norm_bare": (lambda x: F.layer_norm(x, (6,), eps=0.1), (5, 6)),
