@@ -112,6 +112,11 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   [[nodiscard]] bool isAvailable() const override { return true; }
   [[nodiscard]] bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
 
+  [[nodiscard]] const at::Generator& getDefaultGenerator(
+      c10::DeviceIndex /*index*/) const override {
+    return default_generator();
+  }
+
   [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override {
     return make_generator();
   }

@@ -70,10 +70,12 @@ RandomState take_next(const std::optional<at::Generator>& given) {
 
 }  // namespace
 
-RandomState& random_state() {
-  static RandomState state;
-  return state;
+const at::Generator& default_generator() {
+  static const auto& instance = *new at::Generator(at::make_generator<Generator>(RandomState{}));
+  return instance;
 }
+
+RandomState& random_state() { return default_generator().get<Generator>()->state(); }
 
 std::array<trace::ValueRef, 2> random_operands(const RandomState& state, bool is_mask) {
   const auto operand = [](std::uint64_t bits) {

@@ -16,6 +16,8 @@ namespace wholeop::device {
 std::array<trace::ValueRef, 2> random_operands(const RandomState& state, bool is_mask);
 
 at::Generator make_generator();
+/// Its state is random_state().
+const at::Generator& default_generator();
 
 /// What a random op draws from when it falls back: the user's own CPU generator, or one that is
 /// seeded from the device's, so that restoring the device's state repeats the numbers.

@@ -14,6 +14,9 @@ from torch.optim import Optimizer
 from wholeop import _files, _modules, _native, _options, engine, profiles
 from wholeop._export import folder, loading, recording
 
+# The oldest supported jaxlib's. A later jaxlib's own is too new for most other tools.
+_USUAL_VERSION = "1.17.0"
+
 
 def export(
     step: Callable[..., Any],
@@ -35,7 +38,7 @@ def export(
         model: Its parameters and buffers become inputs. It is left as it was.
         optimizer: Its state and learning rates become inputs. It is left as it was.
         profile: Adapts the composites: ``"tenstorrent"``, ``"litert"``, or the path of a file.
-        target_version: An older StableHLO version to write for, such as ``"1.0.0"``.
+        target_version: The StableHLO version to write for, if not ``"1.17.0"``.
     """
     model = step if model is None and isinstance(step, nn.Module) else model
     for name, given, kind in (("model", model, nn.Module), ("optimizer", optimizer, Optimizer)):
@@ -43,7 +46,8 @@ def export(
             raise TypeError(f"wholeop.export: {name} must be a {kind.__name__}, not {given!r:.80}")
     if not callable(step):
         raise TypeError(f"wholeop.export: the step must be a function, not {step!r:.80}")
-    version = engine.mlir_tools().target_version(target_version)
+    wanted = _USUAL_VERSION if target_version is None else target_version
+    version = engine.mlir_tools().target_version(wanted)
     rules = None if profile is None else profiles.load(profile)
     path = Path(path)
     folder.require_replaceable(path)
