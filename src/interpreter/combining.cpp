@@ -49,7 +49,7 @@ class Combiner {
     // Neighbours combine until one is left, so the order of the elements holds.
     for (std::int64_t length = x[0].size(-1); length > 1; length = x[0].size(-1)) {
       const std::int64_t even = length / 2 * 2;
-      Tensors pairs = combine(slices(x, -1, 0, even, 2), slices(x, -1, 1, even, 2));
+      const Tensors pairs = combine(slices(x, -1, 0, even, 2), slices(x, -1, 1, even, 2));
       x = even == length ? pairs : joined(pairs, slices(x, -1, even, length), -1);
     }
     return each(combine(identities, x), [](const Tensor& t) { return t.squeeze(-1); });

@@ -125,7 +125,7 @@ at::ScalarType held_as(ir::DType dtype) {
 
 Tensor ordered(const Tensor& x, ir::DType dtype) {
   if (!is_held_signed(dtype)) return x;
-  const std::uint64_t sign = ~std::uint64_t{0} << (8U * x.element_size() - 1);
+  const std::uint64_t sign = ~std::uint64_t{0} << static_cast<unsigned>(8 * x.element_size() - 1);
   return x.bitwise_xor(static_cast<std::int64_t>(sign));
 }
 

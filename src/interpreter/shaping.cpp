@@ -11,7 +11,7 @@ namespace wholeop::interpreter {
 namespace {
 
 template <typename Function>
-Step on_one(Function function) {
+Step on_one(const Function& function) {
   return [function](const Tensors& x) -> Tensors { return {function(x[0])}; };
 }
 
