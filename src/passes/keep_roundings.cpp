@@ -15,15 +15,16 @@ bool is_one_of(const ir::Op& op, std::initializer_list<std::string_view> names) 
   return std::ranges::find(names, name) != names.end();
 }
 
-/// Marks the values that eager would have stored, and that an add may take.
-std::vector<bool> rounded_values(const ir::Function& function, bool has_callers) {
+/// Marks the values that eager would have stored, whatever reads them. A decomposition cannot see
+/// its readers, and must be guarded as it would be inline, or XLA may round the two differently.
+std::vector<bool> rounded_values(const ir::Function& function) {
   std::vector<std::size_t> origins(function.types.size());
   for (const ir::Op& op : function.body.ops) {
     for (const ir::ValueId result : op.results) origins[result] = op.origin;
   }
   std::vector<bool> rounded(function.types.size());
   std::vector<bool> is_exponent(function.types.size());
-  for (const ir::ValueId result : function.body.results) rounded[result] = has_callers;
+  for (const ir::ValueId result : function.body.results) rounded[result] = true;
 
   for (const ir::Op& op : std::views::reverse(function.body.ops)) {
     if (is_one_of(op, {"exponential"})) {
@@ -34,8 +35,6 @@ std::vector<bool> rounded_values(const ir::Function& function, bool has_callers)
       // Within one op too, the largest score less the maximum must be 0.
       rounded[op.operands.front()] = true;
     }
-    if (is_one_of(op, {"convolution", "custom_call", "divide", "dot_general", "multiply"}))
-      continue;
     for (const ir::ValueId operand : op.operands) {
       if (origins[operand] != op.origin) rounded[operand] = true;
     }
@@ -43,8 +42,8 @@ std::vector<bool> rounded_values(const ir::Function& function, bool has_callers)
   return rounded;
 }
 
-void guard_products(ir::Function& function, bool has_callers) {
-  const std::vector<bool> rounded = rounded_values(function, has_callers);
+void guard_products(ir::Function& function) {
+  const std::vector<bool> rounded = rounded_values(function);
   std::vector<ir::Op> ops;
   for (ir::Op& op : function.body.ops) {
     const bool is_guarded = is_one_of(op, {"multiply"}) && rounded[op.results.front()] &&
@@ -70,9 +69,7 @@ void guard_products(ir::Function& function, bool has_callers) {
 }  // namespace
 
 void keep_roundings(ir::Module& module) {
-  guard_products(module.main, /*has_callers=*/false);
-  for (auto& [name, function] : module.decompositions)
-    guard_products(function, /*has_callers=*/true);
+  for (ir::Function* function : module.functions()) guard_products(*function);
 }
 
 }  // namespace wholeop::passes
