@@ -172,13 +172,16 @@ void Family::report(const passes::Graph& graph, const std::optional<ScalarChange
 }
 
 bool Family::prefers_interpreting() const {
+  // Where nothing has run twice, as with a new prompt each time, a compile seldom pays.
+  const std::int64_t compiled = has_repeated_ ? kCompiledVariants : 1;
   return interpreting() == Interpreting::Always ||
-         (interpreting() == Interpreting::WhenVarying && variants_ > kCompiledVariants);
+         (interpreting() == Interpreting::WhenVarying && variants_ > compiled);
 }
 
 bool Family::note_run(std::uint64_t program, std::int64_t runs) {
   runs_in_a_row_ = program == last_run_ ? runs_in_a_row_ + 1 : 1;
   last_run_ = program;
+  has_repeated_ = has_repeated_ || runs > 1;
   return interpreting() != Interpreting::Always &&
          (runs_in_a_row_ >= kRunsInARow || runs >= kRunsInAll);
 }

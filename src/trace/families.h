@@ -53,6 +53,7 @@ class Family {
 
   std::uint64_t last_run_ = 0;
   std::int64_t runs_in_a_row_ = 0;
+  bool has_repeated_ = false;
 };
 
 /// Notes the user's line for a call that has just been planned, so that a warning can name it.

@@ -103,7 +103,8 @@ def test_new_shapes_are_interpreted_until_one_settles():
         return wholeop.metrics().compiles, wholeop.metrics().interpreted
 
     compiled, interpreted, reused = (1, 0), (0, 1), (0, 0)
-    assert [compiles_for(size) for size in (1, 2, 3, 4, 5)] == [compiled] * 3 + [interpreted] * 2
+    assert [compiles_for(size) for size in (1, 1)] == [compiled, reused]
+    assert [compiles_for(size) for size in (2, 3, 4, 5)] == [compiled] * 2 + [interpreted] * 2
     assert [compiles_for(size) for size in (4, 1, 4, 4)] == [
         interpreted,
         reused,
@@ -112,6 +113,13 @@ def test_new_shapes_are_interpreted_until_one_settles():
     assert [compiles_for(size) for size in (4, 4, 5)] == [compiled, reused, interpreted]
     alternating = [compiles_for(size) for size in (6, 1) * 110][::2]
     assert alternating == [interpreted] * 99 + [compiled] + [reused] * 10
+
+
+def test_shapes_that_come_once_each_cost_one_compile():
+    for size in range(1, 6):
+        x = sample(size)
+        torch.testing.assert_close(x.to(DEVICE).asinh().sinh().cosh().cpu(), x.cosh())
+    assert (wholeop.metrics().compiles, wholeop.metrics().interpreted) == (1, 4)
 
 
 @pytest.mark.filterwarnings("ignore::wholeop.RecompileWarning")
