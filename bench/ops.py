@@ -101,6 +101,7 @@ OPS: dict[str, Workload] = {
     "mm, left transposed": op(lambda a, b: a.T @ b, HIDDEN, MLP),
     "mm, odd sizes": op(lambda a, b: a @ b.T, (333, 1001), (777, 1001)),
     "mm, one row": op(lambda a, b: a @ b.T, (1, 768), (3072, 768)),
+    "mm, eight rows": op(lambda a, b: a @ b.T, (8, 768), (3072, 768)),
     "bmm": op(torch.bmm, (48, 128, 64), (48, 64, 128)),
     "addmm and gelu": op(
         lambda *x: functional.gelu(functional.linear(*x)), HIDDEN, (3072, 768), (3072,)

@@ -18,6 +18,11 @@ SIZES = [
     (13, 19, 83),
     (203, 1101, 331),
     (17, 40, 2100),
+    # A few rows with a large matrix, which is read where it lies.
+    (1, 203, 4203),
+    (3, 4001, 17),
+    (7, 1, 66001),
+    (16, 131, 531),
 ]
 
 
@@ -36,8 +41,8 @@ def test_products_in_every_layout(sizes, dtype, check_accuracy):
     check_accuracy(products, [torch.randn(batch, *shape) for shape in shapes], {"mm"}, dtype)
 
 
-@pytest.mark.parametrize("sizes", [(16, 16, 16), (1, 300, 300), (300, 300, 16)], ids=str)
-def test_tiny_and_thin_products_are_left_to_xla(sizes):
+@pytest.mark.parametrize("sizes", [(16, 16, 16), (1, 5000, 16), (300, 300, 16)], ids=str)
+def test_tiny_and_narrow_products_are_left_to_xla(sizes):
     a, b = torch.randint(3, sizes[:2]).float(), torch.randint(3, sizes[1:]).float()
     assert torch.equal((a.to(DEVICE) @ b.to(DEVICE)).cpu(), a @ b)
     assert not wholeop.metrics().kernels
@@ -68,6 +73,24 @@ def test_views_give_exact_products(variant, dtype, on_device):
     )
 
 
+def test_a_few_rows_give_exact_products_with_a_large_view(variant, dtype, on_device):
+    def products(a, b, c):
+        lefts = [
+            a[:, :1, 2:],
+            a[:, 1:6, :259],
+            a[:, :259, 3:12].mT,
+            a[:1, :4, :1].expand(2, 4, 259),
+        ]
+        rights = [b[:, 1:260, 3:], b[:, 2:, :259].mT, b[:1, :1, :258].expand(2, 259, 258)]
+        sums = [torch.baddbmm(c, x, rights[0], beta=2) for x in lefts]
+        return [*sums, *(x @ y for x in lefts for y in rights)]
+
+    a, b = torch.randint(-1, 2, (2, 2, 261, 261)).to(dtype)
+    inputs = [a, b, torch.randint(-3, 4, (2, 1, 258)).to(dtype)]
+    found = on_device(products, inputs, {"mm", "baddbmm"})
+    torch.testing.assert_close(found, products(*inputs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("bias", [(), (83,), (13, 1), (13, 83)], ids=str)
 def test_addmm_with_any_bias(bias, dtype, with_gradients, check_accuracy):
     function = with_gradients(lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=-2))
@@ -80,10 +103,14 @@ def test_baddbmm(dtype, with_gradients, check_accuracy):
     check_accuracy(with_gradients(torch.baddbmm), inputs, {"baddbmm", "mm"}, dtype)
 
 
-def test_extreme_values_stay_in_their_rows_and_columns(dtype, check_extremes):
-    a, b = torch.randint(-3, 4, (2, 21, 21)).to(dtype)
+@pytest.mark.parametrize(("rows", "size"), [(21, 21), (7, 261)])
+def test_extreme_values_stay_in_their_rows_and_columns(rows, size, dtype, check_extremes):
+    def function(a, b):
+        top, turned = a[:rows], a.T[:rows]
+        return [top @ b, top @ b.T, turned @ b.T, torch.addmm(top * nan, top, b, beta=0)]
+
+    a, b = torch.randint(-1, 2, (2, size, size)).to(dtype)
     a[3, -1], a[5, 0], b[-1, 7] = inf, nan, -inf
-    function = lambda a, b: [a @ b, a.T @ b.T, torch.addmm(a * nan, a, b, beta=0)]  # noqa: E731
     check_extremes(function, [a, b], {"mm", "addmm"})
 
 
@@ -96,12 +123,13 @@ def test_extreme_values_stay_in_their_rows_and_columns(dtype, check_extremes):
         ("relu", functional.relu),
     ],
 )
-def test_bias_and_activation_are_one_call(name, activation, dtype, check_accuracy):
+@pytest.mark.parametrize("rows", [1, 70])
+def test_bias_and_activation_are_one_call(rows, name, activation, dtype, check_accuracy):
     def layer(x, weight, bias):
         linear = functional.linear(x, weight, bias)
         return [activation(linear), linear]
 
-    inputs = [torch.randn(3, 70, 1100), torch.randn(150, 1100) / 30, torch.randn(150)]
+    inputs = [torch.randn(3, rows, 1100), torch.randn(150, 1100) / 30, torch.randn(150)]
     text = final_text(layer, *inputs)
     assert text.count("custom_call") == 1
     assert "transpose" not in text

@@ -5,6 +5,7 @@
 
 #include "kernels/definition.h"
 #include "kernels/matrix/product.h"
+#include "kernels/matrix/thin.h"
 #include "kernels/simd/activations.h"
 #include "kernels/simd/loops.h"
 
@@ -42,10 +43,12 @@ void plan_product(Plan& plan) {
   const std::int64_t columns = shape.back();
 
   // Such a product reads its large operand once, and copying that first would double the time.
-  const bool is_thin =
-      std::min(rows, columns) <= 16 && std::max(rows, columns) * depth >= (1U << 16U);
+  const bool is_thin = std::min(rows, columns) <= matrix::kMostThinRows &&
+                       std::max(rows, columns) * depth >= (1U << 16U);
+  const bool streams = is_thin && columns > matrix::kMostThinRows;
+  plan.set("streams", streams);
   if (plan.next_result().dtype == ir::DType::F32) {
-    require(!is_thin, "XLA is faster with up to 16 rows or columns and one large operand");
+    require(!is_thin || streams, "XLA is faster with up to 16 columns and one large operand");
     require(ir::element_count(shape) > 4096 / depth, "XLA is faster up to 4,096 multiplications");
   }
 
@@ -118,7 +121,10 @@ void multiply(const Call& call) {
       activate(activation, segment.target, segment.count, activated + place);
     };
   }
-  compute(call, product);
+  // With more rows, arithmetic counts too, and compute_thin has none but float32's.
+  const bool has_faster_unit =
+      product.rows > 4 && matrix::unit_for(product.left.data.is_half) != matrix::Unit::Float32;
+  call.flag("streams") && !has_faster_unit ? compute_thin(call, product) : compute(call, product);
 }
 
 const Registration kPlain("mm", {.version = 0, .plan = plan_product<false>, .run = multiply});

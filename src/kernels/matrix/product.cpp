@@ -141,13 +141,8 @@ class Task {
     multiply(as_left(s_->unit, source, height, depth_of(step), memory), panels_, width_, sums);
     if (step + 1 < s_->steps || (!p.finish && !target.is_half)) return;
     for (std::int64_t line = 0; line < height; ++line) {
-      const Segment segment{batch_,
-                            top_ + row + line,
-                            column_,
-                            width_,
-                            sums.data + line * sums.stride,
-                            target + line * p.result_stride};
-      p.finish ? p.finish(segment) : simd::copy(segment.sums, width_, segment.target);
+      p.store({batch_, top_ + row + line, column_, width_, sums.data + line * sums.stride,
+               target + line * p.result_stride});
     }
   }
 
@@ -168,6 +163,10 @@ class Task {
 };
 
 }  // namespace
+
+void Product::store(const Segment& segment) const {
+  finish ? finish(segment) : simd::copy(segment.sums, segment.count, segment.target);
+}
 
 void compute(const Call& call, const Product& product) {
   // Handing work to another thread takes about as long as this many multiplications.

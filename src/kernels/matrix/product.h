@@ -16,7 +16,7 @@ struct Segment {
   std::int64_t column;
   std::int64_t count;
   const float* sums;
-  /// Its place in the result. For float32, `sums` points there too.
+  /// Its place in the result. `sums` may point there too.
   Output target;
 };
 
@@ -37,6 +37,8 @@ struct Product {
 
   /// If set, it stores each segment in place of a plain copy, while that is still in the cache.
   std::function<void(const Segment&)> finish;
+
+  void store(const Segment& segment) const;
 };
 
 /// Each sum is taken in an order that depends on the depth alone.
