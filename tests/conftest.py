@@ -30,3 +30,9 @@ def programs():
     engine.observers.pop()
     for text in texts:
         legalize(text)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    yield
+    torch._dynamo.reset_code_caches()

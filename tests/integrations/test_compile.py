@@ -1,4 +1,4 @@
-"""torch.compile with the wholeop backend, and on device tensors, gives what eager gives."""
+"""torch.compile with the wholeop backend gives what eager gives."""
 
 import copy
 import re
@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import transformers
+from compiling import compiled, train, unchanged
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -13,21 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import wholeop
 from support import DEVICE, ROOT, run_python
-from wholeop import _region
 
-
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    yield
-    torch._dynamo.reset_code_caches()
-
-
-def compiled(function, **keywords):
-    return torch.compile(function, backend="wholeop", **keywords)
-
-
-def unchanged(function, **_):
-    return function
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 def assert_as_eager(scenario, **tolerances):
@@ -45,31 +33,11 @@ def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-def train(model, loss_of, steps=3):
-    """Gives the losses and the last state. `metrics` is left with those of the last step."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    losses = []
-    for _ in range(steps):
-        wholeop.reset_metrics()
-        loss = loss_of()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return torch.tensor(losses), {key: x.cpu() for key, x in model.state_dict().items()}
-
-
 def gpt2():
     sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 50, "n_positions": 8}
     rates = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     config = transformers.GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0)
     return transformers.GPT2LMHeadModel(config)
-
-
-def llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 50}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
-    return transformers.LlamaForCausalLM(config)
 
 
 def test_gpt2_trains_on_the_cpu_with_its_idioms_and_its_tied_weights():
@@ -83,26 +51,6 @@ def test_gpt2_trains_on_the_cpu_with_its_idioms_and_its_tied_weights():
     assert {"gelu", "gelu_backward", "layer_norm", "cross_entropy"} <= set(metrics.kernels)
     assert metrics.compiles == 0
     assert metrics.executions <= 3
-
-
-@pytest.mark.parametrize(("device", "backend"), [("cpu", "wholeop"), (DEVICE, "inductor")])
-def test_llama_is_one_program_with_the_composites_of_the_device(device, backend):
-    original, ids = llama(), torch.randint(50, (2, 8))
-
-    def run(device, wrap):
-        model, batch = copy.deepcopy(original).to(device), ids.to(device)
-        loss_of = wrap(lambda batch: model(batch, labels=batch, use_cache=False).loss)
-        return train(model, lambda: loss_of(batch), steps=2)
-
-    expected = run("cpu", unchanged)
-    with wholeop.options(strict=True):
-        actual = run(device, lambda f: torch.compile(f, backend=backend, fullgraph=True))
-    assert_close(actual, expected)
-    metrics = wholeop.metrics()
-    idioms = {"rms_norm", "rope", "swiglu", "scaled_dot_product_attention"}
-    wanted = idioms | {f"{name}_backward" for name in idioms} | {"linear_cross_entropy"}
-    assert wanted <= set(metrics.kernels)
-    assert (metrics.compiles, metrics.executions) == (0, 1)
 
 
 def test_batch_norm_a_graph_break_and_every_way_to_change_a_parameter():
@@ -389,17 +337,6 @@ def test_a_checkpoint_with_buffers_and_a_nested_region():
     assert_as_eager(scenario)
 
 
-def test_symbolic_sizes_on_the_device():
-    def function(x, labels):
-        y = F.scaled_dot_product_attention(x, x, x, x[0, 0] @ x[0, 0].T)
-        return F.cross_entropy((y * y.sigmoid() * x).flatten(0, 2), labels)
-
-    x, labels = torch.randn(2, 3, 5, 4), torch.randint(4, (30,))
-    loss = torch.compile(function, dynamic=True, fullgraph=True)(x.to(DEVICE), labels.to(DEVICE))
-    assert_close(loss.cpu(), function(x, labels))
-    assert {"scaled_dot_product_attention", "swiglu"} <= set(wholeop.metrics().composites)
-
-
 def test_dynamic_shapes_and_numbers():
     def scenario(wrap):
         def function(x, count, factor):
@@ -413,164 +350,6 @@ def test_dynamic_shapes_and_numbers():
         return seen
 
     assert_as_eager(scenario)
-
-
-@pytest.mark.parametrize("device", ["cpu", DEVICE])
-def test_a_whole_step_with_its_optimizer(device):
-    def run(device, wrap):
-        torch.manual_seed(0)
-        layer, x = nn.Linear(3, 2, bias=False).to(device), torch.randn(4, 3)
-        optimizer = torch.optim.AdamW(layer.parameters(), lr=0.1)
-
-        @wrap
-        def step(x):
-            loss = layer(x.to(device)).square().mean()
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss.item()
-
-        return [step(x) for _ in range(3)], layer.weight.cpu()
-
-    expected = run("cpu", unchanged)
-    with wholeop.options(strict=True):
-        assert_close(run(device, compiled), expected, rtol=1e-5, atol=1e-5)
-    if device == DEVICE:
-        assert (wholeop.metrics().kernels["adamw"], wholeop.metrics().executions) == (3, 3)
-
-
-@wholeop.composite("compiled.gate")
-def gate(x, others, scale=0.5):
-    return {"gated": x * others[0].sigmoid() * scale, "largest": x.amax()}
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.unused = nn.Linear(4, 4), nn.Parameter(torch.ones(1))
-
-    def forward(self, x):
-        y = self.linear(x)
-        self.penalty = y.square().mean()
-        return gate(y, [x], scale=2.0)["gated"]
-
-
-@pytest.mark.parametrize(("device", "backend"), [("cpu", "wholeop"), (DEVICE, "inductor")])
-def test_users_composites_are_those_of_the_device(device, backend, monkeypatch):
-    original, x = wholeop.mark(nn.Sequential(Block()), {Block: "compiled.block"}), torch.randn(2, 4)
-    recorded = []
-
-    def record(name, version, run, operands, attributes, record=_region.call):
-        recorded.append((name, version, [key for key, _ in operands], attributes))
-        return record(name, version, run, operands, attributes)
-
-    monkeypatch.setattr(_region, "call", record)
-
-    def run(device, wrap):
-        model = copy.deepcopy(original).to(device)
-        forward = wrap(lambda x: gate(model(x), [x])["gated"] + model[0].penalty)
-        return train(model, lambda: forward(x.to(device)).sum(), steps=1)
-
-    expected = run("cpu", unchanged)
-    assert_close(run(device, lambda f: torch.compile(f, backend=backend, fullgraph=True)), expected)
-    assert recorded == [
-        ("compiled.block", 1, ["x", "unused", "linear.weight", "linear.bias"], {}),
-        ("compiled.gate", 1, ["x", "others.0"], {"scale": 2.0}),
-        ("compiled.gate", 1, ["x", "others.0"], {"scale": 0.5}),
-    ]
-    wanted = {"compiled.block", "compiled.block_backward", "compiled.gate_backward"}
-    assert wanted <= set(wholeop.metrics().composites)
-    assert not wholeop.metrics().fallbacks
-
-
-def test_inductor_still_gets_cpu_graphs_and_no_trace_of_wholeop(monkeypatch):
-    from torch._inductor import compile_fx
-
-    graphs = []
-    monkeypatch.setattr(compile_fx, "compile_fx", lambda g, *_, **__: graphs.append(g) or g.forward)
-
-    @torch.compile(fullgraph=True)
-    def function(x):
-        with torch.autocast("cpu"):
-            return gate(x, [x])["gated"]
-
-    x = torch.randn(3)
-    assert_close(function(x), x * x.sigmoid() / 2)
-    (graph,) = graphs
-    assert "composite" not in graph.code
-    assert wholeop.metrics().executions == 0
-
-
-class Counting(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, count):
-        ctx.count = count
-        return x * 2
-
-    @staticmethod
-    def backward(ctx, gradient):
-        ctx.count.add_(1)
-        return gradient * 2, None
-
-
-def overlapping(wrap):
-    x = torch.arange(4.0)
-    return wrap(lambda a, b: a.add_(1) * b)(x[:3], x[1:]), x
-
-
-def changed_in_backward(wrap):
-    x, count = torch.ones(2, requires_grad=True), torch.zeros(())
-    wrap(lambda x: Counting.apply(x, count))(x).sum().backward()
-    return x.grad, count
-
-
-def float8(wrap):
-    return wrap(lambda x: x.to(torch.float8_e4m3fn).float())(torch.tensor([0.3]))
-
-
-def sparse_gradient(wrap):
-    table = torch.ones(3, 2, requires_grad=True)
-    wrap(lambda ids: F.embedding(ids, table, sparse=True))(torch.tensor([1])).sum().backward()
-    return table.grad
-
-
-@torch.library.custom_op("compiled::doubled", mutates_args=())
-def doubled(x: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(x.detach().numpy() * 2)
-
-
-doubled.register_fake(torch.empty_like)
-doubled.register_autograd(lambda _, gradient: doubled(gradient))
-
-
-def custom_op(wrap):
-    x = torch.ones(2, requires_grad=True)
-    wrap(lambda x: doubled(x.exp()).sum())(x).backward()
-    return x.grad
-
-
-@pytest.mark.filterwarnings("ignore:.*needs a fallback")
-@pytest.mark.parametrize(
-    ("scenario", "reason"),
-    [
-        (overlapping, "shares memory"),
-        (changed_in_backward, "backward pass"),
-        (float8, "dtype"),
-        (sparse_gradient, "sparse"),
-        (custom_op, "compiled::doubled"),
-    ],
-)
-def test_a_graph_that_the_device_cannot_run_falls_back(scenario, reason):
-    assert_close(scenario(compiled), scenario(unchanged))
-    assert wholeop.metrics().fallbacks == {reason if scenario is custom_op else "torch.compile": 1}
-    with wholeop.options(strict=True), pytest.raises(NotImplementedError, match=reason):
-        scenario(compiled)
-
-
-def test_a_bad_index_raises_eagers_error():
-    with pytest.raises(IndexError, match="out of range"):
-        compiled(lambda ids, table: F.embedding(ids, table))(torch.tensor([3]), torch.ones(2, 2))
-    assert not wholeop.metrics().fallbacks
 
 
 def test_modes_and_options():
