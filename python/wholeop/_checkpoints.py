@@ -31,12 +31,18 @@ def suspended() -> Iterator[None]:
         _thread.is_suspended = before
 
 
+def _nothing_around() -> Iterator[None]:
+    """A generator and no mere iterator, since the call's error is thrown into it."""
+    yield
+
+
 @functools.cache
 def _install() -> None:
     module: Any = checkpoint
     # Later releases of torch keep the shorter name only for outside callers.
     name = "_checkpoint_without_reentrant_generator"
-    name += "_impl" * hasattr(module, f"{name}_impl")
+    if hasattr(module, f"{name}_impl"):
+        name += "_impl"
     generator = getattr(module, name)
 
     def apply(kind: Any, function: Callable[..., Any], keeps_rng: bool, *arguments: Any) -> Any:
@@ -48,9 +54,7 @@ def _install() -> None:
 
     @functools.wraps(generator)
     def around_the_call(*arguments: Any, **keywords: Any) -> Any:
-        return (
-            (None for _ in range(1)) if _thread.is_suspended else generator(*arguments, **keywords)
-        )
+        return _nothing_around() if _thread.is_suspended else generator(*arguments, **keywords)
 
     module.CheckpointFunction.apply = classmethod(apply)
     setattr(module, name, around_the_call)
