@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 import torch
@@ -43,13 +44,13 @@ def padded_steps(contender: Contender, multiple: int) -> Run:
     return epoch
 
 
-def generation(contender: Contender, cache: str | None) -> Run:
-    """Each run continues a prompt of a new length, so that no shape comes twice."""
+def generation(contender: Contender, prompts: int = 1, cache: str | None = None) -> Run:
+    """Each run continues prompts of a new length, so that no shape comes twice."""
     model = models.gpt2().model().to(contender.device).eval()
     lengths = iter(range(16, 900, NEW_TOKENS + 1))
 
     def generate() -> None:
-        prompt = torch.randint(50_000, (1, next(lengths))).to(contender.device)
+        prompt = torch.randint(50_000, (prompts, next(lengths))).to(contender.device)
         model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
@@ -63,11 +64,12 @@ def generation(contender: Contender, cache: str | None) -> Run:
     return generate
 
 
-WORKLOADS: dict[str, tuple[Callable[..., Run], object]] = {
-    "dynamic padding": (padded_steps, 1),
-    "padding to multiples of 64": (padded_steps, 64),
-    "generate": (generation, None),
-    "generate, static cache": (generation, "static"),
+WORKLOADS: dict[str, Callable[[Contender], Run]] = {
+    "dynamic padding": partial(padded_steps, multiple=1),
+    "padding to multiples of 64": partial(padded_steps, multiple=64),
+    "generate": generation,
+    "generate, static cache": partial(generation, cache="static"),
+    "generate, 8 prompts": partial(generation, prompts=8),
 }
 
 
@@ -75,8 +77,7 @@ def begin(session: Session, name: str) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    build, setting = WORKLOADS[name]
-    session.run = build(session.contender, setting)
+    session.run = WORKLOADS[name](session.contender)
 
 
 def shapes(arguments: Namespace) -> None:
