@@ -46,6 +46,21 @@ module @theirs attributes {acme.flag, mhlo.num_partitions = 1 : i32} {
 }
 """  # noqa: E501
 
+# Users keep what --kernels writes, so a kernel must run without any attribute that it gains.
+STORED_CALL = """
+func.func @main(%bias: tensor<24xf32>, %x: tensor<20x32xf32>, %w: tensor<32x24xf32>)
+    -> tensor<20x24xf32> {
+  %0 = stablehlo.custom_call @wholeop_addmm(%bias, %x, %w) {api_version = 4 : i32,
+    backend_config = {kernel = "addmm", activation = 0 : i64, alpha = 1.0 : f64, beta = 1.0 : f64,
+      sizes = array<i64: 1, 20, 32, 24>, result_product = 0 : i64,
+      operand_bias = array<i64: 0, 0>, bias_strides = array<i64: 1, 0, 1>,
+      operand_left = array<i64: 1, 0>, left_strides = array<i64: 1, 32, 1>,
+      operand_right = array<i64: 2, 0>, right_strides = array<i64: 1, 24, 1>}}
+    : (tensor<24xf32>, tensor<20x32xf32>, tensor<32x24xf32>) -> tensor<20x24xf32>
+  return %0 : tensor<20x24xf32>
+}
+"""
+
 
 def layer(x, weight):
     y = F.layer_norm(F.gelu(x @ weight) + x, (4,), eps=0.1)
@@ -100,6 +115,11 @@ def test_our_own_module_keeps_its_values(opt, inputs, flags, left, calls):
     assert text.count("stablehlo.custom_call @wholeop_") == calls
     assert ".impl" in text or not left
     torch.testing.assert_close(execute(text, *inputs)[2:], list(layer(*inputs)))
+
+
+def test_a_stored_call_of_a_kernel_still_runs():
+    operands = sample(24), sample(20, 32), sample(32, 24)
+    torch.testing.assert_close(execute(STORED_CALL, *operands), [torch.addmm(*operands)])
 
 
 def test_a_module_from_jax_with_a_kernel_in_a_loop(opt):

@@ -29,6 +29,12 @@ bool has_unit_stride(const ir::Dims& strides) {
   return strides.back() == 1 || strides[strides.size() - 2] == 1;
 }
 
+/// Such a product reads its large operand once, and copying that first would double the time.
+bool is_thin(std::int64_t rows, std::int64_t depth, std::int64_t columns) {
+  return std::min(rows, columns) <= matrix::kMostThinRows &&
+         std::max(rows, columns) * depth >= (1U << 16U);
+}
+
 template <bool HasBias>
 void plan_product(Plan& plan) {
   const ir::Shape shape = plan.next_result().shape;
@@ -42,13 +48,9 @@ void plan_product(Plan& plan) {
   const std::int64_t depth = left.back();
   const std::int64_t columns = shape.back();
 
-  // Such a product reads its large operand once, and copying that first would double the time.
-  const bool is_thin = std::min(rows, columns) <= matrix::kMostThinRows &&
-                       std::max(rows, columns) * depth >= (1U << 16U);
-  const bool streams = is_thin && columns > matrix::kMostThinRows;
-  plan.set("streams", streams);
   if (plan.next_result().dtype == ir::DType::F32) {
-    require(!is_thin || streams, "XLA is faster with up to 16 columns and one large operand");
+    require(!is_thin(rows, depth, columns) || columns > matrix::kMostThinRows,
+            "XLA is faster with up to 16 columns and one large operand");
     require(ir::element_count(shape) > 4096 / depth, "XLA is faster up to 4,096 multiplications");
   }
 
@@ -121,10 +123,12 @@ void multiply(const Call& call) {
       activate(activation, segment.target, segment.count, activated + place);
     };
   }
+  const bool streams = is_thin(product.rows, product.depth, product.columns) &&
+                       product.columns > matrix::kMostThinRows;
   // With more rows, arithmetic counts too, and compute_thin has none but float32's.
   const bool has_faster_unit =
       product.rows > 4 && matrix::unit_for(product.left.data.is_half) != matrix::Unit::Float32;
-  call.flag("streams") && !has_faster_unit ? compute_thin(call, product) : compute(call, product);
+  streams && !has_faster_unit ? compute_thin(call, product) : compute(call, product);
 }
 
 const Registration kPlain("mm", {.version = 0, .plan = plan_product<false>, .run = multiply});
