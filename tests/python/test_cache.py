@@ -1,5 +1,6 @@
 """The cache of compiled programs on disk, and the progress line."""
 
+import contextlib
 import errno
 import io
 import itertools
@@ -231,15 +232,17 @@ def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, monkeypatch):
     compute(next(sizes))
     assert stream.getvalue() == ""
 
-    options = compiler.Compiler._options
+    shown = progress.shown
 
-    def slowly(self, devices):
-        deadline = time.monotonic() + (60 if is_terminal else 0.1)
-        while not stream.getvalue() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return options(self, devices)
+    @contextlib.contextmanager
+    def slowly(activity):
+        with shown(activity):
+            deadline = time.monotonic() + (60 if is_terminal else 0.1)
+            while not stream.getvalue() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            yield
 
-    monkeypatch.setattr(compiler.Compiler, "_options", slowly)
+    monkeypatch.setattr(progress, "shown", slowly)
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
     compute(next(sizes))
     assert ("wholeop: compiling a program of 1 ops, " in stream.getvalue()) == is_terminal
