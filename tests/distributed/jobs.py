@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import jaxlib.version
+
 from wholeop._distributed import launching
 
 FOLDER = Path(__file__).parent
@@ -19,6 +21,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 PATIENCE = 400
+# As docs/versions.md says.
+COLLECTIVES_RUN_ALONE = jaxlib.version.__version_info__ >= (0, 12, 1)
 
 
 class Ended(NamedTuple):

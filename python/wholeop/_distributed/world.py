@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib.metadata
 import os
 import socket
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from wholeop import _environment, _native
+from wholeop import _environment, _native, _program, _versions
 from wholeop.engine.peers import Peers, RankError, private_store
 
 # Odd, and with its bits well mixed.
@@ -28,6 +29,9 @@ class World:
             raise
         # Each collective takes this and gives the next, which keeps them alive and in order.
         self._token = torch.zeros(()).to("wholeop")
+        # These releases tag a collective's messages with its place in the program, whatever its
+        # channel and launch id. So it waits for ever unless each rank runs the very same program.
+        self._isolates = _versions.release(importlib.metadata.version("jaxlib")) >= (0, 12, 1)
         _native.set_mask_salt(rank * _SALT % 2**64)
         atexit.register(self._leave)
 
@@ -35,7 +39,12 @@ class World:
         self, name: str, x: torch.Tensor, result: torch.Tensor, **attributes: object
     ) -> None:
         attributes["replicas"] = self.peers.size
+        if self._isolates:
+            x = x.clone(memory_format=torch.contiguous_format)
+            _program.sync()
         _native.record_collective(name, attributes, x._cdata, result._cdata, self._token._cdata)
+        if self._isolates:
+            _program.sync()
 
     def flush(self) -> None:
         """Runs the pending collectives. Others may wait for them, so call it before waiting."""

@@ -25,8 +25,6 @@ from wholeop.engine.platforms import Platform
 _LARGE_MODULE = 100_000
 # In elements: enough for a batch. The checksums of all weights would cost as much as a step.
 _ALWAYS_COMPARED = 65_536
-# jaxlib would derive one from the program, and ranks' programs may differ around a collective.
-_SHARED_LAUNCH_ID = 1
 
 _Result = tuple[list[int], str, Sharding | None]
 
@@ -149,10 +147,7 @@ class Engine:
             needs = executable.get_compiled_memory_stats()
             fresh = needs.output_size_in_bytes - needs.alias_size_in_bytes
             allocator.expect(fresh + needs.temp_size_in_bytes)
-        execute = executable.execute_sharded
-        if replicas > 1:
-            execute = functools.partial(execute, launch_id=_SHARED_LAUNCH_ID)
-        stages = [execute, *self._unpacking(results, replicas)]
+        stages = [executable.execute_sharded, *self._unpacking(results, replicas)]
         spans = sharding is not None and self.cluster is not None
         digest = hashlib.sha256(module.encode()).hexdigest()[:16] if spans else None
         return _Program(module, results, replicas, was_stored, stages, digest)

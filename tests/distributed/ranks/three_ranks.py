@@ -1,8 +1,11 @@
 """Each collective, against the ranks' own tensors. Three ranks show orders that two hide."""
 
+import contextlib
 import functools
 import re
+from unittest import mock
 
+import jobs
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +13,10 @@ from torch.testing import assert_close
 
 import wholeop
 from support import DEVICE, INF, NAN, legalize, sample
+from wholeop import engine
+from wholeop._distributed import world
 
+COLLECTIVE = re.compile(r"stablehlo\.(all_\w+|reduce_scatter)")
 REDUCTIONS = {
     "SUM": torch.add,
     "PRODUCT": torch.mul,
@@ -101,27 +107,58 @@ def check_groups_of_some_ranks(rank, size):
             compare([*moves(group, ranks, given), (part, total)])
 
 
+@contextlib.contextmanager
+def new_programs():
+    """Gives the text of each that has collectives. Use shapes or dtypes that nothing else has."""
+    wholeop.sync()
+    texts = []
+    engine.observers.append(lambda text: COLLECTIVE.search(text) and texts.append(text))
+    try:
+        yield texts
+        wholeop.sync()
+    finally:
+        engine.observers.pop()
+
+
 def check_they_are_ops_of_the_steps_program(rank, size):
-    x = torch.ones(size, 2).to(DEVICE).softmax(1)
-    wholeop.sync()
-    wholeop.reset_metrics()
-    dist.all_reduce(x)
-    dist.reduce_scatter_single(part := x.new_empty(2), x.view(-1))
-    results = [actual for actual, _ in moves(None, range(size), [x * part] * size)]
-    text = wholeop.stablehlo(results)
-    legalize(text)
-    found = set(re.findall(r"stablehlo\.(all_\w+|reduce_scatter)", text))
+    x = torch.ones(size, 7).to(DEVICE).softmax(1)
+    with new_programs() as texts:
+        wholeop.reset_metrics()
+        dist.all_reduce(x)
+        dist.reduce_scatter_single(part := x.new_empty(7), x.view(-1))
+        moves(None, range(size), [x * part] * size)
+    for text in texts:
+        legalize(text)
+    found = set(COLLECTIVE.findall("".join(texts)))
     assert found == {"all_reduce", "all_gather", "all_to_all", "reduce_scatter"}
-    assert wholeop.metrics().executions == 0
-    wholeop.sync()
-    assert wholeop.metrics().executions == 1
+    if jobs.COLLECTIVES_RUN_ALONE:
+        assert {len(COLLECTIVE.findall(text)) for text in texts} == {1}
+    else:
+        assert wholeop.metrics().executions == 1
+
+
+def check_those_that_run_alone_have_one_program_on_all_ranks(rank, size):
+    given = [torch.zeros(size, 5), *each_ranks(size - 1, size, 5)]
+    with mock.patch.object(world.current, "_isolates", True), new_programs() as texts:
+        # A constant, a pending result and a view.
+        x = [
+            lambda: torch.zeros(size, 5, device=DEVICE),
+            lambda: given[1].to(DEVICE).neg().neg(),
+            lambda: given[2].T.contiguous().to(DEVICE).T,
+        ][rank]()
+        dist.all_reduce(x)
+        pairs = moves(None, range(size), given)
+    compare([(x, sum(given)), *pairs])
+    dist.all_gather_object(everyones := [None] * size, texts)
+    assert len(texts) >= 4
+    assert everyones == [texts] * size
 
 
 def check_reduce_scatter_follows_an_op_that_waits_for_late_ranks(rank, size):
-    wholeop.sync()
-    dist.reduce_scatter_single(part := torch.empty(1).to(DEVICE), torch.ones(size).to(DEVICE))
-    found = re.findall(r"stablehlo\.(all_\w+|reduce_scatter)", wholeop.stablehlo(part))
-    assert found == ["all_reduce", "reduce_scatter"]
+    x = torch.ones(size, dtype=torch.int32).to(DEVICE)
+    with new_programs() as texts:
+        dist.reduce_scatter_single(part := x.new_empty(1), x)
+    assert COLLECTIVE.findall("".join(texts)) == ["all_reduce", "reduce_scatter"]
     assert part.item() == size
 
 

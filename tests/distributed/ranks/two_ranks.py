@@ -2,6 +2,7 @@
 
 import contextlib
 
+import jobs
 import pytest
 import small_models
 import torch
@@ -30,7 +31,8 @@ def train_on_halves(rank, size, **settings):
     wholeop.reset_metrics()
     losses += small_models.train(wrapped, optimizer, data[3:])
     metrics = wholeop.metrics()
-    assert (metrics.compiles, metrics.executions) == (0, 7)
+    assert metrics.compiles == 0
+    assert metrics.executions > 7 if jobs.COLLECTIVES_RUN_ALONE else metrics.executions == 7
     assert metrics.kernels["adamw"] == 7 * len(list(model.parameters()))
     assert metrics.kernels["scaled_dot_product_attention_backward"] == 7
     dist.all_reduce(mean := torch.tensor(losses), dist.ReduceOp.SUM)
@@ -53,8 +55,12 @@ def check_no_sync_accumulates_without_collectives(rank, size):
             with contextlib.nullcontext() if i else wrapped.no_sync():
                 loss = wrapped(input_ids=ids, labels=ids).loss
                 wholeop.sync()
+                wholeop.reset_metrics()
                 (loss / 2).backward()
-            assert ("all_reduce" in wholeop.stablehlo(model.lm_head.weight.grad)) == bool(i)
+            if jobs.COLLECTIVES_RUN_ALONE:
+                assert (wholeop.metrics().executions > 0) == bool(i)
+            else:
+                assert ("all_reduce" in wholeop.stablehlo(model.lm_head.weight.grad)) == bool(i)
         optimizer.step()
         optimizer.zero_grad()
     small_models.assert_like_eager(model, count=3)
