@@ -28,9 +28,9 @@ struct Part {
 
 template <int Registers>
 void for_each(std::int64_t count, const auto& body) {
+  constexpr std::int64_t kWidth = std::int64_t{Registers} * kLanes;
   std::int64_t offset = 0;
-  for (; offset + Registers * kLanes <= count; offset += Registers * kLanes)
-    body(simd::Full<Registers>{offset});
+  for (; offset + kWidth <= count; offset += kWidth) body(simd::Full<Registers>{offset});
   for (; offset < count; offset += kLanes)
     body(simd::Partial{offset, static_cast<int>(std::min<std::int64_t>(kLanes, count - offset))});
 }
