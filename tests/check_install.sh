@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs wholeop from a wheel and from git, each into a new environment outside the checkout, and
-# runs both examples there. The git install takes the last commit, not the working tree.
+# runs the examples there. The git install takes the last commit, not the working tree.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -11,11 +11,15 @@ cd "$scratch"
 export JAX_PLATFORMS=cpu CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 run_examples() {
+  "$1/bin/wholeop" doctor
   "$1/bin/wholeop" run --dump "$1/programs" examples/gelu_grad.py | grep -F 'tensor([4.0020]'
   grep -qF 'stablehlo.composite "composite.gelu_backward"' "$1"/programs/*.mlir
   "$1/bin/python" examples/finetune.py --steps 4 --batch-size 1 --length 32 >"$1/output"
   grep -E '^adamw +[0-9]+ +kernel$' "$1/output"
   grep -F 'Step time' "$1/output"
+  "$1/bin/python" examples/lora.py --steps 4 --batch-size 1 --length 32 >"$1/output"
+  grep -F 'Trained on wholeop:0' "$1/output"
+  grep -F 'The merged model writes' "$1/output"
   rm -rf "$1"
 }
 
