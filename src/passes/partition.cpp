@@ -86,6 +86,14 @@ class Partitioner {
       return block.arguments.emplace_back(local(value, taken.back()));
     };
     for (size_t i = 0; i < op.operands.size(); ++i) {
+      // XLA would replace an empty argument, and the Shardy of jaxlib 0.11 crashes on what is left.
+      if (main_.types[op.operands[i]].elements() == 0) {
+        const ValueId empty = local(op.operands[i], plan.sharding(splits.operands[i]));
+        const ir::Verbatim value{"dense<> : " + to_string(main_.types[empty])};
+        block.ops.push_back({"stablehlo.constant", {}, {empty}, {{"value", value}}});
+        inner.operands.push_back(empty);
+        continue;
+      }
       const auto found = transposes_.find(op.operands[i]);
       if (found == transposes_.end()) {
         inner.operands.push_back(take(op.operands[i], splits.operands[i]));
