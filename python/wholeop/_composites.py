@@ -74,9 +74,13 @@ class _MarkedForward:
         return self.own or type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
+            # In torch 2.15, Dynamo mistakes a method that we bind for `module.forward`.
+            forward = self.own or functools.partial(type(self.module).forward, self.module)
+        else:
             _options.add_composite(self.name)  # It may have been loaded from a file.
-        return _call(self.name, self.version, self.__wrapped__, arguments, keywords, self.module)
+            forward = self.__wrapped__
+        return _call(self.name, self.version, forward, arguments, keywords, self.module)
 
 
 def _define(name: str, version: int) -> None:
@@ -161,6 +165,8 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 def _passes_on(function: Callable[..., Any]) -> bool:
     """Whether a decorator's wrapper takes just what the function inside it does."""
+    if isinstance(function, functools.partial) and not hasattr(function, "__wrapped__"):
+        function = function.func
     code = getattr(function, "__code__", None)
     return code is None or code.co_argcount + code.co_kwonlyargcount <= 1
 

@@ -1,6 +1,7 @@
 """torch.compile makes the same programs of tensors on the device and on the CPU."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -120,6 +121,28 @@ def test_users_composites_are_those_of_the_device(device, backend, monkeypatch):
     wanted = {"compiled.block", "compiled.block_backward", "compiled.gate_backward"}
     assert wanted <= set(wholeop.metrics().composites)
     assert not wholeop.metrics().fallbacks
+
+
+def doubling(forward):
+    @functools.wraps(forward)
+    def with_factor(self, given, factor=2.0):
+        return forward(self, given * factor)
+
+    return with_factor
+
+
+class Decorated(nn.Module):
+    @doubling
+    def forward(self, x):
+        return x.sin()
+
+
+def test_a_marked_forward_keeps_the_arguments_of_its_decorator(programs):
+    model, x = wholeop.mark(Decorated(), {Decorated: "compiled.decorated"}), torch.randn(3)
+    forward = torch.compile(lambda x: model(x, factor=3.0), backend="wholeop", fullgraph=True)
+    assert_close(forward(x), (3 * x).sin())
+    (line,) = [line for line in programs[-1].splitlines() if '"compiled.decorated"' in line]
+    assert "factor = 3.0" in line
 
 
 def test_inductor_still_gets_cpu_graphs_and_no_trace_of_wholeop(monkeypatch):
