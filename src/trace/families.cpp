@@ -87,9 +87,16 @@ Difference between(const ops::Call& before, const ops::Call& now) {
   return {"another number inside it"};
 }
 
+/// The ops that stand for views have names that no user has written.
+std::string subject_of(const ops::Call& call) {
+  const std::string& name = call.entry->name;
+  if (name == "read_view") return "A slice or other view";
+  if (name == "write_view") return "A write to a slice or other view";
+  return '`' + name + '`';
+}
+
 std::string sentence(const ops::Call& call, const std::string& line, const Difference& difference) {
-  return '`' + call.entry->name + '`' + (line.empty() ? "" : " at " + line) + " has " +
-         difference.text + ". " +
+  return subject_of(call) + (line.empty() ? "" : " at " + line) + " has " + difference.text + ". " +
          (difference.is_shape
               ? "To avoid that, pad inputs to a few fixed shapes. With Hugging Face, give the "
                 "collator pad_to_multiple_of=64. In generate(), whose inputs grow, it is expected."

@@ -44,6 +44,28 @@ def test_a_changing_shape_is_named_once():
     assert "pad inputs" in str(warning.message)
 
 
+def test_a_shape_that_only_a_slice_reads_is_named():
+    def run():
+        for size in range(11, 20):
+            torch.ones(size).to(DEVICE)[-2:].cosh().atan().cpu()
+
+    cause = r"A slice or other view has `base` of shape \[17\] and then \[18\]\. .*pad inputs"
+    with pytest.warns(wholeop.RecompileWarning, match=cause):
+        run()
+
+
+def test_a_shape_that_only_a_slice_writes_is_named():
+    def run():
+        for size in range(11, 20):
+            x = torch.ones(size).to(DEVICE)
+            x[-2:] = torch.ones(2).to(DEVICE).sinh().atan()
+            x.cpu()
+
+    cause = r"A write to a slice or other view has `base` of shape \[17\] and then \[18\]"
+    with pytest.warns(wholeop.RecompileWarning, match=cause):
+        run()
+
+
 def test_a_changing_attribute_is_named_once():
     x = sample(5)
 
