@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
@@ -87,12 +88,15 @@ def interpreting(when):
 
 
 def run_python(*arguments, cwd=None, **environment):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | environment,
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=540,
-        check=False,
-    )
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | environment, cwd=cwd, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=540)
+        finally:
+            if process.poll() is None:
+                # A launcher's ranks would outlive it.
+                for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        each.kill()
+    return subprocess.CompletedProcess(command, process.returncode, output, errors)
