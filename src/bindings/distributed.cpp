@@ -22,6 +22,7 @@ namespace {
 
 namespace py = pybind11;
 using device::TensorAddress;
+using EngineLocked = py::call_guard<trace::EngineLock>;
 using Locked = py::call_guard<trace::Lock>;
 
 trace::ValueRef read(TensorAddress tensor) { return device::read_all({tensor})[0]; }
@@ -75,7 +76,7 @@ void write_shards(TensorAddress tensor, const py::object& sharding, const py::ob
 }  // namespace
 
 void define_distributed(py::module_& module) {
-  module.def("with_engine", &with_engine, Locked());
+  module.def("with_engine", &with_engine, EngineLocked());
   module.def(
       "prepare_collective",
       [] {
@@ -96,8 +97,8 @@ void define_distributed(py::module_& module) {
       "sharding_of",
       [](TensorAddress tensor) { return sharding_to_python(computed(tensor)->sharding); },
       Locked());
-  module.def("read_shards", &read_shards, Locked());
-  module.def("write_shards", &write_shards, Locked());
+  module.def("read_shards", &read_shards, EngineLocked());
+  module.def("write_shards", &write_shards, EngineLocked());
 }
 
 }  // namespace wholeop::bindings

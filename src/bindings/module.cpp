@@ -34,6 +34,7 @@ namespace {
 namespace py = pybind11;
 using py::literals::operator""_a;
 using Locked = py::call_guard<trace::Lock>;
+using EngineLocked = py::call_guard<trace::EngineLock>;
 using Selection = std::pair<std::vector<std::string>, std::uint64_t>;
 
 void install(py::object start, py::object user_line, py::object define_body) {
@@ -70,7 +71,7 @@ void set_interpreting(const std::string& when) {
 
 void sync(bool wait) {
   trace::sync();
-  if (wait) runtime::engine().wait();
+  if (wait) trace::wait();
 }
 
 py::dict metrics() {
@@ -153,8 +154,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("OutOfRangeError") = out_of_range_error();
   module.attr("RecompileWarning") = recompile_warning();
   module.def("platform", [] { return runtime::engine().platform(); }, Locked());
-  module.def("set_interpreting", &set_interpreting, Locked());
-  module.def("forget_variants", &runtime::forget_variants, Locked());
+  module.def("set_interpreting", &set_interpreting, EngineLocked());
+  module.def("forget_variants", &runtime::forget_variants, EngineLocked());
   module.def("catalogue", &catalogue);
   module.def("add_recorded_entry", [](std::string name, std::vector<std::string> aten) {
     ops::add_entry(ops::recorded_entry(std::move(name), std::move(aten)));
@@ -170,8 +171,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());
   module.def("can_allocate", &interpreter::can_allocate);
-  module.def("metrics", &metrics, Locked());
-  module.def("reset_metrics", &reset_metrics, Locked());
+  module.def("metrics", &metrics, EngineLocked());
+  module.def("reset_metrics", &reset_metrics, EngineLocked());
   module.def(
       "random_state",
       [] { return std::pair(device::random_state().seed, device::random_state().offset); },

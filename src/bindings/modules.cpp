@@ -28,6 +28,7 @@ using compiler::ParsedModule;
 using device::TensorAddresses;
 using trace::Tape;
 using Locked = py::call_guard<trace::Lock>;
+using EngineLocked = py::call_guard<trace::EngineLock>;
 using Names = std::set<std::string>;
 
 std::vector<compiler::Port> ports_from(py::handle given) {
@@ -275,9 +276,9 @@ void define_modules(py::module_& module) {
             loaded.run(device::read_all(arguments),
                        [&](const auto& values) { device::write_all(results, values); });
           },
-          Locked());
+          EngineLocked());
   module.def("emit_alone", &emit_alone);
-  module.def("watch_runs", &watch_runs, Locked());
+  module.def("watch_runs", &watch_runs, EngineLocked());
 }
 
 }  // namespace wholeop::bindings

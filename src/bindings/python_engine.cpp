@@ -76,7 +76,11 @@ class PythonEngine final : public runtime::Engine {
   Handle upload(const ir::Type& type, const void* data) override {
     const py::gil_scoped_acquire gil;
     const device::Span span = device::profiled("upload");
-    return adopt(uploaded(type, data));
+    // Another thread's run may change the client meanwhile. Too old a number only costs a copy.
+    const std::int64_t client = client_;
+    const auto held = std::make_shared<Held>();
+    held->reset(uploaded(type, data), client);
+    return held;
   }
 
   void download(const Handle& buffer, const ir::Type& type, void* data) override {

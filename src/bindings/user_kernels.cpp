@@ -128,7 +128,7 @@ void compare_kernels(py::object report) {
 }  // namespace
 
 void define_user_kernels(py::module_& module) {
-  using Locked = py::call_guard<trace::Lock>;
+  using Locked = py::call_guard<trace::EngineLock>;
   module.def("set_kernel_callbacks", [](py::object plan, py::object run) {
     state().plan = std::move(plan);
     state().run = std::move(run);

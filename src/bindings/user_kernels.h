@@ -12,7 +12,7 @@ namespace wholeop::bindings {
 
 void define_user_kernels(pybind11::module_& module);
 
-/// Users' kernels from the latest, and then the built-in ones. The caller holds the Lock.
+/// Users' kernels from the latest, and then the built-in ones. The caller holds either lock.
 const std::vector<ir::Kernel>& all_kernels();
 
 /// Makes a Python kernel that raises give zeros, so that the program runs to its end. The caller

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 #include <set>
 #include <utility>
 
@@ -56,6 +57,8 @@ ShardingRef intern(Sharding sharding) {
   static auto& known = *new std::set<Sharding>;
   for (Dims& axes : sharding.axes)
     std::erase_if(axes, [&](std::int64_t axis) { return sharding.mesh.sizes.at(axis) == 1; });
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   return &*known.insert(std::move(sharding)).first;
 }
 

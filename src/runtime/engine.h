@@ -1,4 +1,5 @@
-// What compiles and runs StableHLO for the core, and holds its buffers.
+// What compiles and runs StableHLO for the core, and holds its buffers. The caller holds the
+// EngineLock, except to upload or to ask for the platform, the kernels or the memory.
 #pragma once
 
 #include <exception>

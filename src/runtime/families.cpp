@@ -1,6 +1,8 @@
 #include "runtime/families.h"
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
 #include <set>
 #include <sstream>
 #include <unordered_map>
@@ -24,21 +26,28 @@ constexpr std::size_t kMostRemembered = 2048;
 
 struct Origin {
   std::string line;
-  std::uint64_t noted_at;
+  std::uint64_t noted_at = 0;
 };
 
 struct State {
   /// By a hash, since a collision only merges two counts.
   std::unordered_map<std::size_t, std::shared_ptr<Family>> families;
   std::unordered_map<ops::CallRef, Origin> origins;
+  std::mutex origins_mutex;
   std::set<std::string> reported_lines;
   /// Orders the notes of origins and the additions of variants.
-  std::uint64_t clock = 0;
+  std::atomic<std::uint64_t> clock = 0;
 };
 
 State& state() {
   static auto& instance = *new State;
   return instance;
+}
+
+Origin origin_for(const ops::CallRef& call) {
+  const std::scoped_lock lock(state().origins_mutex);
+  const auto found = state().origins.find(call);
+  return found == state().origins.end() ? Origin() : found->second;
 }
 
 void keep_bounded(auto& container) {
@@ -164,11 +173,10 @@ void Family::report(const compiler::Graph& graph, const std::optional<ScalarChan
     }
     if (node.call == calls_[i]) continue;
     // The first call that the user made says more than a view or a copy before it.
-    const auto origin = state().origins.find(node.call);
-    const bool is_users = origin != state().origins.end();
-    const bool is_recent = is_users && origin->second.noted_at > added_at_;
+    const auto [origin, noted_at] = origin_for(node.call);
+    const bool is_users = noted_at > 0;
     if (cause.empty() || is_users)
-      cause = sentence(call, is_recent ? origin->second.line : "", between(*calls_[i], call));
+      cause = sentence(call, noted_at > added_at_ ? origin : "", between(*calls_[i], call));
     if (is_users) break;
   }
   host().warn_of_recompiles(
@@ -199,13 +207,11 @@ void forget_variants() { state().families.clear(); }
 
 void note_new_call(const ops::CallRef& call) {
   Origin origin{host().user_line(), ++state().clock};
+  const std::scoped_lock lock(state().origins_mutex);
   keep_bounded(state().origins);
   state().origins[call] = std::move(origin);
 }
 
-std::string origin_of(const ops::CallRef& call) {
-  const auto found = state().origins.find(call);
-  return found == state().origins.end() ? "" : found->second.line;
-}
+std::string origin_of(const ops::CallRef& call) { return origin_for(call).line; }
 
 }  // namespace wholeop::runtime

@@ -1,5 +1,5 @@
 // Programs that differ only in shapes, attributes or scalars are variants of one family. One with
-// many variants is reported, and its new ones are interpreted. The caller holds the Lock.
+// many variants is reported, and its new ones are interpreted. The caller holds the EngineLock.
 #pragma once
 
 #include <cstdint>
@@ -60,6 +60,7 @@ class Family {
 void forget_variants();
 
 /// Notes the user's line for a call that has just been planned, so that a warning can name it.
+/// These two need no lock.
 void note_new_call(const ops::CallRef& call);
 /// That line, or else nothing.
 std::string origin_of(const ops::CallRef& call);

@@ -1,4 +1,4 @@
-// Lets a command watch the programs that run. The caller holds the Lock.
+// Lets a command watch the programs that run. The caller holds the EngineLock.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// What has run since the last reset. The caller holds the Lock.
+// What has run since the last reset. The Lock guards the last two counts, and the EngineLock the
+// rest.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,4 @@
-// Compiled programs, found by comparing whole graphs. The caller holds the Lock.
+// Compiled programs, found by comparing whole graphs. The caller holds the EngineLock.
 #pragma once
 
 #include <functional>

@@ -30,10 +30,14 @@ void check_now(const ops::Call& call, const ops::Bound& bound, const ValueRef& i
 
 }  // namespace
 
-std::vector<ValueRef> record_checked(const ops::CallRef& call, std::vector<ValueRef> operands) {
-  const auto bounds = call->entry->traits.bounds;
+std::vector<ValueRef> record_checked(const ops::CallRef& call,
+                                     const std::function<std::vector<ValueRef>()>& gather) {
+  const auto bounds_of = call->entry->traits.bounds;
+  const auto bounds = bounds_of != nullptr ? bounds_of(*call) : std::vector<ops::Bound>();
+  std::vector<ValueRef> operands = gather();
+  const std::uint64_t turn = Lock::turn();
   bool is_deferred = call->has_value_checks;
-  for (const ops::Bound& bound : bounds != nullptr ? bounds(*call) : std::vector<ops::Bound>()) {
+  for (const ops::Bound& bound : bounds) {
     const ValueRef& indices = operands[bound.operand];
     if (indices->type.elements() == 0) continue;
     if (const auto& range = indices->range; range && range->is_within(bound)) continue;
@@ -42,6 +46,10 @@ std::vector<ValueRef> record_checked(const ops::CallRef& call, std::vector<Value
     } else {
       check_now(*call, bound, indices);
     }
+  }
+  if (Lock::turn() != turn) {
+    const std::vector<ValueRef> checked = std::exchange(operands, gather());
+    for (const ops::Bound& bound : bounds) operands[bound.operand] = checked[bound.operand];
   }
   std::vector<ValueRef> results = record(call, std::move(operands));
   if (!is_deferred) return results;

@@ -31,20 +31,19 @@ bool spread_errors(const Nodes& nodes) {
   return any;
 }
 
-/// 0 if the platform has no kernel for the composite or its gradient, 1 if only built-in ones, and
-/// 2 if a user's.
-int rank_of_kernels(std::string_view composite) {
-  int rank = 0;
-  for (const ir::Kernel& kernel : runtime::engine().kernels()) {
-    if (kernel.composite.starts_with(composite) && kernel.platform == runtime::engine().platform())
-      rank = std::max(rank, kernel.is_users ? 2 : 1);
-  }
-  return rank;
-}
-
-/// Fusing must not take an op away from a kernel, unless the result has one that counts as much.
+/// Fusing must not take an op away from a kernel, unless the result has one that counts as much. A
+/// user's counts for more than a built-in one, and a gradient's counts for its op.
 bool is_worth_fusing(std::string_view part, std::string_view whole) {
-  return rank_of_kernels(part) <= rank_of_kernels(whole);
+  const std::string& platform = runtime::engine().platform();
+  int of_part = 0;
+  int of_whole = 0;
+  for (const ir::Kernel& kernel : runtime::engine().kernels()) {
+    if (kernel.platform != platform) continue;
+    const int rank = kernel.is_users ? 2 : 1;
+    if (kernel.composite.starts_with(part)) of_part = std::max(of_part, rank);
+    if (kernel.composite.starts_with(whole)) of_whole = std::max(of_whole, rank);
+  }
+  return of_part <= of_whole;
 }
 
 compiler::Stage stage_of(const Node& node) {
@@ -69,6 +68,8 @@ const ir::Mesh* mesh_for(const compiler::Graph& graph) {
 class CutBuilder {
  public:
   CutBuilder(const std::vector<ValueRef>& roots, Nodes more) {
+    // Another thread may have run some while this one waited for the engine.
+    std::erase_if(more, [](const auto& node) { return node->has_run; });
     cut_.nodes = ancestors(roots, more);
     if (spread_errors(cut_.nodes)) {
       std::erase_if(
@@ -106,6 +107,7 @@ class CutBuilder {
       const bool is_held = value.use_count() > readers_[i] + 1;
       if (value->node && is_held) add_output(i);
       if (value->buffer && !is_held) donors[value->id] = i;
+      value->is_spent = !is_held && !value->number;
     }
     // Another process can end it half way.
     if (has_collectives(cut_.graph)) return;

@@ -58,6 +58,7 @@ void finish_ended_thread() {
 
 void run(const std::vector<ValueRef>& roots, Cause cause, const Nodes& more) {
   require_values();
+  const EngineLock engine;
   if (!lane().failure) {
     if (std::optional<Failure> failure = attempt(roots, more, cause))
       note_failure(std::move(*failure));
@@ -74,6 +75,7 @@ std::vector<ValueRef> pending_values() { return lane().journal.pending_values();
 void sync(Cause cause) {
   require_values();
   if (!is_live()) return;
+  const EngineLock engine;
   Lane& own = lane();
   own.depth = 0;
   own.loops = {};
@@ -81,6 +83,12 @@ void sync(Cause cause) {
   run(pending_values(), cause, own.checked_nodes());
   own.left_by_sync = *own.nodes;
   if (!recording().in_backward()) sweep_lanes(finish_ended_thread);
+}
+
+void wait() {
+  const EngineLock engine;
+  const Unlocked unlocked;
+  runtime::engine().wait();
 }
 
 void sync_if_large() {
@@ -126,6 +134,8 @@ void prepare_read(const ValueRef& value) {
 }
 
 void admit(const ValueRef& value) {
+  // A backward pass may record on two threads, and must not change a lane under its own run.
+  if (lane().is_running) const EngineLock wait;
   const Node* const node = value ? value->node.get() : nullptr;
   if (node == nullptr || !node->needs_check || node->owner == lane().nodes) return;
   if (is_live()) run({value});
@@ -149,17 +159,20 @@ ValueRef upload(const ir::Type& type, const void* data) {
 
 void download(const ValueRef& value, void* data) {
   require_transferable(value->type);
+  const EngineLock engine;
   if (Sink* const sink = Sink::current()) {
     sink->read(value, data);
     return;
   }
   run({value});
   if (value->error) throw Error(*value->error);
+  const Unlocked unlocked;
   runtime::engine().download(value->buffer, value->type, data);
 }
 
 std::string program_text(const std::vector<ValueRef>& values, bool with_kernels) {
   require_values();
+  const EngineLock engine;
   Sketch sketch = lane().ran_early;
   sketch.add(ancestors(values), lane().nodes);
   std::vector<ValueRef> roots;

@@ -1,4 +1,5 @@
-// Decides when the calling thread's pending work runs, and moves data. The caller holds the Lock.
+// Decides when the calling thread's pending work runs, and moves data. The caller holds the Lock,
+// which is let go during a run. So an op calls these before it reads its operands, not after.
 #pragma once
 
 #include <string>
@@ -21,6 +22,9 @@ std::vector<ValueRef> pending_values();
 
 /// Runs those, and the thread's checks.
 void sync(Cause cause = Cause::Sync);
+
+/// Returns once all programs have finished.
+void wait();
 
 /// Syncs if the pending graph has grown past what XLA compiles in reasonable time.
 void sync_if_large();

@@ -23,7 +23,7 @@ class Borrowed {
   Borrowed(const Borrowed&) = delete;
   Borrowed& operator=(const Borrowed&) = delete;
 
-  static inline Lane* current = nullptr;
+  static inline thread_local Lane* current = nullptr;
 };
 
 }  // namespace

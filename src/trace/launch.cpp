@@ -21,14 +21,15 @@ class Exclusive {
  public:
   Exclusive() {
     if (is_running) throw Error("wholeop cannot run a program from inside another's run");
-    is_running = true;
+    lane_.is_running = is_running = true;
   }
-  ~Exclusive() { is_running = false; }
+  ~Exclusive() { lane_.is_running = is_running = false; }
   Exclusive(const Exclusive&) = delete;
   Exclusive& operator=(const Exclusive&) = delete;
 
  private:
   static inline bool is_running = false;
+  Lane& lane_ = lane();
 };
 
 template <typename T>
@@ -103,8 +104,7 @@ std::vector<std::int64_t> flags_of(const runtime::Program& program, runtime::Eng
 
 /// A check of another thread's fails in that thread, and only its results are discarded here.
 std::optional<Failure> failed_checks(const Cut& cut, const runtime::Program& program,
-                                     runtime::Engine::Run& run) {
-  const std::vector<std::int64_t> flags = flags_of(program, run);
+                                     const std::vector<std::int64_t>& flags) {
   std::map<Lane*, Failure> failures;
   for (size_t i = 0; i < program.checks.size(); ++i) {
     if (flags[2 * i] == 0) continue;
@@ -140,6 +140,7 @@ std::optional<Failure> failed_checks(const Cut& cut, const runtime::Program& pro
 }
 
 void keep_results(const Cut& cut, const runtime::Program& program, runtime::Engine::Run& run) {
+  for (const auto& node : cut.nodes) node->has_run = true;
   for (size_t i = 0; i < cut.graph.outputs.size(); ++i) {
     Value& output = *cut.values[cut.graph.outputs[i]];
     output.buffer = std::move(run.results[i]);
@@ -174,10 +175,16 @@ std::optional<Failure> run_cut(Cut cut, Cause cause, std::exception_ptr& interru
   if (cut.nodes.empty()) return std::nullopt;
   std::shared_ptr<const runtime::Program> program;
   runtime::Engine::Run run;
+  std::vector<std::int64_t> flags;
   try {
+    const Unlocked unlocked;
     program = runtime::program_for(cut.graph);
     run = launch(*program, arguments_of(cut, *program), cut.graph.outputs.size(), cause);
+    flags = flags_of(*program, run);
   } catch (...) {
+    for (const ValueRef& value : cut.values) {
+      if (value) value->is_spent = false;
+    }
     const std::exception_ptr thrown = std::current_exception();
     for (const auto& [input, output] : cut.graph.donations)
       discard_if_lost(*cut.values[input], thrown);
@@ -186,7 +193,7 @@ std::optional<Failure> run_cut(Cut cut, Cause cause, std::exception_ptr& interru
         .thrown = thrown, .from = std::make_shared<const Time>(kNever), .unrun = cut.nodes};
   }
   keep_results(cut, *program, run);
-  std::optional<Failure> failure = failed_checks(cut, *program, run);
+  std::optional<Failure> failure = failed_checks(cut, *program, flags);
   forget_checks(cut.nodes);
   interruption = run.interruption;
   return failure;
@@ -222,6 +229,7 @@ Handle evaluate(const ValueRef& value) {
   if (value->buffer) return value->buffer;
   const Exclusive exclusive;
   Cut cut = cut_to_show({value});
+  const Unlocked unlocked;
   const std::shared_ptr<const runtime::Program> program = runtime::program_for(cut.graph);
   const runtime::Engine::Run run = launch(*program, arguments_of(cut, *program), 1, Cause::Read);
   if (run.interruption) std::rethrow_exception(run.interruption);

@@ -1,4 +1,5 @@
-// Runs one program, and says what went wrong. The caller holds the Lock.
+// Runs one program, and says what went wrong. The caller holds the EngineLock, and other threads
+// record while the program is compiled and run.
 #pragma once
 
 #include <optional>
@@ -19,7 +20,7 @@ std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& 
 /// Gives the value's buffer, and leaves the pending graph as it is. Checks are not enforced.
 Handle evaluate(const ValueRef& value);
 
-/// Runs a program with this many outputs, counts it, and tells those who watch.
+/// Runs a program with this many outputs, counts it, and tells those who watch. Call it Unlocked.
 runtime::Engine::Run launch(const runtime::Program& program, const std::vector<Handle>& arguments,
                             std::size_t outputs, Cause cause);
 

@@ -28,6 +28,7 @@ const runtime::Program& Loaded::program() {
   if (program_ && key.bytes == key_) return *program_;
   program_.reset();
   key_ = std::move(key.bytes);
+  const Unlocked unlocked;
   return program_.emplace(
       runtime::build([&] { return finish(module_, *options, runtime::current_destination()); },
                      [&] { return print(module_); }));
@@ -50,6 +51,7 @@ void Loaded::run(const std::vector<ValueRef>& arguments,
   const runtime::Program& compiled = program();
   runtime::Engine::Run run;
   try {
+    const Unlocked unlocked;
     run = launch(compiled, buffers, main.body.results.size(), Cause::Sync);
   } catch (...) {
     for (const auto& [argument, result] : main.donations)

@@ -1,4 +1,4 @@
-// Runs the module of an export. The caller holds the Lock.
+// Runs the module of an export. The caller holds the EngineLock.
 #pragma once
 
 #include <map>

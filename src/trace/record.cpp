@@ -114,6 +114,7 @@ ValueRef copy_of(ValueRef value, const ir::Type& type) {
 ValueRef sharded(ValueRef value, ir::ShardingRef sharding) {
   if (value->sharding == sharding || value->error) return value;
   if (value->buffer && !is_exporting()) {
+    const EngineLock engine;
     const auto placed = std::make_shared<Value>(value->type);
     placed->buffer = runtime::engine().place(value->buffer, sharding);
     placed->range = value->range;

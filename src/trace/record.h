@@ -1,6 +1,7 @@
 // Adds to the pending graph. The caller holds the Lock.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -23,7 +24,7 @@ struct Recording {
   /// Whether a collective has been recorded.
   bool has_peers = false;
   /// Since the process began.
-  std::uint64_t runs = 0;
+  std::atomic<std::uint64_t> runs = 0;
 };
 
 Recording& recording();

@@ -60,6 +60,7 @@ bool can_run_anything() {
   try {
     const Cut cut = cut_to_show({zeros({ir::DType::F32, {}})});
     const auto finished = [&] { return finish(cut.graph, runtime::current_destination()); };
+    const Unlocked unlocked;
     runtime::engine().run(runtime::build(finished, {}).executable, {});
     return true;
   } catch (const std::exception&) {
@@ -148,6 +149,7 @@ void release_peers() {
   Lane& own = lane();
   const auto running = own.backward.lock();
   if (!running || !own.failure) return;
+  const EngineLock engine;
   Nodes pending;
   for (Exchange& exchange : running->exchanges) {
     const auto node = std::exchange(exchange.node, {}).lock();
@@ -166,6 +168,7 @@ void release_peers() {
 void raise_failure() {
   Lane& own = lane();
   if (!own.failure) return;
+  const EngineLock engine;
   release_peers();
   Failure failure = std::exchange(own.failure, std::nullopt).value_or(Failure());
   discard_tainted(failure);

@@ -158,6 +158,7 @@ bool Tape::needs_backward(const ValueRef& value) {
 
 Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
                         const std::vector<size_t>& changed) const {
+  const EngineLock engine;
   for (const ValueRef& guard : guards_) {
     for (const Input* input : inputs_of({guard})) {
       if (input->role != Role::Buffer || std::ranges::count(changed, input->index.value_or(0)) == 0)
@@ -194,6 +195,7 @@ Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
 }
 
 void Tape::close() {
+  const EngineLock engine;
   // They share buffers with tensors that a later step may update in place.
   const auto error = std::make_shared<const Error>(
       "this tensor was made while wholeop.export recorded a step, and so has no value");

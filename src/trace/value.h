@@ -53,6 +53,8 @@ struct Value {
 
   /// For a number: it is an argument of programs from the start.
   bool varies = false;
+  /// A running program will drop or overwrite it, so it must not be revived from a weak pointer.
+  bool is_spent = false;
   std::optional<ops::IndexRange> range;
   /// For a float with no dimensions that came from the host: what it is.
   std::optional<double> known;
@@ -87,6 +89,7 @@ struct Node {
   /// The order of recording, which is a topological order.
   Time sequence;
   std::int64_t depth = 1;
+  bool has_run = false;
   bool is_backward = false;
   /// In a backward pass with gradients on.
   bool is_recomputed = false;

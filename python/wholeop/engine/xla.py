@@ -1,4 +1,4 @@
-"""Compiles and runs modules through PJRT. The extension calls this, under its lock."""
+"""Compiles and runs modules through PJRT. One thread at a time does that, while any may upload."""
 
 import functools
 import hashlib

@@ -247,6 +247,12 @@ bool update_scale(const Named& arguments) {
 
 template <bool (*kRecord)(const Named&)>
 void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  std::vector<Tensor> tensors;
+  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size()))
+    map_tensors(argument, [&](const Tensor& tensor) { return tensors.emplace_back(tensor); });
+  locked([&] {
+    for (const Tensor& tensor : tensors) admit(&tensor);
+  });
   if (!kRecord(Named(op, *stack))) {
     fall_back(op, stack, "its tensors differ in shape or dtype");
     return;

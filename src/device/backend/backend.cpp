@@ -99,7 +99,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
     locked([] {
       trace::sync();
-      runtime::engine().wait();
+      trace::wait();
     });
   }
 

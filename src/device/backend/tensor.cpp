@@ -35,6 +35,12 @@ trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) 
   return value;
 }
 
+trace::Storage& storage_at(TensorAddress address) {
+  const at::Tensor tensor = tensor_at(address);
+  require_ours(tensor);
+  return storage_of(tensor.storage());
+}
+
 }  // namespace
 
 bool is_plain(const at::Tensor& tensor) {
@@ -91,12 +97,27 @@ at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type,
   return at::detail::empty_generic(sizes, allocator(), kKeys, type, format);
 }
 
+void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> targets) {
+  notice_backward();
+  // During each run, other threads may write what has been looked at.
+  for (std::uint64_t turn = 0; std::exchange(turn, trace::Lock::turn()) != trace::Lock::turn();) {
+    for (const at::Tensor* tensor : operands) {
+      if (tensor->defined() && is_ours(*tensor))
+        trace::admit(storage_of(tensor->storage()).value());
+    }
+    for (const at::Tensor& tensor : targets) {
+      const trace::Storage& storage = storage_of(tensor.storage());
+      if (storage.value() && !layout_of(tensor).covers(storage.bytes()))
+        trace::admit(storage.value());
+    }
+  }
+}
+
 trace::ValueRef read(const at::Tensor& tensor) {
   require_ours(tensor);
   notice_backward();
   trace::Storage& storage = storage_of(tensor.storage());
   storage.is_weight |= tensor.requires_grad();
-  trace::admit(storage.value());
   return with_lazy_bits(tensor, storage.read(layout_of(tensor)));
 }
 
@@ -117,7 +138,6 @@ void write(const at::Tensor& tensor, trace::ValueRef value) {
   notice_backward();
   trace::Storage& storage = storage_of(tensor.storage());
   storage.is_weight |= tensor.requires_grad();
-  if (!layout.covers(storage.bytes())) trace::admit(storage.value());
   storage.write(layout, with_lazy_bits(tensor, trace::convert(std::move(value), layout.type)));
 }
 
@@ -133,6 +153,7 @@ TensorAddress address_of(const at::Tensor& tensor) {
 }
 
 std::vector<trace::ValueRef> read_all(const TensorAddresses& tensors) {
+  for (const TensorAddress tensor : tensors) trace::admit(storage_at(tensor).value());
   std::vector<trace::ValueRef> values;
   values.reserve(tensors.size());
   for (const TensorAddress tensor : tensors) values.push_back(read(tensor_at(tensor)));
@@ -141,20 +162,18 @@ std::vector<trace::ValueRef> read_all(const TensorAddresses& tensors) {
 
 std::set<const trace::Storage*> storages_of(const TensorAddresses& tensors) {
   std::set<const trace::Storage*> storages;
-  for (const TensorAddress tensor : tensors)
-    storages.insert(&storage_of(tensor_at(tensor).storage()));
+  for (const TensorAddress tensor : tensors) storages.insert(&storage_at(tensor));
   return storages;
 }
 
 ir::Type type_at(TensorAddress tensor) { return type_of(tensor_at(tensor)); }
 
 void shard(TensorAddress tensor, ir::ShardingRef sharding) {
-  const at::Tensor given = tensor_at(tensor);
-  require_ours(given);
-  storage_of(given.storage()).shard(layout_of(given), sharding);
+  storage_at(tensor).shard(layout_of(tensor_at(tensor)), sharding);
 }
 
 void write_all(const TensorAddresses& tensors, const std::vector<trace::ValueRef>& values) {
+  for (const TensorAddress tensor : tensors) admit({}, tensor_at(tensor));
   for (size_t i = 0; i < tensors.size(); ++i) write(tensor_at(tensors[i]), values.at(i));
 }
 

@@ -55,6 +55,10 @@ auto locked(const Body& body) {
 }
 
 // The caller of these holds the Lock.
+
+/// Runs the checks of other threads that an op on these tensors waits for. It comes before the op's
+/// first read, since the functions after it only record.
+void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> targets = {});
 trace::ValueRef read(const at::Tensor& tensor);
 /// `dtype` is what scalar_dtype gives.
 trace::ValueRef scalar_value(const at::Scalar& scalar, ir::DType dtype);

@@ -67,7 +67,7 @@ bool has_settled_numbers(const Whole& whole, const Match& match) {
 bool has_values(const Match& match) {
   return std::ranges::all_of(match.tensors, [](const std::optional<Bound>& bound) {
     const trace::ValueRef value = bound ? bound->tensor.value.lock() : nullptr;
-    return !bound || (value && !value->error);
+    return !bound || (value && !value->error && !value->is_spent);
   });
 }
 

@@ -21,18 +21,23 @@ void record_own(const OwnCall& given) {
   const auto is_empty = [](const ops::Result& result) { return result.type.elements() == 0; };
   if (std::ranges::all_of(call.results, is_empty)) return;
 
+  std::vector<const at::Tensor*> tensors;
+  for (const auto& [name, tensor] : given.operands) {
+    if (!tensor.defined()) continue;
+    require_ours(tensor);
+    call.operands.push_back({name, type_of(tensor)});
+    tensors.push_back(&tensor);
+  }
+  call.has_value_checks = entry.traits.requirements != nullptr;
+  const ops::CallRef shared = intern(std::move(call));
   locked([&] {
     trace::sync_if_large();
-    std::vector<trace::ValueRef> values;
-    for (const auto& [name, tensor] : given.operands) {
-      if (!tensor.defined()) continue;
-      require_ours(tensor);
-      call.operands.push_back({name, type_of(tensor)});
-      values.push_back(read(tensor));
-    }
-    call.has_value_checks = entry.traits.requirements != nullptr;
-    const ops::CallRef shared = intern(std::move(call));
-    const std::vector<trace::ValueRef> results = trace::record_checked(shared, std::move(values));
+    const std::vector<trace::ValueRef> results = trace::record_checked(shared, [&] {
+      admit(tensors);
+      std::vector<trace::ValueRef> values(tensors.size());
+      std::ranges::transform(tensors, values.begin(), [](const auto* each) { return read(*each); });
+      return values;
+    });
     for (size_t i = 0; i < results.size(); ++i) {
       write(given.results[shared->results[i].index], results[i]);
     }

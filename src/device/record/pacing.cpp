@@ -31,13 +31,15 @@ void before_op(const ops::Entry& entry, c10::ArrayRef<const at::Tensor*> operand
 }
 
 void before_write(const at::Tensor& target, const at::Tensor* source) {
+  static const ops::Entry& entry = ops::entry("write_view");
+  const c10::ArrayRef<const at::Tensor*> operands(&source, source != nullptr ? 1 : 0);
   // Writing a whole storage drops what it held, so only partial writes can pile up.
   if (layout_of(target).covers(static_cast<std::int64_t>(target.storage().nbytes()))) {
     trace::sync_if_large();
-    return;
+  } else {
+    before_op(entry, operands);
   }
-  static const ops::Entry& entry = ops::entry("write_view");
-  before_op(entry, {&source, source != nullptr ? 1U : 0U});
+  admit(operands, target);
 }
 
 }  // namespace wholeop::device

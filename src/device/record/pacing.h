@@ -26,7 +26,7 @@ class Unwatched {
 /// `operands` are on the device.
 void before_op(const ops::Entry& entry, c10::ArrayRef<const at::Tensor*> operands);
 
-/// For a copy or a fill. `source` may be null.
+/// For a copy or a fill, which it also admits. `source` may be null.
 void before_write(const at::Tensor& target, const at::Tensor* source = nullptr);
 
 }  // namespace wholeop::device

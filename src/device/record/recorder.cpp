@@ -34,36 +34,35 @@ trace::ValueRef operand_value(const ops::Operand& operand, const c10::IValue& va
                        tensor.contiguous().const_data_ptr());  // Indices may be on the CPU.
 }
 
-void announce(const Plan& plan, Arguments arguments) {
-  c10::SmallVector<const at::Tensor*, 8> tensors;
-  for (const Plan::Source& source : plan.sources) {
-    const c10::IValue& value = source.in(arguments);
-    if (value.isTensor() && is_ours(value.toTensor())) tensors.push_back(&value.toTensor());
-  }
-  before_op(*plan.call->entry, tensors);
-}
-
 /// `targets` has a tensor for each result of the call that is returned.
 void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
                  const Tensors& targets) {
   if (plan.is_empty) return;
   const ops::Call& call = *plan.call;
-  locked([&] {
-    announce(plan, arguments);
-    const Span span = profiled("record");
+  c10::SmallVector<const at::Tensor*, 8> tensors;
+  for (const Plan::Source& source : plan.sources) {
+    const c10::IValue& value = source.in(arguments);
+    if (value.isTensor() && is_ours(value.toTensor())) tensors.push_back(&value.toTensor());
+  }
+  std::array<trace::ValueRef, 2> random;
+  const auto gather = [&] {
+    admit(tensors, targets);
     std::vector<trace::ValueRef> operands;
     operands.reserve(call.operands.size());
     for (const Plan::Source& source : plan.sources) {
       operands.push_back(operand_value(call.operands[operands.size()], source.in(arguments)));
     }
-    if (call.entry->traits.random) {
-      const std::optional<size_t> place = binding.generator;
-      const auto generator = place ? arguments[*place].toOptional<at::Generator>() : std::nullopt;
-      std::ranges::move(next_random_operands(call.entry->traits.mask, generator),
-                        std::back_inserter(operands));
-    }
-
-    std::vector<trace::ValueRef> results = trace::record_checked(plan.call, std::move(operands));
+    if (!call.entry->traits.random) return operands;
+    const std::optional<size_t> place = binding.generator;
+    const auto generator = place ? arguments[*place].toOptional<at::Generator>() : std::nullopt;
+    if (!random[0]) random = next_random_operands(call.entry->traits.mask, generator);
+    operands.insert(operands.end(), random.begin(), random.end());
+    return operands;
+  };
+  locked([&] {
+    before_op(*call.entry, tensors);
+    const Span span = profiled("record");
+    std::vector<trace::ValueRef> results = trace::record_checked(plan.call, std::cref(gather));
     auto result = results.begin();
     for (const at::Tensor& target : targets) write(target, std::move(*result++));
     for (const size_t argument : plan.updated)
@@ -98,7 +97,7 @@ std::shared_ptr<const Plan> PlanCache::plan_for(Arguments arguments) {
   // Planning may call Python, so no lock is held.
   const Span span = profiled("plan");
   auto plan = std::make_shared<const Plan>(make_plan(binding_, arguments));
-  if (plan->call) locked([&] { runtime::note_new_call(plan->call); });
+  if (plan->call) runtime::note_new_call(plan->call);
   const std::scoped_lock lock(mutex_);
   if (plans_.size() >= kMostPlans) plans_.clear();
   if (plan->is_cacheable) plans_.emplace(std::move(signature), plan);

@@ -19,6 +19,7 @@ void Region::enter(const TensorAddresses& twins) {
   stand_ins.clear();
   for (const TensorAddress address : twins) {
     const at::Tensor twin = tensor_at(address);
+    admit(&twin);
     stand_ins.push_back(std::make_shared<trace::Value>(type_of(twin)));
     stand_ins.back()->range = read(twin)->range;
     if (!is_backward_) input_layouts_.push_back(layout_of(twin));
@@ -68,7 +69,7 @@ void Region::record(const TensorAddresses& operands,
   for (const trace::ValueRef& value : values) call.operands.push_back({"operand", value->type});
   for (const auto& [place, target] : targets)
     call.results.push_back({place, type_of(tensor_at(target))});
-  const auto results = trace::record_checked(ops::intern(std::move(call)), std::move(values));
+  const auto results = trace::record_checked(ops::intern(std::move(call)), [&] { return values; });
   for (size_t i = 0; i < results.size(); ++i) write(tensor_at(targets[i].second), results[i]);
 }
 
