@@ -1,6 +1,7 @@
 // StableHLO ops that combine or look up elements: reductions, products, gather and scatter.
 #include <algorithm>
 #include <limits>
+#include <stdexcept>
 #include <utility>
 
 #include "ir/partitioning.h"
@@ -96,6 +97,8 @@ Value dot(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) {
   const Dims batch = dims_between(0, a.rank() - 2);
   const auto other = [&](std::int64_t dim) { return 2 * std::ssize(batch) + 1 - dim; };
   Shape shape = pick(a.shape(), batch);
+  if (a.size(a_dim) != b.size(b_dim) || shape != pick(b.shape(), batch))
+    throw std::invalid_argument("the sizes of a product's operands do not match");
   shape.push_back(a.size(other(a_dim)));
   shape.push_back(b.size(other(b_dim)));
   // XLA's compiler divides by zero on some empty products.

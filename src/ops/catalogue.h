@@ -22,6 +22,9 @@ struct Requirement {
   std::string message;
 };
 
+/// The shapes of a call's tensors and the values of its integers, by their names in the schema.
+using Sizes = std::map<std::string, ir::Dims>;
+
 /// What an entry may say about itself beyond its name and body.
 struct Traits {
   /// The functional ATen overloads that it records; by default the one with the entry's name.
@@ -45,12 +48,14 @@ struct Traits {
   bool complex = false;
   /// Eager PyTorch takes every dtype, so there is no need to ask it.
   bool any_dtype = false;
-  /// PyTorch's meta kernel gives other strides than the CPU's, or takes shapes that it refuses.
-  bool unfit_meta = false;
   /// A primitive that a kernel may replace. The options name it as they do a composite.
   bool has_kernel = false;
   /// It exchanges data with other processes; see entries/collectives.cpp.
   bool collective = false;
+  /// Shape rules, which few entries need; see device/record/miniature.h. The first corrects a
+  /// miniature whose sizes are all 2. The second gives the result, in place of the meta kernel.
+  void (*miniature)(Sizes&) = nullptr;
+  ir::Shape (*shape)(Sizes) = nullptr;
   /// Calls for which this is false run on the CPU.
   bool (*accepts)(const Call&) = nullptr;
   /// For operands that hold indices.

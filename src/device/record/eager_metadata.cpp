@@ -3,6 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/native/ConvUtils.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 #include <c10/util/ScopeExit.h>
 
@@ -13,6 +15,7 @@
 
 #include "device/device.h"
 #include "device/record/arguments.h"
+#include "device/record/miniature.h"
 
 namespace wholeop::device {
 namespace {
@@ -27,50 +30,43 @@ std::int64_t span_of(const at::Tensor& tensor) {
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1));
 }
 
-/// A factory's size cannot be told from its arguments.
+/// Whether the arguments are small, and a generous estimate of the work and the results too.
 bool is_small(const c10::OperatorHandle& op, Arguments arguments) {
-  std::vector<std::int64_t> broadcast;
-  std::int64_t total = 0;
-  bool has_tensors = false;
+  std::vector<double> broadcast;
+  double total = 0;
+  double largest = 0;
+  double widest = 1;
   for (const c10::IValue& argument : arguments) {
     map_tensors(argument, [&](const at::Tensor& tensor) {
-      has_tensors = true;
-      total += std::max(tensor.numel(), span_of(tensor));
+      const auto elements = static_cast<double>(std::max(tensor.numel(), span_of(tensor)));
       broadcast.resize(std::max<size_t>(broadcast.size(), tensor.dim()), 1);
       for (std::int64_t i = 0; i < tensor.dim(); ++i) {
-        broadcast[i] = std::max(broadcast[i], tensor.size(tensor.dim() - 1 - i));
+        const auto size = static_cast<double>(tensor.size(tensor.dim() - 1 - i));
+        broadcast[i] = std::max(broadcast[i], size);
+        if (total > 0) widest = std::max(widest, size);
       }
+      total += elements;
+      largest = std::max(largest, elements);
       return tensor;
     });
   }
+  const auto most = static_cast<double>(limit);
   const double result =
       std::accumulate(broadcast.begin(), broadcast.end(), 1.0, std::multiplies<>());
-  if (op.hasTag(at::Tag::pointwise) && result > static_cast<double>(limit)) return false;
-  return has_tensors && total <= limit;
-}
-
-std::vector<std::int64_t> at_most_two(std::vector<std::int64_t> sizes) {
-  for (std::int64_t& size : sizes) size = std::min<std::int64_t>(size, 2);
-  return sizes;
+  if (op.hasTag(at::Tag::pointwise)) return std::max(total, result) <= most;
+  double work = std::max(largest, 1.0) * widest;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isInt()) work *= std::max(1.0, std::abs(static_cast<double>(argument.toInt())));
+    for (const std::int64_t each : argument.isIntList() ? argument.toIntVector() : ir::Dims())
+      work *= std::max(1.0, static_cast<double>(each));
+  }
+  return total <= most && std::max(work, result) <= 16 * most;
 }
 
 at::Tensor filled_with(int value, at::IntArrayRef sizes, at::IntArrayRef strides,
                        at::ScalarType dtype) {
   const auto span = static_cast<std::int64_t>(at::detail::computeStorageNbytes(sizes, strides, 1));
   return at::full({span}, value, dtype).as_strided(sizes, strides);
-}
-
-/// For a miniature of the tensor: in the same order, and with gaps or broadcast where it is.
-std::vector<std::int64_t> miniature_strides(const at::Tensor& tensor, at::IntArrayRef sizes) {
-  std::vector<std::int64_t> strides = at::infer_dense_strides(sizes, tensor.strides());
-  const std::int64_t spacing = tensor.is_non_overlapping_and_dense() ? 1 : 2;
-  for (std::int64_t i = 0; i < tensor.dim(); ++i) strides[i] *= tensor.stride(i) == 0 ? 0 : spacing;
-  return strides;
-}
-
-bool holds_sizes(const c10::Argument& argument) {
-  const auto list = argument.real_type()->cast<c10::ListType>();
-  return list && list->getElementType()->kind() == c10::TypeKind::SymIntType;
 }
 
 class Silence final : public c10::WarningHandler {
@@ -89,7 +85,7 @@ class Trial {
   }
 
   /// Floats hold 1, which any op takes.
-  [[nodiscard]] Stack on_cpu(bool in_miniature) const {
+  [[nodiscard]] Stack on_cpu() const {
     // The user's CPU random numbers must not depend on what has been planned before.
     at::Generator generator = at::detail::getDefaultCPUGenerator();
     const at::Tensor state = binding_.entry.traits.random ? generator.get_state() : at::Tensor();
@@ -97,27 +93,18 @@ class Trial {
       if (state.defined()) generator.set_state(state);
     });
     try {
-      return run(filled(0, in_miniature));  // An index.
+      return run(filled(0));  // An index.
     } catch (const c10::Error&) {
-      return run(filled(1, in_miniature));  // A divisor, a length or a pivot.
+      return run(filled(1));  // A divisor, a length or a pivot.
     }
   }
 
  private:
-  [[nodiscard]] Stack filled(int integer, bool in_miniature) const {
-    Stack stack = twins(c10::kCPU, [&](const at::Tensor& tensor) {
+  [[nodiscard]] Stack filled(int integer) const {
+    return twins(c10::kCPU, [&](const at::Tensor& tensor) {
       const int value = isIntegralType(tensor.scalar_type(), /*includeBool=*/true) ? integer : 1;
-      const at::ScalarType dtype = tensor.scalar_type();
-      if (!in_miniature) return filled_with(value, tensor.sizes(), tensor.strides(), dtype);
-      const std::vector<std::int64_t> sizes = at_most_two(tensor.sizes().vec());
-      return filled_with(value, sizes, miniature_strides(tensor, sizes), dtype);
+      return filled_with(value, tensor.sizes(), tensor.strides(), tensor.scalar_type());
     });
-    for (size_t i = 0; in_miniature && i < stack.size(); ++i) {
-      if (holds_sizes(binding_.op.schema().arguments()[i])) {
-        stack[i] = at_most_two(stack[i].toIntVector());
-      }
-    }
-    return stack;
   }
 
   [[nodiscard]] Stack twins(c10::Device device,
@@ -176,22 +163,70 @@ Results combined(const Stack& shapes, const Stack& models) {
   return results;
 }
 
-std::optional<Results> from_meta(const Trial& trial, const ops::Traits& traits) {
+/// The layout of a convolution's results depends on its backend, and so on its real sizes. Choosing
+/// that also checks them. It reads no element, but the tensors must be on the CPU.
+void lay_out_convolution(const Binding& binding, Arguments arguments, Results& results) {
+  const auto argument = [&](const char* name) -> const c10::IValue& {
+    return arguments.at(binding.op.schema().argumentIndexWithName(name).value_or(-1));
+  };
+  const auto hollow = [&](const char* name) {
+    static std::byte nothing{};
+    const at::Tensor& tensor = argument(name).toTensor();
+    // Eager would copy the input of one dimension into this order.
+    const bool is_copied = tensor.dim() == 3 && std::string_view(name) == "input";
+    const ir::Dims strides =
+        is_copied ? ir::row_major_strides(tensor.sizes().vec()) : tensor.strides().vec();
+    return at::from_blob(&nothing, tensor.sizes(), strides, tensor.scalar_type());
+  };
+  const auto list = [&](const char* name) { return argument(name).toSymIntVector(); };
+  const at::Tensor input = hollow("input");
+  const at::Tensor weight = hollow("weight");
+  const bool has_bias = results.size() == 1 && holds_tensor(argument("bias"));
+  const at::native::ConvBackend backend = at::native::select_conv_backend(
+      input, weight, has_bias ? std::optional(hollow("bias")) : std::nullopt, list("stride"),
+      list("padding"), list("dilation"), argument("transposed").toBool(), list("output_padding"),
+      argument("groups").toInt(), std::nullopt);
+  const auto planar = [](const at::Tensor& x) { return x.dim() == 3 ? x.unsqueeze(2) : x; };
+  const bool is_channels_last =
+      at::native::_determine_backend_memory_format(planar(input), planar(weight), backend) !=
+      at::MemoryFormat::Contiguous;
+  for (std::optional<Plan::Result>& result : results) {
+    if (!result || result->sizes.size() < 3) continue;
+    ir::Dims order = ir::row_major_strides(ir::Shape(result->sizes.size(), 3));
+    for (std::int64_t& stride : order) stride *= 2;
+    if (is_channels_last) order[1] = 1;
+    result->strides = at::infer_dense_strides(result->sizes, order);
+  }
+}
+
+Results large_results(const Binding& binding, Arguments arguments) {
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  const ops::Traits& traits = binding.entry.traits;
+  const Miniature miniature(binding, arguments);
+  const Stack models = Trial(binding, miniature.arguments()).on_cpu();
+  const auto blank = [](const ir::Shape& shape) {
+    return at::detail::empty_meta(shape, at::kByte);
+  };
+  if (traits.shape != nullptr)
+    return combined({at::Tensor(blank(traits.shape(sizes_of(binding.op.schema(), arguments))))},
+                    models);
+  Stack shapes;
   try {
-    const Stack meta = trial.on_meta();
-    const Stack miniature = traits.any_dtype ? meta : trial.on_cpu(/*in_miniature=*/true);
-    // Sizes among the attributes, such as a window's, can leave a miniature with no elements.
-    const auto is_empty = [](const Stack& results) {
-      return holds_tensor(results.front()) && results.front().toTensor().numel() == 0;
-    };
-    if (is_empty(miniature) && !is_empty(meta)) return std::nullopt;
-    return combined(meta, miniature);
+    shapes = Trial(binding, arguments).on_meta();
   } catch (const std::exception& error) {
     if (is_interruption(error)) throw;
-    return std::nullopt;
+    // Some ops have no meta kernel, or one that takes less than the CPU does.
+    for (const c10::IValue& model : models) {
+      shapes.push_back(map_tensors(model, [&](const at::Tensor& x) -> at::Tensor {
+        return blank(miniature.enlarged(x.sizes()));
+      }));
+    }
   }
+  Results results = combined(shapes, models);
+  if (binding.entry.name.starts_with("convolution"))
+    lay_out_convolution(binding, arguments, results);
+  return results;
 }
 
 }  // namespace
@@ -227,17 +262,12 @@ void require_eager_takes_overlap(const c10::OperatorHandle& op, Arguments argume
 Results eager_results(const Binding& binding, Arguments arguments) {
   const c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
   const Trial trial(binding, arguments);
-  const ops::Traits& traits = binding.entry.traits;
   const bool cpu_has_it = binding.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
-  if (!cpu_has_it) {
-    const Stack meta = trial.on_meta();
-    return combined(meta, meta);
-  }
-  if (!traits.unfit_meta && !is_small(binding.op, arguments)) {
-    if (std::optional<Results> results = from_meta(trial, traits)) return *results;
-  }
-  const Stack cpu = trial.on_cpu(/*in_miniature=*/false);
-  return combined(cpu, cpu);
+  const bool is_tried = cpu_has_it && is_small(binding.op, arguments);
+  if (!is_tried && cpu_has_it && !binding.entry.traits.any_dtype)
+    return large_results(binding, arguments);
+  const Stack results = is_tried ? trial.on_cpu() : trial.on_meta();
+  return combined(results, results);
 }
 
 }  // namespace wholeop::device

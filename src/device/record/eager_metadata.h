@@ -1,7 +1,7 @@
 // Asks eager PyTorch whether it takes a call, and for the types and strides of the results.
 //
-// A small call runs on the CPU with made-up values. A large one takes its shapes from the meta
-// kernel and the rest from a run on miniatures, unless either fails or the entry distrusts them.
+// A small call runs on the CPU with made-up values. A large one never runs: it takes its shapes
+// from the meta kernel or the entry's rule, and the rest from a Miniature.
 #pragma once
 
 #include <cstdint>

@@ -34,6 +34,11 @@ std::pair<Value, Value> halves(Context& op) {
   return {narrow(x, dim, 0, half), narrow(x, dim, half, half)};
 }
 
+void with_two_halves(Sizes& sizes) {
+  Shape& shape = sizes["self"];
+  shape.at(wrap_dim(sizes["dim"][0], std::ssize(shape))) = 4;
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(gelu, 1, .splits = split_anywhere) {
@@ -120,7 +125,7 @@ WHOLEOP_COMPOSITE(hardtanh, 1) {
   return minimum(maximum(op.tensor("self"), op.tensor("min_val")), op.tensor("max_val"));
 }
 
-WHOLEOP_COMPOSITE(hardtanh_backward, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(hardtanh_backward, 1) {
   const Value x = op.tensor("self");
   const Value is_clamped = (x <= op.tensor("min_val")) | (x >= op.tensor("max_val"));
   return select(is_clamped, 0, op.tensor("grad_output"));
@@ -177,7 +182,7 @@ WHOLEOP_COMPOSITE(hardswish, 1) {
   return x * relu6_of_shifted(x) / 6;
 }
 
-WHOLEOP_COMPOSITE(hardswish_backward, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(hardswish_backward, 1) {
   const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("self");
   return select(x <= -3, 0, select(x >= 3, grad, grad * (x / 3 + 0.5)));
@@ -194,12 +199,12 @@ WHOLEOP_COMPOSITE(mish_backward, 1) {
   return op.tensor("grad_output") * (t + x * logistic(x) * (1 - t * t));
 }
 
-WHOLEOP_COMPOSITE(glu, 1) {
+WHOLEOP_COMPOSITE(glu, 1, .miniature = with_two_halves) {
   const auto [x, gate] = halves(op);
   return x * logistic(gate);
 }
 
-WHOLEOP_COMPOSITE(glu_backward, 1) {
+WHOLEOP_COMPOSITE(glu_backward, 1, .miniature = with_two_halves) {
   const auto [x, gate] = halves(op);
   const Value s = logistic(gate);
   const Value grad = op.tensor("grad_output") * s;

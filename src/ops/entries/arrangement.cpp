@@ -1,6 +1,7 @@
 // Ops that make, join, pad or rearrange tensors.
 #include <algorithm>
 #include <iterator>
+#include <stdexcept>
 
 #include "ops/catalogue.h"
 #include "ops/formulas/conversions.h"
@@ -110,15 +111,21 @@ WHOLEOP_PRIMITIVE(select_backward, .complex = true, .any_dtype = true) {
   return spread(op, reshape(op.raw("grad_output"), shape), dim, index, 1);
 }
 
-WHOLEOP_COMPOSITE(slice_scatter, 1, .complex = true, .unfit_meta = true, .range = moved_range) {
-  op.ignore({"end"});
+WHOLEOP_COMPOSITE(slice_scatter, 1, .complex = true, .range = moved_range) {
   const Value x = op.raw("self");
   const std::int64_t dim = wrap_dim(op.integer("dim"), x.rank());
-  const std::int64_t start = op.has("start") ? wrap_dim(op.integer("start"), x.size(dim)) : 0;
-  return overwritten(x, op.raw("src"), dim, std::max<std::int64_t>(start, 0), op.integer("step"));
+  const auto place = [&](const char* name, std::int64_t absent) {
+    const std::int64_t given = op.has(name) ? wrap_dim(op.integer(name), x.size(dim)) : absent;
+    return std::clamp<std::int64_t>(given, 0, x.size(dim));
+  };
+  const std::int64_t span = place("end", x.size(dim)) - place("start", 0);
+  Shape slice = x.shape();
+  slice[dim] = span > 0 ? (span - 1) / op.integer("step") + 1 : 0;
+  if (op.raw("src").shape() != slice) throw std::invalid_argument("src does not fit the slice");
+  return overwritten(x, op.raw("src"), dim, place("start", 0), op.integer("step"));
 }
 
-WHOLEOP_COMPOSITE(select_scatter, 1, .complex = true, .unfit_meta = true, .range = moved_range) {
+WHOLEOP_COMPOSITE(select_scatter, 1, .complex = true, .range = moved_range) {
   const Value x = op.raw("self");
   const std::int64_t dim = wrap_dim(op.integer("dim"), x.rank());
   Shape shape = x.shape();

@@ -171,10 +171,13 @@ Splits by_sample(const Call& call) {
   return split_by_letters(call, {{"input", "b"}, {"grad_output", "b"}}, {"b"});
 }
 
+void with_one_tap(Sizes& sizes) {
+  for (size_t i = 2; i < sizes["weight"].size(); ++i) sizes["weight"][i] = 1;
+}
+
 }  // namespace
 
-// The meta kernels know nothing of channels-last results, and check few of the shapes.
-WHOLEOP_COMPOSITE(convolution, 1, .unfit_meta = true, .splits = by_sample) {
+WHOLEOP_COMPOSITE(convolution, 1, .miniature = with_one_tap, .splits = by_sample) {
   op.ignore({"output_padding"});
   const Value x = op.tensor("input");
   const Value weight = op.tensor("weight");
@@ -192,8 +195,8 @@ WHOLEOP_COMPOSITE(convolution, 1, .unfit_meta = true, .splits = by_sample) {
 }
 
 WHOLEOP_COMPOSITE(convolution_backward, 1,
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .unfit_meta = true,
-                  .splits = by_sample) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
+                  .miniature = with_one_tap, .splits = by_sample) {
   op.ignore({"bias_sizes", "output_padding", "output_mask"});
   const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("input");
@@ -217,7 +220,7 @@ WHOLEOP_COMPOSITE(convolution_backward, 1,
 }
 
 // The input is (time, batch, channels), and the weight (taps, inputs, outputs).
-WHOLEOP_COMPOSITE(conv_tbc, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(conv_tbc, 1) {
   const Value x = transpose(op.tensor("self"), {1, 2, 0});
   const Value weight = transpose(op.tensor("weight"), {2, 1, 0});
   const Value bias = op.tensor("bias");

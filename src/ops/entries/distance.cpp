@@ -113,7 +113,7 @@ WHOLEOP_COMPOSITE(pdist, 1, .aten = {"_pdist_forward"}, .any_dtype = true,
   return scatter(op.constant(0.0, op.result().shape), {0}, {places}, square);
 }
 
-WHOLEOP_COMPOSITE(pdist_backward, 1, .aten = {"_pdist_backward"}) {
+WHOLEOP_COMPOSITE(pdist_backward, 1, .aten = {"_pdist_backward"}, .any_dtype = true) {
   const Value x = op.tensor("self");
   const Value places = pair_places(op.builder(), x.size(0));
   const auto square = [&](std::string_view name) {

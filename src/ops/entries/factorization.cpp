@@ -55,7 +55,7 @@ bool has_small_spectrum(const Call& call) {
 }  // namespace
 
 WHOLEOP_COMPOSITE(linalg_cholesky, 1, .aten = {"linalg_cholesky_ex"}, .complex = true,
-                  .unfit_meta = true, .accepts = linalg::only_reports_errors) {
+                  .accepts = linalg::only_reports_errors) {
   op.ignore({"check_errors"});
   const Value a = stacked(op.raw("self"));
   const auto [lower, info] = linalg::cholesky(op.flag("upper") ? adjoint(a) : a);
@@ -64,19 +64,18 @@ WHOLEOP_COMPOSITE(linalg_cholesky, 1, .aten = {"linalg_cholesky_ex"}, .complex =
 
 // The CPU refuses to factor without pivoting.
 WHOLEOP_COMPOSITE(linalg_lu_factor, 1, .aten = {"linalg_lu_factor_ex"}, .complex = true,
-                  .unfit_meta = true, .accepts = linalg::only_reports_errors) {
+                  .accepts = linalg::only_reports_errors) {
   op.ignore({"pivot", "check_errors"});
   const auto [packed, pivots] = linalg::lu(stacked(op.raw("A")));
   return {packed, pivots + 1, linalg::first_zero_on_diagonal(packed)};
 }
 
-WHOLEOP_COMPOSITE(linalg_lu, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(linalg_lu, 1, .complex = true) {
   op.ignore({"pivot"});
   return wanted(op, unpacked(linalg::lu(stacked(op.raw("A")))));
 }
 
-WHOLEOP_COMPOSITE(lu_unpack, 1, .complex = true, .unfit_meta = true,
-                  .requirements = pivots_are_rows) {
+WHOLEOP_COMPOSITE(lu_unpack, 1, .complex = true, .requirements = pivots_are_rows) {
   op.ignore({"unpack_data", "LU_pivots"});
   const Value packed = op.raw("LU_data");
   const Value pivots = op.flag("unpack_pivots")
@@ -86,7 +85,7 @@ WHOLEOP_COMPOSITE(lu_unpack, 1, .complex = true, .unfit_meta = true,
 }
 
 WHOLEOP_COMPOSITE(linalg_ldl_factor, 1, .aten = {"linalg_ldl_factor_ex"}, .complex = true,
-                  .unfit_meta = true, .accepts = linalg::only_reports_errors) {
+                  .accepts = linalg::only_reports_errors) {
   op.ignore({"check_errors"});
   const linalg::Ldl ldl = linalg::ldl(stacked(op.raw("self")), op.flag("hermitian"));
   // A block of two rows is never singular.
@@ -108,24 +107,24 @@ WHOLEOP_COMPOSITE(linalg_slogdet, 1, .signature = "(A){} -> 4", .complex = true)
   return {reduce("multiply", signs, {2}), sum(log(abs(x)), {2}), lu.packed, lu.pivots + 1};
 }
 
-WHOLEOP_COMPOSITE(geqrf, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(geqrf, 1, .complex = true) {
   const auto [packed, tau] = linalg::qr(stacked(op.raw("self")));
   return {packed, tau};
 }
 
-WHOLEOP_COMPOSITE(linalg_householder_product, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(linalg_householder_product, 1, .complex = true) {
   return linalg::first_columns_of_q(given_reflections(op, "input", "tau"),
                                     op.raw("input").size(-1));
 }
 
-WHOLEOP_COMPOSITE(ormqr, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(ormqr, 1, .complex = true) {
   const linalg::Qr q = given_reflections(op, "self", "input2");
   const Value other = stacked(op.raw("input3"));
   if (op.flag("left")) return linalg::times_q(q, other, op.flag("transpose"));
   return adjoint(linalg::times_q(q, adjoint(other), !op.flag("transpose")));
 }
 
-WHOLEOP_COMPOSITE(linalg_qr, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(linalg_qr, 1, .complex = true) {
   const Value a = stacked(op.raw("A"));
   const std::int64_t k = op.text("mode") == "complete" ? a.size(1) : std::min(a.size(1), a.size(2));
   const linalg::Qr qr = linalg::qr(a);
@@ -133,7 +132,7 @@ WHOLEOP_COMPOSITE(linalg_qr, 1, .complex = true, .unfit_meta = true) {
           linalg::upper_triangle(linalg::resized(qr.packed, k, a.size(2)))};
 }
 
-WHOLEOP_COMPOSITE(linalg_eigh, 1, .aten = {"_linalg_eigh"}, .complex = true, .unfit_meta = true,
+WHOLEOP_COMPOSITE(linalg_eigh, 1, .aten = {"_linalg_eigh"}, .complex = true,
                   .accepts = has_small_spectrum) {
   op.ignore({"compute_v"});
   const Value a = stacked(op.raw("A"));
@@ -149,7 +148,7 @@ WHOLEOP_COMPOSITE(linalg_svd, 1, .signature = "(A){full_matrices: bool} -> (U, S
   return {u, values, adjoint(v)};
 }
 
-WHOLEOP_COMPOSITE(linalg_matrix_exp, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(linalg_matrix_exp, 1, .complex = true) {
   return linalg::exponential(stacked(op.tensor("self")));
 }
 

@@ -69,14 +69,14 @@ Value normalized(Context& op, Value x, const Shape& signal_shape, bool is_invers
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(fft, 1, .aten = {"_fft_c2c"}, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(fft, 1, .aten = {"_fft_c2c"}, .complex = true) {
   const Value x = op.raw("self");
   const bool is_inverse = !op.flag("forward");
   const Value y = complex_transform(is_inverse ? "IFFT" : "FFT", x, transformed_dims(op));
   return normalized(op, y, x.shape(), is_inverse);
 }
 
-WHOLEOP_COMPOSITE(rfft, 1, .aten = {"_fft_r2c"}, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(rfft, 1, .aten = {"_fft_r2c"}, .complex = true) {
   Value x = op.raw("self");
   const Shape shape = x.shape();
   Dims dims = transformed_dims(op);
@@ -88,7 +88,7 @@ WHOLEOP_COMPOSITE(rfft, 1, .aten = {"_fft_r2c"}, .complex = true, .unfit_meta = 
                     false);
 }
 
-WHOLEOP_COMPOSITE(irfft, 1, .aten = {"_fft_c2r"}, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(irfft, 1, .aten = {"_fft_c2r"}, .complex = true) {
   const Shape& shape = op.result().shape;
   Dims dims = transformed_dims(op);
   const Value half = narrow(op.raw("self"), dims.back(), 0, op.integer("last_dim_size") / 2 + 1);

@@ -81,9 +81,24 @@ Value grouped_by_terms(Value offsets, Value a, Value b) {
   });
 }
 
+/// Eager wants rows of a multiple of 16 bytes.
+void with_aligned_rows(Sizes& sizes) {
+  for (auto& [name, shape] : sizes) std::ranges::fill(shape, 8);
+}
+
+/// The meta kernel takes only bfloat16.
+Shape grouped_shape(Sizes sizes) {
+  const Shape& a = sizes["self"];
+  const Shape& b = sizes["mat2"];
+  Shape shape{a.at(a.size() - 2), b.back()};
+  if (a.size() == b.size()) shape.insert(shape.begin(), a.size() == 3 ? a[0] : sizes["offs"].at(0));
+  return shape;
+}
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(grouped_mm, 1, .aten = {"_grouped_mm"}, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(grouped_mm, 1, .aten = {"_grouped_mm"}, .miniature = with_aligned_rows,
+                  .shape = grouped_shape) {
   op.ignore({"out_dtype"});
   const Value a = op.raw("self");
   const Value b = op.raw("mat2");

@@ -170,6 +170,12 @@ Splits by_plane(const Call& call) {
   return split_rows(call, kDims);
 }
 
+void with_room_to_pool(Sizes& sizes) {
+  std::fill(sizes["self"].end() - 3, sizes["self"].end(), 3);
+  sizes["random_samples"] = {sizes["self"].size() == 5 ? 2 : 1, 2, 3};
+}
+Shape as_self(Sizes sizes) { return sizes["self"]; }
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(max_pool2d, 1, .aten = {"max_pool2d_with_indices"}, .splits = by_plane<2>) {
@@ -184,7 +190,8 @@ WHOLEOP_COMPOSITE(adaptive_max_pool3d, 1) { return adaptive_max_pool(op, 3); }
 WHOLEOP_COMPOSITE(fractional_max_pool2d, 1, .requirements = windows_fit<2>) {
   return fractional_max_pool(op, 2);
 }
-WHOLEOP_COMPOSITE(fractional_max_pool3d, 1, .requirements = windows_fit<3>) {
+WHOLEOP_COMPOSITE(fractional_max_pool3d, 1, .miniature = with_room_to_pool,
+                  .requirements = windows_fit<3>) {
   return fractional_max_pool(op, 3);
 }
 
@@ -199,13 +206,11 @@ WHOLEOP_COMPOSITE(max_pool3d_backward, 1, .aten = {"max_pool3d_with_indices_back
 WHOLEOP_COMPOSITE(adaptive_max_pool2d_backward, 1) { return max_pool_backward(op, 2); }
 WHOLEOP_COMPOSITE(adaptive_max_pool3d_backward, 1) { return max_pool_backward(op, 3); }
 WHOLEOP_COMPOSITE(fractional_max_pool2d_backward, 1) { return max_pool_backward(op, 2); }
-WHOLEOP_COMPOSITE(fractional_max_pool3d_backward, 1) { return max_pool_backward(op, 3); }
+WHOLEOP_COMPOSITE(fractional_max_pool3d_backward, 1, .shape = as_self) {
+  return max_pool_backward(op, 3);
+}
 
-WHOLEOP_COMPOSITE(max_unpool2d, 1, .unfit_meta = true, .bounds = plane_bounds) {
-  return max_unpool(op, 2);
-}
-WHOLEOP_COMPOSITE(max_unpool3d, 1, .unfit_meta = true, .bounds = plane_bounds) {
-  return max_unpool(op, 3);
-}
+WHOLEOP_COMPOSITE(max_unpool2d, 1, .bounds = plane_bounds) { return max_unpool(op, 2); }
+WHOLEOP_COMPOSITE(max_unpool3d, 1, .bounds = plane_bounds) { return max_unpool(op, 3); }
 
 }  // namespace wholeop::ops

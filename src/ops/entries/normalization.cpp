@@ -101,6 +101,11 @@ Splits by_sample(const Call& call) {
   return splits;
 }
 
+void with_one_group(Sizes& sizes) {
+  sizes["HxW"] = {ir::Type{{}, sizes["input"]}.elements() / 4};
+  sizes["mean"] = sizes["rstd"] = {2, 1};
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_rows,
@@ -183,7 +188,7 @@ WHOLEOP_COMPOSITE(batch_norm, 1,
 }
 
 WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .unfit_meta = true,
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
                   .accepts = has_elements, .splits = by_channel) {
   // Training reads the saved statistics, and evaluation the running ones.
   op.ignore({"output_mask", "running_mean", "running_var", "save_mean", "save_invstd"});
@@ -200,7 +205,8 @@ WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"}
           sum(grad * normalized, dims), sum(grad, dims)};
 }
 
-WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .splits = by_sample) {
+WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .miniature = with_one_group,
+                  .splits = by_sample) {
   const Value x = grouped(op, "input");
   const auto [average, variance] = moments(x, {2, 3});
   const Value rstd = rsqrt(variance + op.number("eps"));
@@ -211,7 +217,8 @@ WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .splits = by_sam
 }
 
 WHOLEOP_COMPOSITE(group_norm_backward, 1, .aten = {"native_group_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .splits = by_sample) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
+                  .miniature = with_one_group, .splits = by_sample) {
   op.ignore({"output_mask"});
   const Value grad = grouped(op, "grad_out");
   const Value x = grouped(op, "input");
@@ -223,14 +230,13 @@ WHOLEOP_COMPOSITE(group_norm_backward, 1, .aten = {"native_group_norm_backward"}
           sum(grad, {0, 3})};
 }
 
-WHOLEOP_COMPOSITE(weight_norm, 1, .aten = {"_weight_norm_interface"}, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(weight_norm, 1, .aten = {"_weight_norm_interface"}) {
   const Value v = op.tensor("v");
   const Value norm = sqrt(sum(v * v, ir::other_dims(v.rank(), {op.integer("dim")}), true));
   return {v * (per_slice(op, "g", v) / norm), norm};
 }
 
-WHOLEOP_COMPOSITE(weight_norm_backward, 1, .aten = {"_weight_norm_interface_backward"},
-                  .unfit_meta = true) {
+WHOLEOP_COMPOSITE(weight_norm_backward, 1, .aten = {"_weight_norm_interface_backward"}) {
   const Value grad = op.tensor("grad_w");
   const Value v = op.tensor("saved_v");
   const Value norm = per_slice(op, "saved_norms", v);

@@ -82,27 +82,27 @@ Value pad_edges_backward(Context& op, Edge edge) {
 
 WHOLEOP_COMPOSITE(reflection_pad, 1,
                   .aten = {"reflection_pad1d", "reflection_pad2d", "reflection_pad3d"},
-                  .complex = true, .unfit_meta = true) {
+                  .complex = true) {
   return pad_edges(op, Edge::Reflect);
 }
 
 WHOLEOP_COMPOSITE(reflection_pad_backward, 1,
                   .aten = {"reflection_pad1d_backward", "reflection_pad2d_backward",
                            "reflection_pad3d_backward"},
-                  .complex = true, .unfit_meta = true) {
+                  .complex = true) {
   return pad_edges_backward(op, Edge::Reflect);
 }
 
 WHOLEOP_COMPOSITE(replication_pad, 1,
                   .aten = {"replication_pad1d", "replication_pad2d", "replication_pad3d"},
-                  .complex = true, .unfit_meta = true) {
+                  .complex = true) {
   return pad_edges(op, Edge::Replicate);
 }
 
 WHOLEOP_COMPOSITE(replication_pad_backward, 1,
                   .aten = {"replication_pad1d_backward", "replication_pad2d_backward",
                            "replication_pad3d_backward"},
-                  .complex = true, .unfit_meta = true) {
+                  .complex = true) {
   return pad_edges_backward(op, Edge::Replicate);
 }
 

@@ -35,6 +35,12 @@ Value pad_image(Value x, const Dims& padding, std::int64_t sign) {
   return pad(x, 0, both, both, Dims(x.rank(), 0));
 }
 
+void with_four_blocks(Sizes& sizes) { sizes["self"].back() = 4; }
+void with_windows_of_one(Sizes& sizes) {
+  sizes["size"] = {1};
+  if (!sizes["grad_in"].empty()) sizes["grad_in"].back() = 1;
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(im2col, 1, .complex = true) {
@@ -44,7 +50,7 @@ WHOLEOP_COMPOSITE(im2col, 1, .complex = true) {
   return transpose(gather(rows, {1}, {blocks.positions}), {4, 0, 1, 2, 3});
 }
 
-WHOLEOP_COMPOSITE(col2im, 1, .complex = true) {
+WHOLEOP_COMPOSITE(col2im, 1, .complex = true, .miniature = with_four_blocks) {
   op.ignore({"output_size"});
   const Blocks blocks = blocks_of(op, op.result().shape);
   const Shape padded = with_last(op.result().shape, blocks.padded);
@@ -55,7 +61,7 @@ WHOLEOP_COMPOSITE(col2im, 1, .complex = true) {
   return pad_image(reshape(image, padded), blocks.padding, -1);
 }
 
-WHOLEOP_COMPOSITE(unfold_backward, 1, .complex = true) {
+WHOLEOP_COMPOSITE(unfold_backward, 1, .complex = true, .miniature = with_windows_of_one) {
   const Value grad = op.tensor("grad_in");
   const Shape shape = op.integers("input_sizes");
   const std::int64_t dim = wrap_dim(op.integer("dim"), std::ssize(shape));

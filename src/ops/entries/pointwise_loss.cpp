@@ -36,7 +36,7 @@ WHOLEOP_COMPOSITE(mse_loss, 1) {
   return reduced_loss(op, error * error);
 }
 
-WHOLEOP_COMPOSITE(mse_loss_backward, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(mse_loss_backward, 1) {
   const auto count = static_cast<double>(op.call().type("self").elements());
   const double scale = reduction_of(op) == Reduction::Mean ? 2 / count : 2;
   return scale * error_of(op) * op.tensor("grad_output");
@@ -48,7 +48,7 @@ WHOLEOP_COMPOSITE(smooth_l1_loss, 1) {
   return reduced_loss(op, select(z < beta, 0.5 * z * z / beta, z - 0.5 * beta));
 }
 
-WHOLEOP_COMPOSITE(smooth_l1_loss_backward, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(smooth_l1_loss_backward, 1) {
   const Value error = error_of(op);
   const double beta = op.number("beta");
   return select(error <= -beta, -1, select(error >= beta, 1, error / beta)) * element_gradient(op);
@@ -60,7 +60,7 @@ WHOLEOP_COMPOSITE(huber_loss, 1) {
   return reduced_loss(op, select(z < delta, 0.5 * z * z, delta * (z - 0.5 * delta)));
 }
 
-WHOLEOP_COMPOSITE(huber_loss_backward, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(huber_loss_backward, 1) {
   const Value slope = clamped(error_of(op), op.number("delta"));
   return slope * element_gradient(op);
 }
@@ -84,7 +84,7 @@ WHOLEOP_COMPOSITE(binary_cross_entropy, 1, .requirements = holds_probabilities) 
   return reduced_loss(op, weighted(op, losses));
 }
 
-WHOLEOP_COMPOSITE(binary_cross_entropy_backward, 1, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(binary_cross_entropy_backward, 1) {
   constexpr double kLeastVariance = 1e-12F;
   const Value x = op.tensor("self");
   const Value error = x - shaped_like(op.tensor("target"), x);

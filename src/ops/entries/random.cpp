@@ -126,17 +126,17 @@ WHOLEOP_COMPOSITE(normal, 1, .aten = {"normal_functional"}, .random = true, .com
 }
 
 WHOLEOP_COMPOSITE(normal_tensor_mean, 1, .aten = {"normal.Tensor_float"}, .random = true,
-                  .unfit_meta = true, .accepts = fits_one_stream) {
+                  .accepts = fits_one_stream) {
   return shifted_normal(op);
 }
 
 WHOLEOP_COMPOSITE(normal_tensor_std, 1, .aten = {"normal.float_Tensor"}, .random = true,
-                  .unfit_meta = true, .accepts = fits_one_stream, .requirements = has_a_spread) {
+                  .accepts = fits_one_stream, .requirements = has_a_spread) {
   return shifted_normal(op);
 }
 
 WHOLEOP_COMPOSITE(normal_tensors, 1, .aten = {"normal.Tensor_Tensor"}, .random = true,
-                  .unfit_meta = true, .accepts = fits_one_stream, .requirements = has_a_spread) {
+                  .accepts = fits_one_stream, .requirements = has_a_spread) {
   return shifted_normal(op);
 }
 

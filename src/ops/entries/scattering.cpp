@@ -1,4 +1,5 @@
 // Ops that write to or combine with elements by index or by mask.
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -100,6 +101,10 @@ std::vector<Requirement> has_enough_source(Context& op) {
            "the source has fewer elements than the mask selects"}};
 }
 
+void with_one_element(Sizes& sizes) {
+  for (const char* name : {"index", "source"}) std::ranges::fill(sizes[name], 1);
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(scatter, 1, .aten = {"scatter.src"}, .complex = true,
@@ -152,7 +157,8 @@ WHOLEOP_COMPOSITE(index_fill, 1, .aten = {"index_fill.int_Scalar", "index_fill.i
   return writes.combined("");
 }
 
-WHOLEOP_COMPOSITE(put, 1, .complex = true, .bounds = flat_index_bounds) {
+WHOLEOP_COMPOSITE(put, 1, .complex = true, .miniature = with_one_element,
+                  .bounds = flat_index_bounds) {
   const Value x = as_vector(op.tensor("self"));
   const Value index = wrapped_index(as_vector(op.raw("index")), x.elements());
   const Writes writes{x, {0}, {index}, reshape(op.tensor("source"), index.shape())};

@@ -97,7 +97,7 @@ WHOLEOP_COMPOSITE(histc, 1, .requirements = has_finite_span) {
   return scatter(op.constant(0.0, {bins}), {0}, {bin}, op.constant(1.0, x.shape()), "add");
 }
 
-WHOLEOP_COMPOSITE(nonzero_static, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(nonzero_static, 1, .complex = true) {
   const Value x = op.raw("self");
   const Value fill = op.tensor("fill_value");
   const std::int64_t count = op.integer("size");

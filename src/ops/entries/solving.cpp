@@ -48,13 +48,13 @@ std::vector<Requirement> is_invertible(Context& op) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(linalg_solve_triangular, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(linalg_solve_triangular, 1, .complex = true) {
   const System system(op.tensor("self"), op.tensor("B"));
   const Triangle a{system.a, op.flag("upper"), op.flag("unitriangular")};
   return op.flag("left") ? solve(a, system.b) : adjoint(solve(a.adjoint(), adjoint(system.b)));
 }
 
-WHOLEOP_COMPOSITE(triangular_solve, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(triangular_solve, 1, .complex = true) {
   const System system(op.raw("A"), op.raw("self"));
   const bool is_transposed = op.flag("transpose");
   const Triangle a{is_transposed ? linalg::transposed(system.a) : system.a,
@@ -62,27 +62,25 @@ WHOLEOP_COMPOSITE(triangular_solve, 1, .complex = true, .unfit_meta = true) {
   return {solve(a, system.b), system.a};
 }
 
-WHOLEOP_COMPOSITE(cholesky_solve, 1, .complex = true, .unfit_meta = true) {
+WHOLEOP_COMPOSITE(cholesky_solve, 1, .complex = true) {
   const System system(op.raw("input2"), op.raw("self"));
   return solve_with_cholesky(system.a, op.flag("upper"), system.b);
 }
 
-WHOLEOP_COMPOSITE(cholesky_inverse, 1, .complex = true, .unfit_meta = true,
-                  .requirements = is_invertible) {
+WHOLEOP_COMPOSITE(cholesky_inverse, 1, .complex = true, .requirements = is_invertible) {
   const Value factor = stacked(op.raw("self"));
   const Value one = linalg::identity(factor, factor.size(1), factor.size(2));
   return linalg::hermitian(solve_with_cholesky(factor, op.flag("upper"), one));
 }
 
-WHOLEOP_COMPOSITE(linalg_lu_solve, 1, .complex = true, .unfit_meta = true,
-                  .requirements = pivots_are_rows) {
+WHOLEOP_COMPOSITE(linalg_lu_solve, 1, .complex = true, .requirements = pivots_are_rows) {
   const System system(op.raw("LU"), op.raw("B"));
   return solve_on_side({system.a, linalg::given_pivots(op.raw("pivots"), system.batch)}, system.b,
                        op.flag("left"), op.flag("adjoint"));
 }
 
 WHOLEOP_COMPOSITE(linalg_solve, 1, .aten = {"_linalg_solve_ex"}, .complex = true,
-                  .unfit_meta = true, .accepts = linalg::only_reports_errors) {
+                  .accepts = linalg::only_reports_errors) {
   op.ignore({"check_errors"});
   const Value a = op.raw("A");
   const Value b = op.raw("B");
@@ -98,14 +96,13 @@ WHOLEOP_COMPOSITE(linalg_solve, 1, .aten = {"_linalg_solve_ex"}, .complex = true
           lu.pivots + 1, linalg::first_zero_on_diagonal(lu.packed)};
 }
 
-WHOLEOP_COMPOSITE(linalg_ldl_solve, 1, .complex = true, .unfit_meta = true,
-                  .requirements = pivot_magnitudes_are_rows) {
+WHOLEOP_COMPOSITE(linalg_ldl_solve, 1, .complex = true, .requirements = pivot_magnitudes_are_rows) {
   const System system(op.raw("LD"), op.raw("B"));
   const Value pivots = linalg::given_pivots(op.raw("pivots"), system.batch) + 1;
   return solve(linalg::Ldl{system.a, pivots, op.flag("hermitian")}, system.b);
 }
 
-WHOLEOP_COMPOSITE(linalg_inv, 1, .aten = {"linalg_inv_ex"}, .complex = true, .unfit_meta = true,
+WHOLEOP_COMPOSITE(linalg_inv, 1, .aten = {"linalg_inv_ex"}, .complex = true,
                   .accepts = linalg::only_reports_errors) {
   op.ignore({"check_errors"});
   const Value a = stacked(op.raw("A"));
