@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <tuple>
-#include <utility>
 
 #include "bindings/attributes.h"
 #include "bindings/user_kernels.h"

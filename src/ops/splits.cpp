@@ -1,7 +1,6 @@
 #include "ops/splits.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "ops/catalogue.h"
 

@@ -1,6 +1,5 @@
 #include "trace/execute.h"
 
-#include <algorithm>
 #include <span>
 #include <utility>
 

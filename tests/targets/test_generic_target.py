@@ -1,6 +1,7 @@
 """The CPU is one target among others."""
 
 import re
+import subprocess
 
 import pytest
 
@@ -26,3 +27,11 @@ def test_only_targets_ask_which_platform_they_are_on():
     ]
     assert asking
     assert [path for path in asking if "targets" not in path.parts] == []
+
+
+def test_the_target_in_the_how_to_compiles():
+    page = (ROOT / "docs/how-to/adding-a-target.md").read_text()
+    (source,) = re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)
+    command = ["c++", "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'src'}", "-x", "c++", "-"]
+    result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+    assert result.returncode == 0, result.stderr

@@ -8,7 +8,6 @@
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
-#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>

@@ -2,9 +2,6 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 
-#include <algorithm>
-#include <utility>
-
 #include "device/backend/tensor.h"
 #include "device/record/arguments.h"
 

@@ -1,6 +1,5 @@
 #include "device/record/recorder.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "device/aten/sync_points.h"

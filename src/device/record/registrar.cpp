@@ -3,7 +3,6 @@
 #include <torch/library.h>
 
 #include <algorithm>
-#include <map>
 #include <ranges>
 
 #include "device/raising/watch.h"

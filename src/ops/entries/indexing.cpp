@@ -1,7 +1,6 @@
 // Ops that look up elements by index, and assignment to a subscript.
 #include <algorithm>
 #include <stdexcept>
-#include <string>
 
 #include "ops/catalogue.h"
 #include "ops/formulas/lookup.h"

@@ -1,5 +1,4 @@
 // The error, gamma and Bessel functions, and their kin.
-#include <cmath>
 
 #include "ops/catalogue.h"
 #include "ops/formulas/common.h"

@@ -1,5 +1,4 @@
 // The matrix exponential, by scaling and squaring.
-#include <cmath>
 
 #include "ops/formulas/elementary.h"
 #include "ops/formulas/floats.h"

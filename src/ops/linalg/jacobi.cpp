@@ -3,7 +3,6 @@
 // Both rotate pairs of columns of V and W = A V alike, until a Hermitian form is diagonal: V^H W
 // for eigenvalues, and W^H W for singular values. Round r of a sweep rotates, all at once, the
 // pairs whose numbers add up to r modulo n.
-#include <algorithm>
 #include <cstdint>
 
 #include "ops/formulas/elementary.h"

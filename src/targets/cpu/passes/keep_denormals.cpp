@@ -1,6 +1,5 @@
 #include "targets/cpu/passes/keep_denormals.h"
 
-#include <algorithm>
 #include <bit>
 #include <charconv>
 #include <cmath>
