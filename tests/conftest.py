@@ -1,4 +1,5 @@
 import atexit
+import importlib
 import os
 import shutil
 import signal
@@ -9,8 +10,10 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 for variable in list(os.environ):
     if variable.startswith(("XLA_COMPOSITE_", "WHOLEOP_", "PJRT_DEVICE")):
         del os.environ[variable]
-if "TESTS_PLATFORM" in os.environ:
-    os.environ["WHOLEOP_PLATFORM"] = os.environ["TESTS_PLATFORM"]
+# Even on a machine with an accelerator. "simulated" and "h100" are the stand-ins in gpu/.
+os.environ["PJRT_DEVICE"] = "CPU"
+if platform := os.environ.get("TESTS_PLATFORM"):
+    os.environ["WHOLEOP_PLATFORM"] = "cuda" if platform in ("simulated", "h100") else platform
 # The cache on disk is on, as it is for users. It starts empty, and all workers share it.
 if "TESTS_CACHE_DIR" not in os.environ:
     os.environ["TESTS_CACHE_DIR"] = tempfile.mkdtemp(prefix="wholeop-tests-")
@@ -26,6 +29,9 @@ import wholeop  # noqa: E402
 from support import interpreting, legalize  # noqa: E402
 from wholeop import _native, engine  # noqa: E402
 from wholeop.engine import cache  # noqa: E402
+
+if platform in ("simulated", "h100"):
+    importlib.import_module(f"gpu.{platform}").install()
 
 
 @pytest.hookimpl(wrapper=True)

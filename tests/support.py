@@ -19,7 +19,7 @@ from wholeop.engine import mlir
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "wholeop"
-HAS_KERNELS = os.environ.get("WHOLEOP_PLATFORM") != "generic"
+HAS_KERNELS = os.environ.get("WHOLEOP_PLATFORM", "cpu") == "cpu"
 INF = float("inf")
 NAN = float("nan")
 _interpreting = ["when varying"]

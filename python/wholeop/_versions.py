@@ -6,7 +6,7 @@ The build runs this file too, so it uses only the standard library.
 import re
 
 # The extension uses PyTorch's C++ interface, which holds only within a minor release.
-OLDEST_TORCH, NEWEST_TORCH = "2.13", "2.16"
+OLDEST_TORCH, NEWEST_TORCH = "2.11", "2.16"
 # The engine uses private parts of jaxlib, which can change in any release.
 OLDEST_JAX, NEWEST_JAX = "0.10.2", "0.12.2"
 

@@ -182,8 +182,13 @@ PYBIND11_MODULE(_native, module) {
       [](std::uint64_t seed, std::uint64_t offset) { device::random_state() = {seed, offset}; },
       Locked());
   module.def("kernel_handlers", &kernel_handlers);
+  module.def("targets", &targets::target_names);
   module.def("compile_options", [](const std::string& platform) {
-    return targets::target_for(platform).compile_options;
+    const targets::Target& target = targets::target_for(platform);
+    targets::CompileOptions options = target.compile_options;
+    if (device::wants_determinism())
+      options.insert(target.deterministic_options.begin(), target.deterministic_options.end());
+    return options;
   });
   module.def("available_variants", &kernels::available_variants);
   module.def("active_variant", &kernels::active_variant);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <tuple>
+#include <utility>
 
 #include "bindings/attributes.h"
 #include "bindings/user_kernels.h"
@@ -251,7 +252,8 @@ void define_tape(const py::module_& module) {
       .def("close", &Tape::close, Locked());
 }
 
-void watch_runs(py::object report) {
+void watch_runs(py::object report, std::string platform) {
+  runtime::reported_platform() = std::move(platform);
   runtime::run_reader() = [report = report.release()](std::uint64_t program, const auto& uses,
                                                       runtime::Cause cause) {
     constexpr std::array kCauses{"sync", "read", "loop", "size"};

@@ -193,6 +193,17 @@ class PythonEngine final : public runtime::Engine {
     return started().attr("free_and_total_bytes")().cast<std::pair<std::size_t, std::size_t>>();
   }
 
+  std::optional<std::array<std::int64_t, 3>> memory_in_use() override {
+    const py::gil_scoped_acquire gil;
+    if (!engine_) return std::nullopt;
+    return started().attr("memory").attr("in_use")().cast<decltype(memory_in_use())>();
+  }
+
+  void reset_peak_memory() override {
+    const py::gil_scoped_acquire gil;
+    if (engine_) started().attr("memory").attr("reset_peak")();
+  }
+
   std::string pretty(const std::string& module) override {
     const py::gil_scoped_acquire gil;
     return started().attr("pretty")(module).cast<std::string>();

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "device/backend/profiling.h"
+#include "device/device.h"
 
 namespace wholeop::bindings {
 namespace {
@@ -30,6 +31,14 @@ class PythonHost final : public runtime::Host {
         .attr("warn_explicit")(message, recompile_warning(),
                                line.empty() ? "wholeop" : line.substr(0, colon), number);
   }
+
+  void log(const std::string& message) override {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("logging").attr("getLogger")("wholeop").attr("warning")("wholeop: %s",
+                                                                                message);
+  }
+
+  bool wants_determinism() override { return device::wants_determinism(); }
 
   void show_uncaught(const runtime::Error& error) override {
     const py::gil_scoped_acquire gil;

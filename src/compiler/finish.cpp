@@ -112,7 +112,7 @@ Finished finish(const Graph& graph, const Destination& destination) {
     if (node.call->entry->is_composite() && node.treatment == Treatment::Inline)
       source.uses.push_back(use_of(node, Fate::Decomposed, kSwitchedOff));
   }
-  source.lowered = lower_for_kernels(expanded.graph, destination.target().checkpoints);
+  source.lowered = lower_for_kernels(expanded.graph, destination.target());
   for (NodeCheck& check : source.lowered.checks) check.node = expanded.sources[check.node];
   if (graph.mesh != nullptr) inline_parts(source.lowered.module, nodes);
 

@@ -34,4 +34,6 @@ struct RandomState {
 
 RandomState& random_state();
 
+bool wants_determinism();
+
 }  // namespace wholeop::device

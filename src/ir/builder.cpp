@@ -42,7 +42,9 @@ Builder::Builder(Module& module, const Mesh* mesh)
       signatures_(std::make_shared<Signatures>()) {}
 
 Builder::Builder(const Builder& outer, Function& function, Block& block)
-    : module_(outer.module_),
+    : precision(outer.precision),
+      relaxes_convolutions(outer.relaxes_convolutions),
+      module_(outer.module_),
       mesh_(outer.mesh_),
       function_(&function),
       block_(&block),

@@ -14,6 +14,9 @@ namespace wholeop::ir {
 
 class Builder;
 
+/// How float32 operands of a product may be rounded, as torch.set_float32_matmul_precision has it.
+enum class Precision : std::uint8_t { Highest, High, Medium };
+
 /// A value of the function that `builder` is building.
 struct Value {
   Builder* builder = nullptr;
@@ -63,6 +66,11 @@ class Builder {
   [[nodiscard]] const Type& type(ValueId id) const { return function_->types[id]; }
   /// The op that gave `value`, if it is named `name`. Valid until the next op is added.
   [[nodiscard]] const Op* producer(Value value, std::string_view name) const;
+
+  /// For the products that follow. Regions and decompositions inherit both.
+  Precision precision = Precision::Highest;
+  /// Whether it holds for convolutions too, as it does in PyTorch on CUDA alone.
+  bool relaxes_convolutions = false;
 
  private:
   using Signatures = std::map<std::string, std::string>;

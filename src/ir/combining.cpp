@@ -1,5 +1,6 @@
 // StableHLO ops that combine or look up elements: reductions, products, gather and scatter.
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <stdexcept>
 #include <utility>
@@ -93,6 +94,16 @@ Value cumulative(const std::string& combiner, Value x, std::int64_t dim) {
                          {combiner_region(x, combiner)});
 }
 
+NamedAttribute precision_config(DType operands, Precision precision) {
+  if (real_type(operands) != DType::F32) precision = Precision::Highest;
+  // The default rounds nothing that is a half already.
+  if (is_half(operands)) precision = Precision::Medium;
+  constexpr std::array kNames{"HIGHEST", "HIGH", "DEFAULT"};
+  const Verbatim each{std::string("#stablehlo<precision ") +
+                      kNames.at(static_cast<size_t>(precision)) + '>'};
+  return {"precision_config", List{each, each}};
+}
+
 Value dot(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) {
   const Dims batch = dims_between(0, a.rank() - 2);
   const auto other = [&](std::int64_t dim) { return 2 * std::ssize(batch) + 1 - dim; };
@@ -111,11 +122,9 @@ Value dot(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) {
                          field("rhs_batching_dimensions", batch) +
                          field("lhs_contracting_dimensions", {a_dim}) +
                          "rhs_contracting_dimensions = [" + std::to_string(b_dim) + "]>"};
-  // Accelerators round float32 operands to fewer bits unless told otherwise.
-  const Verbatim highest{"#stablehlo<precision HIGHEST>"};
   return a.builder->emit(
       "dot_general", {a, b}, {widened(a.dtype()), shape},
-      {{"dot_dimension_numbers", numbers}, {"precision_config", List{highest, highest}}});
+      {{"dot_dimension_numbers", numbers}, precision_config(a.dtype(), a.builder->precision)});
 }
 
 Value gather(Value x, const Dims& dims, const Values& indices) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/attribute.h"
+#include "ir/builder.h"
 #include "ir/types.h"
 
 namespace wholeop::ir {
@@ -67,6 +68,12 @@ struct KernelCall {
   /// The activation's result is one more result, before the working memory.
   bool takes_activation = false;
   bool needs_shapes = false;
+
+  /// If set, its ops replace the composite, and the fields above do not apply.
+  Builder::Body emit;
+  /// If set, the kernel is used only where this program gives at most 1. That takes a rank-0 int64
+  /// and gives a rank-0 float32: how far the kernel is from the decomposition, in tolerances.
+  std::function<Module()> trial;
 };
 
 using KernelPlan = std::variant<KernelCall, Declined>;

@@ -46,6 +46,8 @@ Value compare(const std::string& direction, const Term& a, const Term& b);
 Value select(Value condition, const Term& on_true, const Term& on_false);
 /// Converts as PyTorch does.
 Value convert(Value x, DType dtype);
+/// Half types as float32, in which their arithmetic is done.
+inline Value wide(Value x) { return convert(x, widened(x.dtype())); }
 /// The same bits as a type of the same width.
 Value bitcast(Value x, DType dtype);
 Value abs(Value x);
@@ -125,6 +127,9 @@ inline Value sum(Value x, const Dims& dims, bool keep_dims = false) {
 }
 Value mean(Value x, const Dims& dims, bool keep_dims = false);
 Value cumulative(const std::string& combiner, Value x, std::int64_t dim);
+
+/// Accelerators round float32 operands to fewer bits unless this tells them otherwise.
+NamedAttribute precision_config(DType operands, Precision precision);
 
 /// Contracts `a_dim` with `b_dim`, batched over all but the last two dimensions. Half types
 /// accumulate in, and give, float32. A transposed operand is folded in.

@@ -27,7 +27,8 @@ void add_body(ir::ByteKey& key, const Body& body) {
 
 std::string key_of(const Call& call) {
   ir::ByteKey key;
-  key.add(call.entry, call.promoted, call.has_optional_operands, call.operands.size());
+  key.add(call.entry, call.promoted, call.precision, call.has_optional_operands,
+          call.operands.size());
   for (const Operand& operand : call.operands) {
     key.add(operand.type.dtype, operand.position.value_or(-1), operand.is_scalar);
     key.add_range(operand.name);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ir/attribute.h"
+#include "ir/builder.h"
 #include "ir/types.h"
 
 namespace wholeop::ops {
@@ -39,6 +40,7 @@ struct Call {
   std::vector<Result> results;
   /// What PyTorch's type promotion makes of the operands.
   ir::DType promoted = ir::DType::F32;
+  ir::Precision precision = ir::Precision::Highest;
   /// Whether other calls of this entry may have other operands.
   bool has_optional_operands = false;
   /// For an entry whose decomposition is recorded, from PyTorch or from a user's function.

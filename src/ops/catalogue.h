@@ -48,6 +48,9 @@ struct Traits {
   bool complex = false;
   /// Eager PyTorch takes every dtype, so there is no need to ask it.
   bool any_dtype = false;
+  /// Its float32 products follow PyTorch's flags for matrix products, or those for convolutions.
+  bool multiplies = false;
+  bool convolves = false;
   /// A primitive that a kernel may replace. The options name it as they do a composite.
   bool has_kernel = false;
   /// It exchanges data with other processes; see entries/collectives.cpp.

@@ -104,6 +104,7 @@ Value Context::constant(const ir::Number& number, const Shape& shape) const {
 }
 
 Values Context::lower() {
+  builder_.precision = call_.precision;
   const Results all = call_.entry->body(*this);
   const auto require_read = [&](const std::string& name) {
     if (read_.contains(name)) return;

@@ -39,6 +39,8 @@ class Context {
   Value promoted(std::string_view name);
   /// An operand in its own type.
   Value raw(std::string_view name);
+  /// The same, or a Value with no builder if the call lacks it.
+  Value optional(std::string_view name) { return has(name) ? raw(name) : Value(); }
   /// The tensors of a list in their own types, by position. Absent ones are left out.
   std::map<std::int64_t, Value> list(std::string_view name);
   /// All operands in their own types. This counts as reading every argument.

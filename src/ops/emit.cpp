@@ -37,7 +37,8 @@ Values emit(ir::Builder& builder, const Call& call, const Values& operands,
 
 Values emit_whole(ir::Builder& builder, const Call& call, const Values& operands) {
   const Entry& entry = *call.entry;
-  return builder.composite({entry.composite_name(), version_of(call), composite_attributes(call)},
+  return builder.composite({entry.composite_name(), version_of(call), composite_attributes(call),
+                            /*decomposition=*/"", std::to_string(static_cast<int>(call.precision))},
                            operands, call.result_types(),
                            [&](ir::Builder& inner, const Values& arguments) {
                              return Context(inner, call, arguments).lower();

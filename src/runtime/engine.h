@@ -2,9 +2,11 @@
 // EngineLock, except to upload or to ask for the platform, the kernels or the memory.
 #pragma once
 
+#include <array>
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -62,6 +64,9 @@ class Engine {
   /// Returns once all programs have finished.
   virtual void wait() = 0;
   virtual std::pair<std::size_t, std::size_t> free_and_total_bytes() = 0;
+  /// The bytes in use, their peak, and those reserved, if the device has started and tells them.
+  virtual std::optional<std::array<std::int64_t, 3>> memory_in_use() = 0;
+  virtual void reset_peak_memory() = 0;
   /// Verifies a module in generic form, and gives it in the usual syntax.
   virtual std::string pretty(const std::string& module) = 0;
 };

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -29,6 +30,12 @@ using RunReader =
 inline RunReader& run_reader() {
   static auto& reader = *new RunReader;
   return reader;
+}
+
+/// If set, the reader is told what would become of the composites there.
+inline std::string& reported_platform() {
+  static auto& platform = *new std::string;
+  return platform;
 }
 
 }  // namespace wholeop::runtime

@@ -22,6 +22,10 @@ class Host {
   virtual std::string user_line() = 0;
   /// The warning may be raised as an error.
   virtual void warn_of_recompiles(const std::string& message, const std::string& line) = 0;
+  /// A warning that is never raised.
+  virtual void log(const std::string& message) = 0;
+  /// As torch.use_deterministic_algorithms has set it.
+  virtual bool wants_determinism() = 0;
   virtual Span profiled(std::string_view name) = 0;
   /// Prints the error of a thread that has ended.
   virtual void show_uncaught(const Error& error) = 0;

@@ -15,6 +15,7 @@
 #include "runtime/findings.h"
 #include "runtime/host.h"
 #include "runtime/metrics.h"
+#include "runtime/trials.h"
 
 namespace wholeop::runtime {
 namespace {
@@ -50,7 +51,8 @@ std::map<std::string, std::uint64_t>& changes() {
 /// Everything about a graph but the values of its scalars. Calls carry the types.
 std::string structure(const compiler::Graph& graph) {
   ir::ByteKey key;
-  key.add(graph.nodes.size(), findings_reader() != nullptr, interpreting());
+  key.add_range(current_settings());
+  key.add(graph.nodes.size(), interpreting());
   for (const compiler::Graph::Node& node : graph.nodes) {
     key.add(node.call.get(), node.checked_at != nullptr, node.stage);
     for_each_call(graph, node, [&](const ops::Entry&, compiler::Treatment each) { key.add(each); });
@@ -85,8 +87,9 @@ bool still_holds(const compiler::Graph& graph,
 Cached entry_for(const compiler::Graph& graph, bool is_new, bool may_interpret) {
   std::function<std::string()> emitted;
   if (is_new) emitted = [&] { return print(lower(graph).module); };
-  Cached cached{.program = std::make_shared<const Program>(build(
-                    [&] { return finish(graph, current_destination()); }, emitted, may_interpret))};
+  Cached cached{.program = std::make_shared<const Program>(
+                    build([&](const auto& destination) { return finish(graph, destination); },
+                          emitted, may_interpret))};
   for (const compiler::Graph::Node& node : graph.nodes) {
     cached.calls.push_back(node.call);
     for_each_call(graph, node, [&](const ops::Entry& entry, compiler::Treatment treatment) {
@@ -115,19 +118,27 @@ void make_room(bool is_interpreted) {
 
 compiler::Destination current_destination() {
   return {engine().platform(), engine().kernels(), findings_reader() != nullptr,
-          [](const ir::Module& module) { return engine().propagate(module); }};
+          [](const ir::Module& module) { return engine().propagate(module); }, &doubt};
 }
 
-Program build(const std::function<compiler::Finished()>& finish,
+std::string current_settings() {
+  ir::ByteKey key;
+  key.add(findings_reader() != nullptr,
+          !engine().target().deterministic_options.empty() && host().wants_determinism());
+  return std::move(key.bytes);
+}
+
+Program build(const std::function<compiler::Finished(const compiler::Destination&)>& finish,
               const std::function<std::string()>& emitted, bool may_interpret) {
   const auto start = std::chrono::steady_clock::now();
   Span span = host().profiled("lower");
-  compiler::Finished finished = finish();
+  compiler::Finished finished = finish(current_destination());
   compiler::Lowered& lowered = finished.lowered;
   if (emitted) engine().announce(emitted);
   static std::uint64_t count = 0;
   const targets::Target& target = engine().target();
   Program program{.arguments = std::move(lowered.arguments),
+                  .packed = std::move(lowered.packed),
                   .checks = std::move(lowered.checks),
                   .shardings = lowered.module.distribution.results,
                   .number = ++count,
@@ -147,6 +158,12 @@ Program build(const std::function<compiler::Finished()>& finish,
   }
   for (const compiler::Use& use : finished.uses) program.outcomes.add(use);
   if (run_reader()) program.uses = std::move(finished.uses);
+  if (run_reader() && !reported_platform().empty()) {
+    compiler::Destination other = current_destination();
+    other.platform = reported_platform();
+    other.doubt = nullptr;
+    program.uses = finish(other).uses;
+  }
   metrics().compile_seconds +=
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return program;

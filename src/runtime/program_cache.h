@@ -16,6 +16,7 @@ namespace wholeop::runtime {
 struct Program {
   Handle executable;
   std::vector<std::size_t> arguments;
+  std::vector<std::size_t> packed;
   std::vector<compiler::NodeCheck> checks;
   /// Of its results, if it has a mesh.
   std::vector<ir::ShardingRef> shardings;
@@ -30,9 +31,12 @@ struct Program {
 /// What programs are compiled for now.
 compiler::Destination current_destination();
 
+/// All else that a compiled program depends on, and that may change between runs.
+std::string current_settings();
+
 /// Compiles what `finish` gives, unless it may be interpreted and can be, and keeps nothing.
 /// `emitted` is as for the Engine, or empty for a program that has been announced.
-Program build(const std::function<compiler::Finished()>& finish,
+Program build(const std::function<compiler::Finished(const compiler::Destination&)>& finish,
               const std::function<std::string()>& emitted, bool may_interpret = false);
 
 /// Compiles if needed. A scalar starts as a constant; when the graph comes again with another

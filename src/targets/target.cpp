@@ -21,6 +21,12 @@ const std::map<std::string, Target>& all_targets() {
 
 Registration::Registration(const char* platform, Target (*make)()) { makers()[platform] = make; }
 
+std::vector<std::string> target_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, make] : makers()) names.push_back(name);
+  return names;
+}
+
 const Target& target_for(const std::string& platform) {
   return all_targets().at(all_targets().contains(platform) ? platform : kGeneric);
 }

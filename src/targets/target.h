@@ -54,6 +54,12 @@ struct Target {
   std::vector<ir::Kernel> kernels;
   Checkpoints checkpoints = Checkpoints::Barriers;
   CompileOptions compile_options;
+  /// More of those, for when torch.use_deterministic_algorithms is on.
+  CompileOptions deterministic_options;
+  /// A program's scalar arguments come as one array, since each transfer has a cost.
+  bool packs_scalars = true;
+  /// Float32 convolutions follow torch.backends.cudnn.allow_tf32.
+  bool relaxes_convolutions = false;
   /// Passes for a module whose kernels have been selected. `has_kernels` says whether any were.
   void (*after_kernels)(ir::Module& module, bool has_kernels) = nullptr;
   /// Passes that only a module for XLA needs.
@@ -70,6 +76,7 @@ struct Registration {
   Registration(const char* platform, Target (*make)());
 };
 
+std::vector<std::string> target_names();
 const Target& target_for(const std::string& platform);
 /// Those of all targets, so that a composite that is left whole can say where it has a kernel.
 std::vector<ir::Kernel> builtin_kernels();

@@ -46,12 +46,25 @@ std::uint64_t scalar_bits(const ir::Number& number, ir::DType dtype) {
   return dtype == ir::DType::Bool ? bits_as<bool>(number) : bits_as<std::int64_t>(number);
 }
 
+Handle packed_scalars(const compiler::Graph& graph, const std::vector<size_t>& packed) {
+  std::vector<std::uint64_t> bits(packed.size());
+  std::ranges::transform(packed, bits.begin(), [&](size_t index) {
+    const compiler::Graph::Value& value = graph.values[index];
+    return scalar_bits(value.number.value_or(false), value.type->dtype);
+  });
+  return runtime::engine().upload({ir::DType::U32, {std::ssize(bits), 2}}, bits.data());
+}
+
 std::vector<Handle> arguments_of(const Cut& cut, const runtime::Program& program) {
   // An optimizer passes the same few scalars for every parameter.
   std::map<std::pair<ir::DType, std::uint64_t>, Handle> scalars;
   std::vector<Handle> arguments;
   arguments.reserve(program.arguments.size());
   for (const size_t index : program.arguments) {
+    if (index == compiler::kPackedScalars) {
+      arguments.push_back(packed_scalars(cut.graph, program.packed));
+      continue;
+    }
     const compiler::Graph::Value& value = cut.graph.values[index];
     if (!value.number) {
       arguments.push_back(cut.values[index]->buffer);

@@ -19,7 +19,7 @@ Loaded::Loaded(compiler::ParsedModule parsed, std::map<size_t, size_t> donations
 const runtime::Program& Loaded::program() {
   const std::shared_ptr<const compiler::Options> options = recording().options;
   ir::ByteKey key;
-  key.add(runtime::findings_reader() != nullptr);
+  key.add_range(runtime::current_settings());
   for (const std::string& name : names_) {
     key.add(options->composites.names.contains(name), options->decompose.names.contains(name),
             options->kernels.names.contains(name),
@@ -29,9 +29,9 @@ const runtime::Program& Loaded::program() {
   program_.reset();
   key_ = std::move(key.bytes);
   const Unlocked unlocked;
-  return program_.emplace(
-      runtime::build([&] { return finish(module_, *options, runtime::current_destination()); },
-                     [&] { return print(module_); }));
+  return program_.emplace(runtime::build(
+      [&](const auto& destination) { return finish(module_, *options, destination); },
+      [&] { return print(module_); }));
 }
 
 void Loaded::run(const std::vector<ValueRef>& arguments,

@@ -59,7 +59,7 @@ Nodes suspects_of(const Failure& failure) {
 bool can_run_anything() {
   try {
     const Cut cut = cut_to_show({zeros({ir::DType::F32, {}})});
-    const auto finished = [&] { return finish(cut.graph, runtime::current_destination()); };
+    const auto finished = [&](const auto& destination) { return finish(cut.graph, destination); };
     const Unlocked unlocked;
     runtime::engine().run(runtime::build(finished, {}).executable, {});
     return true;

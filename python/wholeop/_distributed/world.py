@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import importlib.metadata
 import os
 import socket
 import sys
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from wholeop import _environment, _native, _program, _versions
+from wholeop import _environment, _native, _program
 from wholeop.engine.peers import Peers, RankError, Refusals, private_store
 
 # Odd, and with its bits well mixed.
@@ -31,9 +30,6 @@ class World:
         """For the collective that the ranks have last agreed on."""
         # Each collective takes this and gives the next, which keeps them alive and in order.
         self._token = torch.zeros(()).to("wholeop")
-        # These releases tag a collective's messages with its place in the program, whatever its
-        # channel and launch id. So it waits for ever unless each rank runs the very same program.
-        self._isolates = _versions.release(importlib.metadata.version("jaxlib")) >= (0, 12, 1)
         _native.set_mask_salt(rank * _SALT % 2**64)
         atexit.register(self._leave)
 
@@ -41,13 +37,13 @@ class World:
         self, name: str, x: torch.Tensor, result: torch.Tensor, **attributes: object
     ) -> None:
         attributes["replicas"] = self.peers.size
-        if self._isolates:
+        if self.cluster.isolates_collectives:
             x = x.clone(memory_format=torch.contiguous_format)
             _program.sync()
         _native.record_collective(
             name, attributes, x._cdata, result._cdata, self._token._cdata, self.refusals
         )
-        if self._isolates:
+        if self.cluster.isolates_collectives:
             _program.sync()
 
     def flush(self) -> None:
@@ -62,8 +58,9 @@ class World:
             if is_well:
                 self.flush()
         finally:
+            self.cluster.service.runtime.shutdown()
             self.peers.leave(lingers=is_well)
-            self.cluster.close()
+            self.cluster.service.close()
 
 
 current: World | None = None

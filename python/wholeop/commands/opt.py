@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from wholeop import engine, profiles
+from wholeop import _native, engine, profiles
 from wholeop._catalogue import selecting
 from wholeop._io import drafts, stablehlo_files
 
@@ -15,12 +15,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="OUT", default="-", help="an artifact if it ends in .mlirbc"
     )
     parser.add_argument("--decompose", metavar="SELECTION", help="inline these composites")
-    parser.add_argument("--kernels", metavar="SELECTION", help="call the CPU kernels for these")
+    parser.add_argument("--kernels", metavar="SELECTION", help="call the kernels for these")
+    add_platform(parser, "cpu")
     parser.add_argument(
         "--profile", metavar="NAME", help=f"{', '.join(profiles.BUILT_IN)}, or a file of your own"
     )
     parser.add_argument(
         "--target-version", metavar="X.Y.Z", help="write a portable artifact of this version"
+    )
+
+
+def add_platform(parser: argparse.ArgumentParser, default: str | None) -> None:
+    parser.add_argument(
+        "--platform",
+        type=str.lower,
+        choices=_native.targets(),
+        default=default,
+        help="whose kernels to select; its device need not be here",
     )
 
 
@@ -69,7 +80,7 @@ def _convert(arguments: argparse.Namespace) -> None:
     if arguments.decompose is not None:
         module.parsed.decompose(selected("decompose"))
     if arguments.kernels is not None:
-        module.parsed.select_kernels(selected("kernels"), "cpu")
+        module.parsed.select_kernels(selected("kernels"), arguments.platform)
     if profile is not None:
         module.parsed.apply_profile(profile)
 

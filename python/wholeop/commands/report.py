@@ -26,7 +26,7 @@ _CAUSES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--json] [--html [FILE]] [-o FILE] TARGET [-- ARGUMENTS]"
+    parser.usage = "%(prog)s [--json] [--html [FILE]] [-o FILE] [--platform P] TARGET [-- ARGUMENTS]"
     parser.add_argument(
         "target", nargs="?", help="a .py script, an export, a module, or - for stdin"
     )
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--html", nargs="?", const="-", metavar="FILE", help="one self-contained page"
     )
     parser.add_argument("-o", "--output", metavar="FILE", help="in place of stdout")
+    opt.add_platform(parser, None)
 
 
 def perform(arguments: argparse.Namespace) -> None:
@@ -53,10 +54,11 @@ def perform(arguments: argparse.Namespace) -> None:
     failure = None
     if target.endswith(".py"):
         scripts.require(arguments.parser, Path(target))
-        report, failure = _of_script(Path(target), arguments.arguments + arguments.after_dashes)
+        words = arguments.arguments + arguments.after_dashes
+        report, failure = _of_script(Path(target), words, arguments.platform or "")
     else:
         try:
-            report = _of_module(target)
+            report = _of_module(target, arguments.platform or "cpu")
         except (OSError, ValueError) as error:
             sys.exit(f"wholeop report: {error}")
     report = {"target": target.encode(errors="replace").decode(), **report}
@@ -80,19 +82,19 @@ def _write(text: str, output: str) -> None:
         sys.exit(f"wholeop report: {output}: {error.strerror}")
 
 
-def _of_module(target: str) -> dict[str, Any]:
-    """As it would run on the CPU, under the options in the environment."""
+def _of_module(target: str, platform: str) -> dict[str, Any]:
+    """As it would run there, under the options in the environment."""
     module: stablehlo_files.Module
     module = folder.open_folder(Path(target)).module if os.path.isdir(target) else opt.read(target)
     names = module.parsed.bare_names()
     whole = _options.chosen_among("composites", names) - _options.chosen_among("decompose", names)
     module.parsed.decompose(names - whole)
-    module.parsed.select_kernels(_options.chosen_among("kernels", names), "cpu")
+    module.parsed.select_kernels(_options.chosen_among("kernels", names), platform)
     return _summary([(module.parsed.uses(), 1)]) | {"fallbacks": {}, "syncs": []}
 
 
-def _of_script(script: Path, arguments: list[str]) -> tuple[dict[str, Any], BaseException | None]:
-    """With what ended the script, if it failed."""
+def _of_script(script: Path, arguments: list[str], platform: str) -> tuple[dict[str, Any], BaseException | None]:
+    """With what ended the script, if it failed. With no platform, for the one that it runs on."""
     programs: dict[int, list[_Use]] = {}
     runs: Counter[int] = Counter()
     syncs: Counter[tuple[str, str]] = Counter()
@@ -103,7 +105,7 @@ def _of_script(script: Path, arguments: list[str]) -> tuple[dict[str, Any], Base
         runs[program] += 1
         syncs[_CAUSES[cause], _frames.user_line()] += 1
 
-    _native.watch_runs(note)
+    _native.watch_runs(note, platform)
     failure = None
     try:
         with _stdout_to_stderr():

@@ -33,12 +33,12 @@ def from_environment() -> Callable[[], object]:
             from wholeop.engine.targets import choice, generic
 
         # Scripts for torch_xla set this themselves, and `wholeop run` imports us before that.
-        asked = "PJRT_DEVICE", _environment.text("PJRT_DEVICE") or "cpu"
-        if own_choice:
-            asked = "WHOLEOP_PLATFORM", own_choice
+        variable = "WHOLEOP_PLATFORM" if own_choice else "PJRT_DEVICE"
+        asked = own_choice or _environment.text(variable)
         devices = host_devices or torch_xla_devices()
         settings = generic.Settings(devices, keep_freed_memory, huge_pages)
-        return xla.Engine(choice.start(*asked, settings), observers)
+        target = choice.start(variable, asked, settings) if asked else choice.default(settings)
+        return xla.Engine(target, observers)
 
     return start
 

@@ -9,7 +9,6 @@ import jaxlib.version
 import numpy as np
 from jaxlib import xla_client
 
-from wholeop import _native
 from wholeop.engine import cache, progress
 from wholeop.engine.targets.generic import Target
 
@@ -21,26 +20,25 @@ class Compiler:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._client = target.client
-        self._overrides = list((_OPTIONS | _native.compile_options(target.name)).items())
         # Our options and kernels are in the module itself, which calls kernels by name.
         self._setting = [
             importlib.metadata.version("wholeop"),
             jaxlib.version.__version__,
             target.client.platform_version,
-            self._overrides,
             [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         ]
 
     def executable(self, module: str, devices: list[Any], replicas: int) -> tuple[Any, bool]:
         """Also gives whether it came from the cache. Devices that are no replicas are a mesh."""
         self._target.before_compile(module, self._compile_alone)
-        numbers = np.array([device.id for device in devices]).reshape(replicas, -1)
-        placement = xla_client.DeviceList(tuple(devices)), self._options(numbers)
+        options = options_for(self._target, devices, replicas)
+        placement = xla_client.DeviceList(tuple(devices)), options
         fingerprint = self._target.fingerprint()
         store = cache.current if fingerprint else None
         if store is None:
             return self._compile(module, placement), False
-        facts = repr([self._setting, fingerprint, numbers.tolist()])
+        numbers = [device.id for device in devices]
+        facts = repr([self._setting, _overrides(self._target), fingerprint, numbers, replicas])
         key = hashlib.sha256(f"{facts}\n{module}".encode()).hexdigest()
         if (content := store.read(key)) is not None:
             try:
@@ -56,7 +54,7 @@ class Compiler:
 
     def _compile_alone(self, module: str) -> Any:
         device = self._client.local_devices()[0]
-        placement = xla_client.DeviceList((device,)), self._options(np.array([[device.id]]))
+        placement = xla_client.DeviceList((device,)), options_for(self._target, [device], 1)
         return self._client.compile_and_load(module, *placement)
 
     def _compile(self, module: str, placement: tuple[Any, Any]) -> Any:
@@ -64,13 +62,19 @@ class Compiler:
         with progress.shown(f"compiling a program of {count:,} ops"):
             return self._client.compile_and_load(module, *placement)
 
-    def _options(self, devices: np.ndarray[Any, Any]) -> Any:
-        options = xla_client.CompileOptions()
-        options.env_option_overrides = self._overrides
-        if devices.any():
-            options.num_replicas, options.num_partitions = devices.shape
-            options.device_assignment = xla_client.DeviceAssignment.create(devices)
-        if devices.shape[1] > 1:
-            options.executable_build_options.use_spmd_partitioning = True
-            options.executable_build_options.use_shardy_partitioner = True
-        return options
+
+def options_for(target: Target, devices: list[Any], replicas: int) -> Any:
+    numbers = np.array([device.id for device in devices]).reshape(replicas, -1)
+    options = xla_client.CompileOptions()
+    options.env_option_overrides = _overrides(target)
+    if numbers.any():
+        options.num_replicas, options.num_partitions = numbers.shape
+        options.device_assignment = xla_client.DeviceAssignment.create(numbers)
+    if numbers.shape[1] > 1:
+        options.executable_build_options.use_spmd_partitioning = True
+        options.executable_build_options.use_shardy_partitioner = True
+    return options
+
+
+def _overrides(target: Target) -> list[tuple[str, str | bool]]:
+    return list((_OPTIONS | target.compile_options()).items())

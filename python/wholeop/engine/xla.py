@@ -18,6 +18,7 @@ from wholeop import _native
 from wholeop.engine import differences, meshes, mlir, shutdown
 from wholeop.engine.clients import DTYPES, Array, Client, Index
 from wholeop.engine.cluster import Cluster
+from wholeop.engine.memory import Memory
 from wholeop.engine.peers import Peers
 from wholeop.engine.shardings import Sharding
 from wholeop.engine.targets import generic, name_for_handlers
@@ -48,9 +49,7 @@ class Engine:
         self.cluster: Cluster | None = None
         self.client = Client(0, target)
         self._process = os.getpid()
-        # A device that does not is taken to use the host's, and each run is waited for.
-        self._tells_memory = "bytes_limit" in (self.client.device.memory_stats() or {})
-        self._running: list[Any] = []
+        self.memory = Memory(lambda: self.client.target.memory_stats())
         self._assemblies = itertools.count()
         self._gathering = functools.lru_cache(64)(self._compile_gathering)
         for name, platform, handler in _native.kernel_handlers():
@@ -155,7 +154,7 @@ class Engine:
 
     def run(self, program: _Program, arguments: list[Any], results: list[Any]) -> None:
         """Appends one list, of the outputs, to ``results``."""
-        has_room = self._has_room(program.blocks)
+        has_room = self.memory.has_room(program.blocks)
         if self.cluster is not None and program.digest is not None:
             most = math.inf if self.cluster.is_new(program.digest) else _ALWAYS_COMPARED
             copies = (self._whole(x) for x in arguments if x.is_fully_replicated and x.size <= most)
@@ -171,9 +170,7 @@ class Engine:
             self._run(program, arguments, results)
 
     def wait(self) -> None:
-        running, self._running = self._running, []
-        for buffer in running:
-            buffer.block_until_ready()
+        self.memory.wait()
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         return self.client.target.free_and_total_bytes()
@@ -190,19 +187,6 @@ class Engine:
                 "DataLoader, keep the dataset on the CPU and move each batch in the loop, or pass "
                 "multiprocessing_context='spawn'."
             )
-
-    def _has_room(self, blocks: list[int]) -> bool:
-        """XLA gives up a program's donated buffers even if it then fails to allocate the rest."""
-        if not self._tells_memory:
-            return _native.can_allocate(blocks)
-
-        def fits() -> bool:
-            stats = self.client.device.memory_stats()
-            return bool(stats["bytes_in_use"] + sum(blocks) <= stats["bytes_limit"])
-
-        if not fits():
-            self.wait()  # What is running may free some.
-        return fits()
 
     def _use(self, target: generic.Target) -> None:
         if target is not self.client.target:
@@ -228,8 +212,8 @@ class Engine:
         # No bytecode runs between the execution and the append, so a signal handler cannot raise
         # there and lose the results of a program that has used up its donated inputs.
         results.extend(outcome)
-        if self._tells_memory:
-            self._running = results[0]
+        if not self.memory.is_hosts:
+            self.memory.note_run(results[0])
             return
         try:
             results[0][0].block_until_ready()

@@ -5,6 +5,7 @@ Importing one of these modules declares its patches, which apply once their libr
 
 from wholeop.integrations import (  # noqa: F401
     accelerate_checks,
+    cuda_backward,
     distributed_checkpoint,
     dynamo,
     gpu_paths,

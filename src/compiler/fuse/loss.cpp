@@ -292,6 +292,7 @@ class Match {
                 bool has_upstream) {
     ops::Call call{.entry = &ops::entry("linear_cross_entropy"),
                    .attributes = loss_.call->attributes,
+                   .precision = linear_->call->precision,
                    .has_optional_operands = true};
     Node node{.options = loss_.options, .checked_at = loss_.checked_at, .source = loss_.source};
     const auto add_operand = [&](const char* name, size_t value) {

@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "compiler/lower/clean_up.h"
+
 namespace wholeop::compiler {
 namespace {
 
@@ -93,6 +95,29 @@ void decompose(const ir::Module& module, ir::Function& function, const Decompose
                       .attributes = function.attributes};
   result.body = Inliner(module, selected, function, result).copy_block(function.body, std::nullopt);
   function = std::move(result);
+}
+
+std::vector<ir::Op> spell_out(const ir::Builder::Body& body, const ir::Op& op,
+                              ir::Function& function) {
+  ir::Module alone;
+  ir::Builder builder(alone);
+  ir::Values arguments;
+  for (const ValueId id : op.operands)
+    arguments.push_back(builder.add_argument(function.types[id]));
+  builder.set_results(body(builder, arguments));
+  clean_up(alone);
+
+  ir::Block block;
+  const Decomposes all = [](const ir::Op&, size_t, const ir::Function&) { return true; };
+  const std::vector<ValueId> results = Inliner(alone, all, alone.main, function)
+                                           .copy(alone.main.body, op.operands, block, op.origin);
+  for (size_t i = 0; i < results.size(); ++i)
+    block.ops.push_back({.name = "stablehlo.reshape",
+                         .operands = {results[i]},
+                         .results = {op.results.at(i)},
+                         .origin = op.origin});
+  for (ir::Op& each : block.ops) each.location = op.location;
+  return std::move(block.ops);
 }
 
 }  // namespace wholeop::compiler

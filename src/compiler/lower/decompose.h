@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ir/module.h"
+#include "ir/builder.h"
 
 namespace wholeop::compiler {
 
@@ -14,5 +14,9 @@ using Decomposes = std::function<bool(const ir::Op&, std::size_t origin, const i
 /// Inlines the selected composites of `function`. What is inlined takes the composite's origin and
 /// location, and is offered to `selected` in turn.
 void decompose(const ir::Module& module, ir::Function& function, const Decomposes& selected);
+
+/// The ops of `body`, as ops of `function` that take and give what `op` does.
+std::vector<ir::Op> spell_out(const ir::Builder::Body& body, const ir::Op& op,
+                              ir::Function& function);
 
 }  // namespace wholeop::compiler

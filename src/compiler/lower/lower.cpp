@@ -14,13 +14,17 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, Lowered& lowered, bool is_for_kernels, bool has_barriers)
+  /// With no target, it makes the module that is the same for all.
+  Lowering(const Graph& graph, Lowered& lowered, const targets::Target* target)
       : graph_(graph),
         lowered_(lowered),
-        is_for_kernels_(is_for_kernels),
-        has_barriers_(has_barriers),
-        builder_(lowered.module, is_for_kernels ? graph.mesh : nullptr),
-        values_(graph.values.size()) {}
+        is_for_kernels_(target != nullptr),
+        has_barriers_(target != nullptr && target->checkpoints == targets::Checkpoints::Barriers),
+        builder_(lowered.module, target != nullptr ? graph.mesh : nullptr),
+        values_(graph.values.size()) {
+    builder_.relaxes_convolutions = target != nullptr && target->relaxes_convolutions;
+    if (target != nullptr && target->packs_scalars) pack_scalars();
+  }
 
   void run() {
     for (const size_t input : graph_.inputs) value(input);
@@ -38,7 +42,31 @@ class Lowering {
   }
 
  private:
+  void pack_scalars() {
+    std::vector<size_t>& packed = lowered_.packed;
+    for (size_t id = 0; id < graph_.values.size(); ++id) {
+      if (graph_.values[id].number && graph_.values[id].varies) packed.push_back(id);
+    }
+    if (packed.empty()) return;
+    lowered_.arguments.push_back(kPackedScalars);
+    pack_ = builder_.add_argument({ir::DType::U32, {std::ssize(packed), 2}});
+  }
+
+  [[nodiscard]] ir::Value unpacked(size_t id) const {
+    const std::int64_t row =
+        std::ranges::lower_bound(lowered_.packed, id) - lowered_.packed.begin();
+    const auto half = [&](std::int64_t i) {
+      return reshape(slice(pack_, {row, i}, {row + 1, i + 1}, {1, 1}), {});
+    };
+    const ir::DType dtype = graph_.values[id].type->dtype;
+    if (dtype == ir::DType::Bool) return not_equal(half(0), 0);
+    if (dtype == ir::DType::F32) return bitcast(half(0), dtype);
+    const ir::Value high = binary("shift_left", convert(half(1), ir::DType::U64), 32);
+    return bitcast(high | convert(half(0), ir::DType::U64), dtype);
+  }
+
   [[nodiscard]] ir::ShardingRef sharding_of(size_t id) const {
+    if (id == kPackedScalars) return nullptr;
     const ir::ShardingRef given = graph_.values[id].sharding;
     if (given == nullptr || graph_.mesh == nullptr) return nullptr;
     return given->mesh == *graph_.mesh ? given : replicated(*graph_.mesh, std::ssize(given->axes));
@@ -123,6 +151,7 @@ class Lowering {
     if (known.builder != nullptr) return known;
     const Graph::Value& leaf = graph_.values[id];
     if (leaf.number && !leaf.varies) return known = constant(builder_, *leaf.type, *leaf.number);
+    if (leaf.number && !lowered_.packed.empty()) return known = unpacked(id);
     lowered_.arguments.push_back(id);
     return known = builder_.add_argument(*leaf.type);
   }
@@ -134,14 +163,15 @@ class Lowering {
   ir::Builder builder_;
   ir::Values values_;
   ir::Values flags_;
+  ir::Value pack_;
   ir::Value last_gradient_;
   /// What the recomputation that follows `last_gradient_` has read or made.
   std::map<size_t, ir::Value> delayed_;
 };
 
-Lowered lower_as(const Graph& graph, bool is_for_kernels, bool has_barriers) {
+Lowered lower_as(const Graph& graph, const targets::Target* target) {
   Lowered lowered;
-  Lowering(graph, lowered, is_for_kernels, has_barriers).run();
+  Lowering(graph, lowered, target).run();
   decompose(lowered.module, lowered.module.main,
             [&](const ir::Op&, size_t origin, const ir::Function&) {
               return graph.nodes[origin].treatment == Treatment::Inline;
@@ -155,14 +185,14 @@ Lowered lower_as(const Graph& graph, bool is_for_kernels, bool has_barriers) {
 Lowered lower(const Graph& graph) {
   const auto is_kept = [](const Graph::Node& node) { return node.treatment != Treatment::Inline; };
   const Expanded expanded = expand(graph, is_kept);
-  Lowered lowered = lower_as(expanded.graph, false, false);
+  Lowered lowered = lower_as(expanded.graph, nullptr);
   for (ir::Op& op : lowered.module.main.body.ops) op.origin = expanded.sources[op.origin];
   for (NodeCheck& check : lowered.checks) check.node = expanded.sources[check.node];
   return lowered;
 }
 
-Lowered lower_for_kernels(const Graph& graph, targets::Checkpoints checkpoints) {
-  return lower_as(graph, true, checkpoints == targets::Checkpoints::Barriers);
+Lowered lower_for_kernels(const Graph& graph, const targets::Target& target) {
+  return lower_as(graph, &target);
 }
 
 }  // namespace wholeop::compiler

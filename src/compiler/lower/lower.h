@@ -16,11 +16,16 @@ struct NodeCheck {
   ops::Check check;
 };
 
+/// In place of an argument's value: the array that holds the packed scalars.
+inline constexpr std::size_t kPackedScalars = -1;
+
 struct Lowered {
   /// Each op's origin is the index of its node.
   ir::Module module;
   /// The graph value that each argument of the main function stands for.
   std::vector<std::size_t> arguments;
+  /// The scalars in that array. Each is a row of two ui32: the low and the high half of its bits.
+  std::vector<std::size_t> packed;
   /// If there are any, one more result follows the outputs. It holds the flag of each.
   std::vector<NodeCheck> checks;
 };
@@ -30,6 +35,6 @@ Lowered lower(const Graph& graph);
 
 /// What `select_kernels` takes: the same, but primitives that a kernel may replace are whole too.
 /// Users' composites that are to be inlined must have been expanded.
-Lowered lower_for_kernels(const Graph& graph, targets::Checkpoints checkpoints);
+Lowered lower_for_kernels(const Graph& graph, const targets::Target& target);
 
 }  // namespace wholeop::compiler

@@ -21,13 +21,15 @@ struct Destination {
   bool compares = false;
   /// Gives the sharding that Shardy finds for each result of a module with a mesh.
   std::function<std::vector<ir::ShardingRef>(const ir::Module&)> propagate;
+  /// Runs a kernel's trial, and gives why it failed, or nothing. Unset where no device is at hand.
+  std::function<std::string(const std::string& composite, const ir::Module& trial)> doubt;
 };
 
 struct Choice {
   /// Null if none takes it.
   const ir::Kernel* kernel = nullptr;
   ir::KernelCall call;
-  /// Why the first kernel of that name, a user's if there is one, did not take it.
+  /// Why the first kernel of that name did not take it, of those that came nearest.
   std::string declined;
 };
 

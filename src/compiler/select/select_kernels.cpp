@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "compiler/lower/decompose.h"
 #include "compiler/select/custom_call.h"
 #include "compiler/select/views.h"
 
@@ -99,6 +100,10 @@ class Selector {
   }
 
   void replace(const Op& op, const Choice& choice, const ir::Signature& signature) {
+    if (choice.call.emit) {
+      for (Op& each : spell_out(choice.call.emit, op, function_)) append(std::move(each));
+      return;
+    }
     Taken taken{&op, choice.kernel, signature, ops_.size()};
     append_call(taken, op, choice.call);
     selected_.may_raise = selected_.may_raise || choice.kernel->is_users;

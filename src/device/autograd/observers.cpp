@@ -1,7 +1,7 @@
 #include "device/autograd/observers.h"
 
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/autograd/node.h>
 
 #include <unordered_set>
 #include <vector>

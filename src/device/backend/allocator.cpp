@@ -43,7 +43,7 @@ class Counter {
   std::atomic<std::int64_t> removed_ = 0;
 };
 
-// Of the living storages, computed or pending. A program's temporaries are XLA's, and not counted.
+// Of the living storages, computed or pending. They stand in where the device tells nothing.
 Counter storage_count;
 Counter storage_bytes;
 
@@ -83,6 +83,13 @@ class Allocator final : public c10::DeviceAllocator {
     stats.allocation = stats.segment = stats.active = storage_count.stats();
     stats.allocated_bytes = stats.reserved_bytes = stats.active_bytes = stats.requested_bytes =
         storage_bytes.stats();
+    if (const auto real = runtime::engine().memory_in_use()) {
+      const auto [now, peak, reserved] = *real;
+      constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+      stats.allocated_bytes[kAll].current = stats.active_bytes[kAll].current = now;
+      stats.allocated_bytes[kAll].peak = stats.active_bytes[kAll].peak = peak;
+      stats.reserved_bytes[kAll].current = stats.reserved_bytes[kAll].peak = reserved;
+    }
     return stats;
   }
 
@@ -98,6 +105,7 @@ class Allocator final : public c10::DeviceAllocator {
   void resetPeakStats(c10::DeviceIndex /*index*/) override {
     storage_count.reset_peak();
     storage_bytes.reset_peak();
+    runtime::engine().reset_peak_memory();
   }
 
  private:

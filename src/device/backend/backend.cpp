@@ -1,4 +1,5 @@
 // What PyTorch asks of any accelerator: one device with one stream, whose work is in order.
+#include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -136,6 +137,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 };
 
 }  // namespace
+
+bool wants_determinism() { return at::globalContext().deterministicAlgorithms(); }
 
 void install() {
   // Never destroyed, since tensors can outlive static destructors.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/function_schema.h>
-#include <torch/csrc/autograd/node.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <vector>
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
-#include <torch/csrc/autograd/node.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <array>
 #include <optional>

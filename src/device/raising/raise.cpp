@@ -87,6 +87,17 @@ std::vector<std::shared_ptr<trace::Node>> nodes_of(const Match& match) {
   return nodes;
 }
 
+/// Earlier releases of PyTorch hold nodes by another kind of pointer.
+template <typename Node, typename... Arguments>
+auto make_node(Arguments&&... arguments) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
+  } else {
+    return std::shared_ptr<Node>(new Node(std::forward<Arguments>(arguments)...),
+                                 [](Node* node) { deleteNode(node); });
+  }
+}
+
 struct Found {
   const Whole* whole;
   Match match;
@@ -165,7 +176,7 @@ at::Tensor raise(const at::Tensor& result) {
   if (result.grad_fn()) {
     auto saved = RaisedNode::save(recorded.saved, premises);
     if (!found->is_real) return result;
-    const auto node = c10::make_intrusive<RaisedNode>(
+    const auto node = make_node<RaisedNode>(
         *found->whole, found->match, torch::autograd::Edge(result.grad_fn(), result.output_nr()),
         recorded, std::move(premises), std::move(saved));
     torch::autograd::set_history(raised, node);

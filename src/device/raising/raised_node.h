@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/csrc/autograd/node.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <memory>

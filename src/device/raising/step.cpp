@@ -1,8 +1,8 @@
 #include "device/raising/step.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/autograd/node.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <map>

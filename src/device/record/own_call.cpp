@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/backend/tensor.h"
+#include "device/record/plan.h"
 #include "ops/catalogue.h"
 #include "trace/checks.h"
 #include "trace/execute.h"
@@ -14,6 +15,7 @@ void record_own(const OwnCall& given) {
   const std::string& signature = entry.traits.signature;
   ops::Call call{.entry = &entry,
                  .attributes = given.attributes,
+                 .precision = precision_for(entry),
                  .has_optional_operands = signature.find('?') < signature.find('{')};
   for (size_t i = 0; i < given.results.size(); ++i) {
     if (given.results[i].defined()) call.results.push_back({i, type_of(given.results[i])});

@@ -1,5 +1,6 @@
 #include "device/record/plan.h"
 
+#include <ATen/Context.h>
 #include <ATen/native/TypeProperties.h>
 
 #include <algorithm>
@@ -171,7 +172,7 @@ class Planner {
   const Binding& binding_;
   const ops::Traits& traits_;
   Arguments arguments_;
-  ops::Call call_{.entry = &binding_.entry};
+  ops::Call call_{.entry = &binding_.entry, .precision = precision_for(binding_.entry)};
   at::native::ResultTypeState promotion_;
   Plan plan_;
 };
@@ -186,6 +187,18 @@ Binding::Binding(const ops::Entry& entry, const c10::OperatorHandle& op) : entry
         without_optional(argument.type())->kind() == c10::TypeKind::NumberType &&
         (!entry.is_composite() || std::ranges::find(named, argument.name()) != named.end()));
   }
+}
+
+ir::Precision precision_for(const ops::Entry& entry) {
+  if (!entry.traits.multiplies && !entry.traits.convolves) return ir::Precision::Highest;
+  const at::Float32Op op = entry.traits.convolves ? at::Float32Op::CONV : at::Float32Op::MATMUL;
+  const auto flag = [&](at::Float32Backend backend) {
+    return at::globalContext().float32Precision(backend, op);
+  };
+  if (flag(at::Float32Backend::CUDA) != at::Float32Precision::TF32) return ir::Precision::Highest;
+  // "high" and "medium" are the same on CUDA, so only the CPU's flag tells them apart.
+  return flag(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16 ? ir::Precision::Medium
+                                                                        : ir::Precision::High;
 }
 
 bool is_interruption(const std::exception& error) {

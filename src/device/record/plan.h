@@ -63,6 +63,9 @@ struct Plan {
   std::vector<std::size_t> updated;
 };
 
+/// What PyTorch's flags now allow this op's float32 products.
+ir::Precision precision_for(const ops::Entry& entry);
+
 /// Whether it is Ctrl-C or the like, from a kernel that is written in Python.
 bool is_interruption(const std::exception& error);
 

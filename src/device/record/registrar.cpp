@@ -43,8 +43,10 @@ class Registrar {
   void add(const ops::Entry& entry, const std::string& aten) {
     const size_t dot = aten.find('.');
     std::string name = "aten::" + aten.substr(0, dot);
-    const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
-        name.c_str(), dot == std::string::npos ? "" : &aten[dot + 1]);
+    const auto found = c10::Dispatcher::singleton().findSchema(
+        {name, dot == std::string::npos ? "" : aten.substr(dot + 1)});
+    if (!found) return;  // It came with a later release of PyTorch.
+    const c10::OperatorHandle& op = *found;
     const auto plans = std::make_shared<PlanCache>(entry, op);
     add(op, plans, Variant::Functional);
 

@@ -84,7 +84,7 @@ void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host) 
 std::string signature_of(const Binding& binding, Arguments arguments) {
   ir::ByteKey key;
   key.bytes.reserve(256);
-  key.add(c10::get_default_dtype_as_scalartype(), trial_limit());
+  key.add(c10::get_default_dtype_as_scalartype(), trial_limit(), precision_for(binding.entry));
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (binding.takes_scalar_operand[i] && !arguments[i].isNone()) {
       add_scalar_operand(key, arguments[i].toScalar());

@@ -5,15 +5,21 @@
 // `spelled_out` the call stands for matmul, softmax and matmul, and not for PyTorch's fused op.
 // The two differ where a whole row is masked, and where a gradient is not finite. Only such a call
 // has `hidden`, and any other is version 1.
+//
+// Long queries go in blocks, so memory is linear in the length. Half types stay half in products,
+// which accumulate in float32.
 #include <limits>
 
 #include "ops/catalogue.h"
+#include "ops/formulas/blocks.h"
 #include "ops/formulas/common.h"
 #include "ops/formulas/random_bits.h"
 #include "ops/versions.h"
 
 namespace wholeop::ops {
 namespace {
+
+constexpr std::int64_t kQueriesAtOnce = 512;
 
 /// Stacks the query heads that share a key head, so that keys are never repeated.
 Value grouped(Value x, Value key) {
@@ -34,25 +40,89 @@ Value rounded_if_deep(Value scores, DType half) {
   return select(scores < kDeepScore, convert(convert(scores, half), scores.dtype()), scores);
 }
 
-Value scores(Context& op, Value query, Value key) {
-  Value s = ungrouped(dot(grouped(query, key), 3, key, 3), query) * op.number("scale");
-  if (op.has("hidden")) s = select(op.raw("hidden"), op.number("fill"), s);
-  if (op.has("attn_mask")) {
-    s = s + op.tensor("attn_mask");
-    const DType dtype = op.raw("attn_mask").dtype();
-    if (is_spelled_out(op) && is_half(dtype)) s = rounded_if_deep(s, dtype);
+/// The forward and the backward pass of one block of queries. It reads only attributes from `op`.
+class Attention {
+ public:
+  /// The forward pass's operands come first in each list, and `more` have a row for each query.
+  static RowBlock operands_of(Context& op, const Values& more = {}) {
+    const auto in_four_dimensions = [&](std::string_view name) {
+      if (!op.has(name)) return Value();
+      const Value x = op.raw(name);
+      return reshape(x, ir::broadcast_shapes(x.shape(), {1, 1, 1, 1}));
+    };
+    RowBlock whole{
+        .rows = {op.raw("query"), in_four_dimensions("attn_mask"), in_four_dimensions("hidden")},
+        .shared = {op.raw("key"), op.raw("value"), op.has("seed") ? random_key(op) : Value()}};
+    whole.rows.insert(whole.rows.end(), more.begin(), more.end());
+    return whole;
   }
-  if (!op.flag("is_causal")) return s;
-  const ir::Type matrix{DType::I32, {s.size(2), s.size(3)}};
-  return select(iota(op.builder(), matrix, 1) <= iota(op.builder(), matrix, 0), s,
-                -std::numeric_limits<double>::infinity());
-}
 
-/// The forward and the backward pass draw the same mask.
-Value dropped(Context& op, Value x) {
-  const double p = op.number("dropout_p");
-  return p > 0 ? x * dropout_factor(op, random_mask(op, x.shape(), 1 - p), p) : x;
-}
+  Attention(Context& op, const RowBlock& block)
+      : query(block.rows[0]),
+        mask(block.rows[1]),
+        hidden(block.rows[2]),
+        key(block.shared[0]),
+        value(block.shared[1]),
+        op_(op),
+        stream_(block.shared[2]),
+        places_(block.places) {}
+
+  /// `a` has a row for each query. With an `a_dim` of 2, so has `b`.
+  [[nodiscard]] Value product(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) const {
+    const Value narrow = grouped(convert(a, b.dtype()), key);
+    if (a_dim == 2) return dot(narrow, 2, grouped(b, key), 2);
+    return ungrouped(dot(narrow, 3, b, b_dim), query);
+  }
+
+  [[nodiscard]] Value scores() const {
+    Value s = product(query, 3, key, 3) * op_.number("scale");
+    if (is_given(hidden)) s = select(hidden, op_.number("fill"), s);
+    if (is_given(mask)) {
+      s = s + convert(mask, s.dtype());
+      if (is_spelled_out(op_) && is_half(mask.dtype())) s = rounded_if_deep(s, mask.dtype());
+    }
+    if (!op_.flag("is_causal")) return s;
+    return select(iota(*s.builder, matrix(), 1) <= rows(), s,
+                  -std::numeric_limits<double>::infinity());
+  }
+
+  /// The forward and the backward pass draw the same mask, whatever the blocks.
+  [[nodiscard]] Value dropped(Value x) const {
+    const double p = op_.number("dropout_p");
+    if (p <= 0) return x;
+    const auto along = [&](std::int64_t dim) {
+      return iota(*x.builder, {DType::U32, x.shape()}, dim);
+    };
+    const auto times = [](Value n, std::int64_t size) { return n * scalar_like(n, size); };
+    const Value row =
+        times(times(along(0), x.size(1)) + along(1), length()) + convert(rows(), DType::U32);
+    const Value bits = random_bits_at(stream_, times(row, x.size(3)) + along(3));
+    return x * dropout_factor(has_chance(bits, 1 - p), p, x.dtype());
+  }
+
+  /// Zero in the rows that only fill up a block.
+  [[nodiscard]] Value without_filling(Value x) const {
+    return is_given(places_) ? select(rows() < static_cast<double>(length()), x, 0) : x;
+  }
+
+  Value query;
+  Value mask;
+  Value hidden;
+  Value key;
+  Value value;
+
+ private:
+  [[nodiscard]] std::int64_t length() const { return op_.call().type("query").shape[2]; }
+  [[nodiscard]] ir::Type matrix() const { return {DType::I32, {query.size(2), key.size(2)}}; }
+  [[nodiscard]] Value rows() const {
+    return is_given(places_) ? broadcast_in_dim(places_, matrix().shape, {0})
+                             : iota(*query.builder, matrix(), 0);
+  }
+
+  Context& op_;
+  Value stream_;
+  Value places_;
+};
 
 Value sum_to_shape(Value x, const Shape& shape) {
   const std::int64_t extra = x.rank() - std::ssize(shape);
@@ -89,15 +159,21 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention, 2,
                       "(query, key, value, attn_mask?, hidden?, seed?, offset?){dropout_p: f64, "
                       "is_causal: bool, scale: f64, fill: f64?, spelled_out: bool?} -> (output, "
                       "logsumexp)",
-                  .splits = by_sample_and_head) {
-  const Value query = op.tensor("query");
-  const Value key = op.tensor("key");
-  const Value s = scores(op, query, key);
-  // For a row of -inf, softmax gives NaN and the fused op gives zeros.
-  const Value shift = is_spelled_out(op) ? reduce("maximum", s, {3}, true) : softmax_shift(s, {3});
-  const Value e = exp(s - shift);
-  const Value total = nonzero(sum(e, {3}, true));
-  return {dot(grouped(dropped(op, e / total), key), 3, op.tensor("value"), 2), shift + log(total)};
+                  .multiplies = true, .splits = by_sample_and_head) {
+  const auto forward = [&](const RowBlock& block) -> BlockResults {
+    const Attention a(op, block);
+    const Value s = a.scores();
+    // For a row of -inf, softmax gives NaN and the fused op gives zeros.
+    const Value shift =
+        is_spelled_out(op) ? reduce("maximum", s, {3}, true) : softmax_shift(s, {3});
+    const Value e = exp(s - shift);
+    const Value total = nonzero(sum(e, {3}, true));
+    // The weights of a long row would be denormal in float16.
+    const Value output = is_half(a.value.dtype()) ? a.product(a.dropped(e), 3, a.value, 2) / total
+                                                  : a.product(a.dropped(e / total), 3, a.value, 2);
+    return {.rows = {convert(output, op.result().dtype), shift + log(total)}};
+  };
+  return in_blocks(Attention::operands_of(op), 2, kQueriesAtOnce, forward).rows;
 }
 
 WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 2,
@@ -106,32 +182,45 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 2,
                       "seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64, fill: f64?, "
                       "spelled_out: bool?} -> (grad_query, grad_key, grad_value, grad_attn_mask)",
                   .result_names = {"grad_query", "grad_key", "grad_value", "grad_attn_mask"},
-                  .splits = by_sample_and_head) {
-  const Value grad = op.tensor("grad_output");
-  const Value query = op.tensor("query");
-  const Value key = op.tensor("key");
+                  .multiplies = true, .splits = by_sample_and_head) {
+  const Value query = op.raw("query");
+  const bool is_mask_by_row =
+      op.has("attn_mask") && op.raw("attn_mask").rank() > 1 && op.raw("attn_mask").size(-2) > 1;
+  const auto backward = [&](const RowBlock& block) -> BlockResults {
+    const Attention a(op, block);
+    const Value grad = block.rows[3];
+    Value weights = a.without_filling(exp(a.scores() - block.rows[5]));
+    // Where a huge finite mask covers a whole row, logsumexp has rounded its logarithm away and the
+    // weights do not sum to 1. Eager's fused kernel leaves them so. In these cases eager uses small
+    // ops, whose weights do.
+    if (is_spelled_out(op) || op.number("dropout_p") > 0 || grad.size(3) != a.query.size(3) ||
+        op.gives("grad_attn_mask")) {
+      weights = weights / nonzero(sum(weights, {3}, true));
+    }
+    const Value grad_weights = a.dropped(a.product(grad, 3, a.value, 3));
+    // These two have the same sum, as long as all is finite.
+    const Value terms =
+        is_spelled_out(op) ? weights * grad_weights : wide(grad) * wide(block.rows[4]);
+    const Value grad_scores = weights * (grad_weights - sum(terms, {3}, true));
+    const Value seen = is_given(a.hidden) ? select(a.hidden, 0, grad_scores) : grad_scores;
+    const Value grad_products = convert(seen * op.number("scale"), a.query.dtype());
+    const Value grad_mask =
+        op.gives("grad_attn_mask") ? sum_to_shape(grad_scores, a.mask.shape()) : Value();
+    const auto wanted = [&](std::string_view name, Value x) {
+      return op.gives(name) ? x : Value();
+    };
+    return {{wanted("grad_query", convert(a.product(grad_products, 3, a.key, 2), a.query.dtype())),
+             is_mask_by_row ? grad_mask : Value()},
+            {wanted("grad_key", a.product(grad_products, 2, a.query, 2)),
+             wanted("grad_value", a.product(a.dropped(weights), 2, grad, 2)),
+             is_mask_by_row ? Value() : grad_mask}};
+  };
   const Value logsumexp =
       reshape(op.tensor("logsumexp"), {query.size(0), query.size(1), query.size(2), 1});
-  Value weights = exp(scores(op, query, key) - logsumexp);
-  // Where a huge finite mask covers a whole row, logsumexp has rounded its logarithm away and the
-  // weights do not sum to 1. Eager's fused kernel leaves them so. In these cases eager uses small
-  // ops, whose weights do.
-  if (is_spelled_out(op) || op.number("dropout_p") > 0 || grad.size(3) != query.size(3) ||
-      op.gives("grad_attn_mask")) {
-    weights = weights / nonzero(sum(weights, {3}, true));
-  }
-  const Value grad_weights =
-      dropped(op, ungrouped(dot(grouped(grad, key), 3, op.tensor("value"), 3), query));
-  // These two have the same sum, as long as all is finite.
-  op.ignore({"output"});
-  const Value terms = is_spelled_out(op) ? weights * grad_weights : grad * op.tensor("output");
-  const Value grad_scores = weights * (grad_weights - sum(terms, {3}, true));
-  const Value grad_seen = op.has("hidden") ? select(op.raw("hidden"), 0, grad_scores) : grad_scores;
-  const Value grad_products = grouped(grad_seen * op.number("scale"), key);
-  return {
-      dot(grad_products, 3, key, 2), dot(grad_products, 2, grouped(query, key), 2),
-      dot(grouped(dropped(op, weights), key), 2, grouped(grad, key), 2),
-      op.has("attn_mask") ? sum_to_shape(grad_scores, op.raw("attn_mask").shape()) : grad_scores};
+  const auto [rows, sums] =
+      in_blocks(Attention::operands_of(op, {op.raw("grad_output"), op.raw("output"), logsumexp}), 2,
+                kQueriesAtOnce, backward);
+  return {rows[0], sums[0], sums[1], is_mask_by_row ? rows[1] : sums[2]};
 }
 
 }  // namespace wholeop::ops

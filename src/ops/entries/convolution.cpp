@@ -61,13 +61,14 @@ Value emit_convolution(Value x, Value weight, const Windows& windows, std::int64
   const std::string positions = ir::join(ir::dims_between(0, windows.rank())) + ']';
   const ir::Verbatim numbers{"#stablehlo.conv<[b, f, " + positions + "x[o, i, " + positions +
                              "->[b, f, " + positions + '>'};
-  // Accelerators round float32 operands to fewer bits unless told otherwise.
-  const ir::Verbatim highest{"#stablehlo<precision HIGHEST>"};
+  const ir::Precision precision =
+      x.builder->relaxes_convolutions ? x.builder->precision : ir::Precision::Highest;
   // Where positions are split, XLA can count a part twice, or abort.
   const auto whole = [](Value value) {
     return whole_along(value, ir::dims_between(2, value.rank()));
   };
-  return whole(x.builder->emit("convolution", {whole(x), whole(weight)}, {x.dtype(), shape},
+  return whole(x.builder->emit("convolution", {whole(x), whole(weight)},
+                               {widened(x.dtype()), shape},
                                {{"dimension_numbers", numbers},
                                 {"window_strides", ir::dense_array(windows.stride)},
                                 {"padding", windows.padding_pairs(spread, windows.rank())},
@@ -75,7 +76,7 @@ Value emit_convolution(Value x, Value weight, const Windows& windows, std::int64
                                 {"rhs_dilation", ir::dense_array(windows.dilation)},
                                 {"feature_group_count", groups},
                                 {"batch_group_count", std::int64_t{1}},
-                                {"precision_config", ir::List{highest, highest}}}));
+                                precision_config(x.dtype(), precision)}));
 }
 
 /// As emit_convolution. XLA's CPU backend is many times slower in three dimensions than in two, so
@@ -101,7 +102,7 @@ Value slide(Value x, Value weight, const Windows& windows, std::int64_t groups,
 }
 
 Value convolve(Value x, Value weight, const Windows& windows, std::int64_t groups) {
-  if (is_done_by_shifts(weight.shape(), groups)) return depthwise(x, weight, windows);
+  if (is_done_by_shifts(weight.shape(), groups)) return depthwise(wide(x), wide(weight), windows);
   return slide(x, weight, windows, groups, Dims(windows.rank(), 1));
 }
 
@@ -128,7 +129,7 @@ Value convolve_transposed(Value y, Value weight, const Windows& windows, std::in
   const Value flipped = reverse(swap_within_groups(weight, groups), ir::dims_between(2, y.rank()));
   const Windows back = reversed(windows, shape);
   if (is_done_by_shifts(weight.shape(), groups)) {
-    return depthwise(spaced(y, windows.stride), flipped, back);
+    return depthwise(spaced(wide(y), windows.stride), wide(flipped), back);
   }
   return slide(y, flipped, back, groups, windows.stride);
 }
@@ -136,7 +137,8 @@ Value convolve_transposed(Value y, Value weight, const Windows& windows, std::in
 Value weight_gradient(Value x, Value grad, const Windows& windows, std::int64_t groups,
                       const Shape& shape) {
   if (is_done_by_shifts(shape, groups)) {
-    Values taps = shifts(x, windows);
+    Values taps = shifts(wide(x), windows);
+    grad = wide(grad);
     for (Value& tap : taps) {
       tap = reshape(sum(tap * grad, ir::other_dims(x.rank(), {1})), {groups, 1});
     }
@@ -177,10 +179,11 @@ void with_one_tap(Sizes& sizes) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(convolution, 1, .miniature = with_one_tap, .splits = by_sample) {
+WHOLEOP_COMPOSITE(convolution, 1, .convolves = true, .miniature = with_one_tap,
+                  .splits = by_sample) {
   op.ignore({"output_padding"});
-  const Value x = op.tensor("input");
-  const Value weight = op.tensor("weight");
+  const Value x = op.raw("input");
+  const Value weight = op.raw("weight");
   const Shape& shape = op.result().shape;
   const bool is_transposed = op.flag("transposed");
   const std::int64_t groups = op.integer("groups");
@@ -195,12 +198,12 @@ WHOLEOP_COMPOSITE(convolution, 1, .miniature = with_one_tap, .splits = by_sample
 }
 
 WHOLEOP_COMPOSITE(convolution_backward, 1,
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .convolves = true,
                   .miniature = with_one_tap, .splits = by_sample) {
   op.ignore({"bias_sizes", "output_padding", "output_mask"});
-  const Value grad = op.tensor("grad_output");
-  const Value x = op.tensor("input");
-  const Value weight = op.tensor("weight");
+  const Value grad = op.raw("grad_output");
+  const Value x = op.raw("input");
+  const Value weight = op.raw("weight");
   const bool is_transposed = op.flag("transposed");
   const std::int64_t groups = op.integer("groups");
   const Windows windows = windows_of(op, weight, (is_transposed ? x : grad).shape());
@@ -216,13 +219,13 @@ WHOLEOP_COMPOSITE(convolution_backward, 1,
     grad_weight = is_transposed ? weight_gradient(grad, x, windows, groups, weight.shape())
                                 : weight_gradient(x, grad, windows, groups, weight.shape());
   }
-  return {grad_input, grad_weight, sum(grad, ir::other_dims(grad.rank(), {1}))};
+  return {grad_input, grad_weight, sum(wide(grad), ir::other_dims(grad.rank(), {1}))};
 }
 
 // The input is (time, batch, channels), and the weight (taps, inputs, outputs).
-WHOLEOP_COMPOSITE(conv_tbc, 1) {
-  const Value x = transpose(op.tensor("self"), {1, 2, 0});
-  const Value weight = transpose(op.tensor("weight"), {2, 1, 0});
+WHOLEOP_COMPOSITE(conv_tbc, 1, .convolves = true) {
+  const Value x = transpose(op.raw("self"), {1, 2, 0});
+  const Value weight = transpose(op.raw("weight"), {2, 1, 0});
   const Value bias = op.tensor("bias");
   const Windows windows{.size = {weight.size(2)},
                         .stride = {1},

@@ -1,9 +1,11 @@
 // Cross entropy of a matrix of logits against class numbers, alone and with the linear layer that
 // gives the logits. `reduction` is 0 for none, 1 for the mean and 2 for the sum.
+#include <algorithm>
 #include <string>
 
 #include "ops/catalogue.h"
 #include "ops/emit.h"
+#include "ops/formulas/blocks.h"
 #include "ops/formulas/loss_reduction.h"
 #include "ops/formulas/ordering.h"
 
@@ -19,35 +21,69 @@ std::vector<Bound> target_bounds(const Call& call) {
            .extent = std::to_string(classes) + " classes"}};
 }
 
-/// A row's loss is the negative log-probability of its target, or with label smoothing a mix of
-/// that and the mean over all classes. Each class's term is multiplied by its weight.
-class CrossEntropy {
+/// What counts for each row, which does not depend on the logits.
+class Labels {
  public:
-  CrossEntropy(Context& op, Value logits, std::string_view weight_name)
-      : op_(op), target_(op.raw("target")), smoothing_(op.number("label_smoothing")) {
-    const Value x = convert(logits, widened(logits.dtype()));
-    const Value shifted = x - reduce("maximum", x, {1}, true);
-    log_probabilities_ = shifted - log(sum(exp(shifted), {1}, true));
-    counted_ = not_equal(target_, scalar_like(target_, op.integer("ignore_index")));
-    class_weights_ = op.has(weight_name) ? op.tensor(weight_name) : op.constant(1.0, {x.size(1)});
+  Labels(Context& op, std::string_view weight_name) : op_(op) {
+    const Value target = op.raw("target");
+    counted_ = not_equal(target, scalar_like(target, op.integer("ignore_index")));
+    class_weights_ = op.has(weight_name) ? op.tensor(weight_name) : Value();
     target_weights_ = op.has(weight_name)
-                          ? select(counted_, gather(class_weights_, {0}, {target_}), 0)
-                          : op.constant(1.0, target_.shape());
+                          ? select(counted_, gather(class_weights_, {0}, {target}), 0)
+                          : op.constant(1.0, target.shape());
   }
 
-  [[nodiscard]] Value loss() const {
-    const Value picked = gather(log_probabilities_, {0, 1}, {places_along(target_, 0), target_});
-    Value losses = -picked * target_weights_;
-    if (smoothing_ != 0) {
-      losses =
-          losses * (1 - smoothing_) - sum(log_probabilities_ * class_weights_, {1}) * each_class();
-    }
+  /// For a CrossEntropy. `inputs` is the first of the rows, and `shared` come after its own.
+  [[nodiscard]] RowBlock with(Value inputs, Values shared = {}) const {
+    const Value upstream =
+        op_.has("grad_output") ? select(counted_, averaged(op_.tensor("grad_output")), 0) : Value();
+    shared.insert(shared.begin(), class_weights_);
+    return {{inputs, op_.raw("target"), target_weights_, upstream}, shared};
+  }
+
+  [[nodiscard]] Value reduced(Value losses) const {
     losses = select(counted_, losses, 0);
     return reduction_of(op_) == Reduction::None ? losses : averaged(sum(losses, {0}));
   }
 
+ private:
+  [[nodiscard]] Value averaged(Value x) const {
+    return reduction_of(op_) == Reduction::Mean ? x / sum(select(counted_, target_weights_, 0), {0})
+                                                : x;
+  }
+
+  Context& op_;
+  Value counted_;
+  Value class_weights_;
+  Value target_weights_;
+};
+
+/// A row's loss is the negative log-probability of its target, or with label smoothing a mix of
+/// that and the mean over all classes. Each class's term is multiplied by its weight.
+class CrossEntropy {
+ public:
+  CrossEntropy(Context& op, Value logits, const RowBlock& block)
+      : target_(block.rows[1]),
+        target_weights_(block.rows[2]),
+        upstream_(block.rows[3]),
+        class_weights_(block.shared[0]),
+        smoothing_(op.number("label_smoothing")) {
+    const Value x = wide(logits);
+    const Value shifted = x - reduce("maximum", x, {1}, true);
+    log_probabilities_ = shifted - log(sum(exp(shifted), {1}, true));
+    if (!is_given(class_weights_))
+      class_weights_ = constant(*x.builder, {x.dtype(), {x.size(1)}}, 1.0);
+  }
+
+  [[nodiscard]] Value losses() const {
+    const Value picked = gather(log_probabilities_, {0, 1}, {places_along(target_, 0), target_});
+    const Value plain = -picked * target_weights_;
+    if (smoothing_ == 0) return plain;
+    return plain * (1 - smoothing_) - sum(log_probabilities_ * class_weights_, {1}) * each_class();
+  }
+
   [[nodiscard]] Value gradient() const {
-    const Value upstream = unsqueezed(select(counted_, averaged(op_.tensor("grad_output")), 0), 1);
+    const Value upstream = unsqueezed(upstream_, 1);
     const Value own = upstream * unsqueezed(target_weights_, 1);
     const Value is_target = equal(places_along(log_probabilities_, 1), unsqueezed(target_, 1));
     const Value probabilities = exp(log_probabilities_);
@@ -62,19 +98,23 @@ class CrossEntropy {
     return smoothing_ / static_cast<double>(log_probabilities_.size(1));
   }
 
-  [[nodiscard]] Value averaged(Value x) const {
-    return reduction_of(op_) == Reduction::Mean ? x / sum(select(counted_, target_weights_, 0), {0})
-                                                : x;
-  }
-
-  Context& op_;
   Value target_;
+  Value target_weights_;
+  Value upstream_;
+  Value class_weights_;
   double smoothing_;
   Value log_probabilities_;
-  Value counted_;
-  Value class_weights_;
-  Value target_weights_;
 };
+
+/// Each block adds to the weight's whole gradient, so with fewer rows than the weight has columns
+/// that would take longer than the products. Few classes need no blocks.
+std::int64_t rows_at_once(Value weight) {
+  constexpr std::int64_t kFewestRows = 1024;
+  constexpr std::int64_t kFewestLogits = std::int64_t{1} << 22;
+  const ir::Mesh* const mesh = weight.builder->mesh();
+  return std::max({kFewestRows, weight.size(1), kFewestLogits / (weight.size(0) + 1)}) *
+         (mesh != nullptr ? ir::element_count(mesh->sizes) : 1);
+}
 
 /// The shards' means do not add up to the mean, but their sums do.
 Values emit_as_sum(ir::Builder& builder, const Call& call, const Values& operands) {
@@ -116,7 +156,8 @@ WHOLEOP_COMPOSITE(
     .signature =
         "(self, target, weight?){reduction: i64, ignore_index: i64, label_smoothing: f64} -> 1",
     .bounds = target_bounds, .splits = by_row) {
-  return CrossEntropy(op, op.raw("self"), "weight").loss();
+  const Labels labels(op, "weight");
+  return labels.reduced(CrossEntropy(op, op.raw("self"), labels.with(op.raw("self"))).losses());
 }
 
 WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
@@ -124,10 +165,11 @@ WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
                       "(grad_output, self, target, weight?){reduction: i64, ignore_index: i64, "
                       "label_smoothing: f64} -> 1",
                   .bounds = target_bounds, .splits = by_row) {
-  return CrossEntropy(op, op.raw("self"), "weight").gradient();
+  return CrossEntropy(op, op.raw("self"), Labels(op, "weight").with(op.raw("self"))).gradient();
 }
 
 // The logits and their gradient are rounded to the input's type, as between separate ops.
+// Only a block of rows has its logits at one time.
 WHOLEOP_COMPOSITE(
     linear_cross_entropy, 1,
     .signature =
@@ -135,16 +177,26 @@ WHOLEOP_COMPOSITE(
         "i64, label_smoothing: f64} -> (loss, grad_input, grad_weight, grad_bias)",
     .result_names = {"loss", "grad_input", "grad_weight", "grad_bias"}, .bounds = target_bounds,
     .splits = by_row) {
-  const Value x = op.raw("input");
+  const auto on_block = [&](const RowBlock& block) -> BlockResults {
+    const Value x = block.rows[0];
+    const Value weight = block.shared[1];
+    const Value bias = block.shared[2];
+    const Value products = dot(x, 1, weight, 1);
+    const CrossEntropy entropy(
+        op, convert(is_given(bias) ? products + wide(bias) : products, x.dtype()), block);
+    if (!op.has("grad_output")) return {.rows = {entropy.losses()}};
+    const Value grad = convert(entropy.gradient(), x.dtype());
+    return {{entropy.losses(),
+             op.gives("grad_input") ? convert(dot(grad, 1, weight, 0), x.dtype()) : Value()},
+            {op.gives("grad_weight") ? dot(grad, 0, x, 0) : Value(),
+             op.gives("grad_bias") ? sum(wide(grad), {0}) : Value()}};
+  };
+  const Labels labels(op, "class_weight");
   const Value weight = op.raw("weight");
-  const Value products = dot(x, 1, weight, 1);
-  const CrossEntropy entropy(
-      op, convert(op.has("bias") ? products + op.tensor("bias") : products, x.dtype()),
-      "class_weight");
-  if (!op.has("grad_output")) return entropy.loss();
-  const Value grad = convert(entropy.gradient(), x.dtype());
-  return {entropy.loss(), dot(grad, 1, weight, 0), dot(grad, 0, x, 0),
-          sum(convert(grad, products.dtype()), {0})};
+  const auto [rows, sums] = in_blocks(labels.with(op.raw("input"), {weight, op.optional("bias")}),
+                                      0, rows_at_once(weight), on_block);
+  if (!op.has("grad_output")) return labels.reduced(rows[0]);
+  return {labels.reduced(rows[0]), rows[1], sums[0], sums[1]};
 }
 
 }  // namespace wholeop::ops

@@ -97,8 +97,8 @@ Shape grouped_shape(Sizes sizes) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(grouped_mm, 1, .aten = {"_grouped_mm"}, .miniature = with_aligned_rows,
-                  .shape = grouped_shape) {
+WHOLEOP_COMPOSITE(grouped_mm, 1, .aten = {"_grouped_mm"}, .multiplies = true,
+                  .miniature = with_aligned_rows, .shape = grouped_shape) {
   op.ignore({"out_dtype"});
   const Value a = op.raw("self");
   const Value b = op.raw("mat2");

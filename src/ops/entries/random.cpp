@@ -81,7 +81,7 @@ WHOLEOP_COMPOSITE(dropout, 1, .aten = {"native_dropout"}, .random = true, .mask 
   const double given = op.number("p");
   const double p = !op.has("train") || op.flag("train") ? given : 0;
   const Value keep = random_mask(op, x.shape(), 1 - p);
-  return {x * dropout_factor(op, keep, p), keep};
+  return {x * dropout_factor(keep, p, widened(op.result().dtype)), keep};
 }
 
 WHOLEOP_COMPOSITE(dropout_backward, 1, .aten = {"native_dropout_backward"}, .accepts = gives_floats,

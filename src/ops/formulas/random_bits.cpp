@@ -38,8 +38,11 @@ Value split_key(Value key, Value number) {
 }
 
 Value random_bits(Value key, const Shape& shape) {
-  const Value index =
-      reshape(iota(*key.builder, {DType::U32, {ir::element_count(shape)}}, 0), shape);
+  return random_bits_at(
+      key, reshape(iota(*key.builder, {DType::U32, {ir::element_count(shape)}}, 0), shape));
+}
+
+Value random_bits_at(Value key, Value index) {
   // With one round, the streams of two keys would be the same numbers in another order.
   return mix32(mix32(index ^ convert(key, DType::U32)) + convert(key >> 32, DType::U32));
 }
@@ -63,14 +66,13 @@ Value standard_normal(Value key, const ir::Type& type) {
   return radius * cos(2 * std::numbers::pi * open_uniform(split_key(key, 1), type));
 }
 
-Value random_mask(Context& op, const Shape& shape, double chance) {
-  const Value bits = random_bits(op, shape);
-  if (chance >= 1) return constant(op.builder(), {DType::Bool, shape}, true);
+Value has_chance(Value bits, double chance) {
+  if (chance >= 1) return constant(*bits.builder, {DType::Bool, bits.shape()}, true);
   return bits < std::floor(std::ldexp(chance, 32));
 }
 
-Value dropout_factor(const Context& op, Value keep, double p) {
-  return select(keep, op.constant(p < 1 ? 1 / (1 - p) : 0), 0);
+Value dropout_factor(Value keep, double p, DType dtype) {
+  return select(keep, constant(*keep.builder, {dtype, {}}, p < 1 ? 1 / (1 - p) : 0), 0);
 }
 
 }  // namespace wholeop::ops

@@ -22,6 +22,8 @@ Value random_bits(Value key, const Shape& shape);
 inline Value random_bits(Context& op, const Shape& shape) {
   return random_bits(random_key(op), shape);
 }
+/// The same for the elements with these ui32 indices.
+Value random_bits_at(Value key, Value index);
 /// A ui64 for each element.
 Value random_words(Value key, const Shape& shape);
 
@@ -36,9 +38,12 @@ inline bool fits_one_stream(const Call& call) {
 }
 
 /// True with probability `chance`.
-Value random_mask(Context& op, const Shape& shape, double chance);
+Value has_chance(Value bits, double chance);
+inline Value random_mask(Context& op, const Shape& shape, double chance) {
+  return has_chance(random_bits(op, shape), chance);
+}
 
 /// What dropout multiplies by: 1 / (1 - p) where `keep` holds, and 0 elsewhere.
-Value dropout_factor(const Context& op, Value keep, double p);
+Value dropout_factor(Value keep, double p, DType dtype);
 
 }  // namespace wholeop::ops

@@ -56,6 +56,7 @@ const targets::Registration kTarget("cpu", [] {
                          // XLA drops barriers here before it schedules.
                          .checkpoints = targets::Checkpoints::Cuts,
                          .compile_options = compile_options(),
+                         .packs_scalars = false,
                          .after_kernels = &after_kernels,
                          .before_compile = &before_compile,
                          .without_compile = &without_compile};

@@ -1,27 +1,45 @@
 """Starts the PJRT client that a setting asks for: by a platform's name, or by a plugin's path."""
 
 import ctypes
-import functools
 import hashlib
-import importlib.metadata
 import os
+import re
 import struct
+import warnings
 from pathlib import Path
 
 import jax
 from jax._src import cloud_tpu_init, xla_bridge
 from jaxlib import xla_client
 
-from wholeop.engine.targets import BY_PATH, GENERIC, cpu, host
+from wholeop.engine.targets import BY_PATH, GENERIC, cpu, cuda, hardware, host
 from wholeop.engine.targets.generic import Settings, Target
 
 # What "gpu" stands for: the first of these that is installed.
 _GPUS = ("cuda", "rocm", "oneapi")
 _INSTALL = {
-    "cuda": 'pip install "jax[cuda13]=={version}" (or cuda12, for an older driver)',
+    "cuda": hardware.INSTALL_CUDA + ' (for an older driver, "jax[cuda12]=={version}")',
     "rocm": 'pip install "jax[rocm7-local]=={version}"',
     "tpu": 'pip install "jax[tpu]=={version}"',
 }
+
+
+def default(settings: Settings) -> Target:
+    """Starts the accelerator whose plugin is installed, and with none, the CPU."""
+    name = hardware.accelerator()
+    # Only another maker's plugin can tell whether its device is here.
+    if name is None and any(not re.search("cuda|rocm", each) for each in hardware.plugins()):
+        name = min(set(_known()) - {"cpu", "cuda", "rocm", "tpu"}, default=None)
+    if name is not None:
+        return start("PJRT_DEVICE is unset (set it to CPU for the CPU)", name, settings)
+    if hardware.nvidia_cards():
+        warnings.warn(
+            "wholeop runs on the CPU, though this machine has an NVIDIA GPU, because the CUDA "
+            f"plugin is not installed. Run: {hardware.INSTALL_CUDA}. To stay on the CPU without "
+            "this warning, set PJRT_DEVICE=CPU.",
+            stacklevel=2,
+        )
+    return cpu.start(settings)
 
 
 def start(variable: str, value: str, settings: Settings) -> Target:
@@ -40,25 +58,31 @@ def start(variable: str, value: str, settings: Settings) -> Target:
     return target
 
 
-def _by_name(name: str) -> Target:
+def _known() -> dict[str, str]:
+    """JAX's names of the platforms, by their names in lower case."""
     # JAX's public get_backend obeys JAX_PLATFORMS, and without that starts every backend. This only
     # lets the installed plugins say how they are started.
     xla_bridge._discover_and_register_pjrt_plugins()
-    known = {key.lower(): key for key in xla_bridge._backend_factories}
+    return {key.lower(): key for key in xla_bridge._backend_factories}
+
+
+def _by_name(name: str) -> Target:
+    known = _known()
     if name == "gpu":
         name = next((each for each in _GPUS if each in known), "cuda")
     # JAX lists the TPU whether or not its plugin is there.
     if name not in known or (name == "tpu" and cloud_tpu_init.get_tpu_library_path() is None):
         raise RuntimeError(_why_missing(name, others=set(known) - {"cpu", "cuda", "tpu"}))
-    # One client serves us and the user's JAX, whichever comes first: a client takes most of a
+    # One client serves us and the user's JAX, whichever comes first: a client may take most of a
     # GPU's memory, or the whole of a TPU.
     with xla_bridge._backend_lock:
         client = xla_bridge._backends.get(known[name])
         if client is None:
             registration = xla_bridge._backend_factories[known[name]]
-            registration.factory = functools.cache(registration.factory)
-            client = registration.factory()
-    return Target(name, client)
+            options = {"options": cuda.first_options()} if name == "cuda" else {}
+            client = registration.factory(**options)
+            registration.factory = lambda **_: client
+    return cuda.Cuda(client) if name == "cuda" else Target(name, client)
 
 
 def _why_missing(name: str, others: set[str]) -> str:
@@ -69,10 +93,10 @@ def _why_missing(name: str, others: set[str]) -> str:
             "plugin, or install that platform's plugin for JAX."
         )
     command = _INSTALL[name].format(version=jax.__version__)
-    for plugin in importlib.metadata.entry_points(group="jax_plugins"):
-        if name in plugin.value:
+    for plugin in hardware.plugins():
+        if name in plugin:
             return (
-                f"{plugin.value} is installed, but did not load; JAX has logged why. Check the "
+                f"{plugin} is installed, but did not load; JAX has logged why. Check the "
                 f"device and its driver. For a plugin that matches this JAX, run: {command}"
             )
     return f"the {name.upper()} plugin is not installed. Run: {command}"

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jaxlib import _jax, version
 
-from wholeop import _native
+from wholeop import _native, _versions
+from wholeop.engine import coordination
 from wholeop.engine.cluster import Cluster
 from wholeop.engine.peers import Peers
 from wholeop.engine.targets import allocator, generic, host
@@ -76,7 +78,23 @@ class Cpu(generic.Target):
         return self._successor(count) if count > len(self.client.local_devices()) else self
 
     def join(self, peers: Peers, address: dict[str, str]) -> tuple[generic.Target, Cluster]:
-        cluster = Cluster(peers, address, self._host_devices)
+        """``address`` has the ``hostname`` or the ``interface`` that Gloo listens on."""
+        service = coordination.Relayed(peers)
+        cluster = Cluster(
+            peers,
+            service,
+            lambda: host.client(
+                host.threads(),
+                self._host_devices,
+                distributed_client=service.runtime,
+                node_id=peers.rank,
+                num_nodes=peers.size,
+                collectives=_jax.make_gloo_tcp_collectives(service.runtime, **address),
+            ),
+        )
+        # These releases tag a collective's messages with its place in the program, whatever its
+        # channel and launch id. So it waits for ever unless each rank runs the very same program.
+        cluster.isolates_collectives = _versions.release(version.__version__) >= (0, 12, 1)
         return Cpu(cluster.client, self._host_devices), cluster
 
     def _successor(self, devices: int) -> "Cpu":

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wholeop import _native
 from wholeop.engine.cluster import Cluster
 from wholeop.engine.peers import Peers
 from wholeop.engine.targets import host
@@ -40,9 +41,18 @@ class Target:
         kind = host.features() if device.platform == "cpu" else device.device_kind
         return kind and (kind, len(self.client.local_devices()))
 
-    def free_and_total_bytes(self) -> tuple[int, int]:
+    def compile_options(self) -> dict[str, str | bool]:
+        """XLA's debug options, as they are now."""
+        return _native.compile_options(self.name)
+
+    def memory_stats(self) -> dict[str, int]:
+        """Of the first device. One that tells none is taken to use the host's memory."""
         stats = self.client.local_devices()[0].memory_stats() or {}
-        if "bytes_limit" not in stats:
+        return stats if "bytes_limit" in stats else {}
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        stats = self.memory_stats()
+        if not stats:
             raise NotImplementedError("this platform's plugin does not tell how much memory it has")
         return stats["bytes_limit"] - stats["bytes_in_use"], stats["bytes_limit"]
 
@@ -68,7 +78,7 @@ class Target:
 
     def join(self, peers: Peers, address: dict[str, str]) -> tuple["Target", Cluster]:
         raise NotImplementedError(
-            f"wholeop trains across processes on the CPU only, not on {self.name}"
+            f"wholeop trains across processes on the CPU and on CUDA, not on {self.name}"
         )
 
 

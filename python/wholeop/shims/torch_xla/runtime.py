@@ -3,6 +3,7 @@
 import os
 
 from wholeop import _native
+from wholeop.engine import targets
 
 from . import _missing, _redirection, _world
 
@@ -10,7 +11,7 @@ _is_spmd = False
 
 
 def device_type() -> str:
-    chosen = os.environ.get("WHOLEOP_PLATFORM") or os.environ.get("PJRT_DEVICE") or "CPU"
+    chosen = targets.expected()
     return "PLUGIN" if os.sep in chosen or "." in chosen else chosen.upper()
 
 

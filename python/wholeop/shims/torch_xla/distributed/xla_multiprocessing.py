@@ -21,7 +21,7 @@ def spawn(
     start_method: str = "spawn",
 ) -> None:
     """Calls ``fn(index, *args)`` in this process if it is the only one, or one of torchrun's."""
-    count = engine.torch_xla_devices() if nprocs is None else nprocs
+    count = (engine.targets.chips() or engine.torch_xla_devices()) if nprocs is None else nprocs
     if not 1 <= count <= engine.MOST_HOST_DEVICES:
         raise ValueError(f"nprocs must be from 1 to {engine.MOST_HOST_DEVICES}, not {nprocs}")
     if count == 1 or _world.size() > 1 or runtime.is_spmd():

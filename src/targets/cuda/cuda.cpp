@@ -1,0 +1,31 @@
+// NVIDIA GPUs, through XLA's CUDA plugin. XLA fuses the composites that have no kernel here.
+
+#include "targets/cuda/kernel.h"
+#include "targets/cuda/narrow_products.h"
+#include "targets/target.h"
+
+namespace wholeop::cuda {
+namespace {
+
+std::vector<ir::Kernel> kernels() {
+  std::vector<ir::Kernel> all{make_kernel("grouped_mm", 1, kGroupedProduct)};
+  for (const int version : {1, 2}) {
+    all.push_back(make_kernel("scaled_dot_product_attention", version, kAttention));
+    all.push_back(
+        make_kernel("scaled_dot_product_attention_backward", version, kAttentionBackward));
+  }
+  return all;
+}
+
+const targets::Registration kTarget("cuda", [] {
+  return targets::Target{
+      .kernels = kernels(),
+      // Processes would otherwise wait for each other in each compile, and ranks' programs differ.
+      .compile_options = {{"xla_gpu_shard_autotuning", false}},
+      .deterministic_options = {{"xla_gpu_deterministic_ops", true}},
+      .relaxes_convolutions = true,
+      .after_kernels = [](ir::Module& module, bool /*has_kernels*/) { narrow_products(module); }};
+});
+
+}  // namespace
+}  // namespace wholeop::cuda

@@ -1,0 +1,146 @@
+// grouped_mm as one launch. Its tiles are assigned to groups on the device, so nothing is read.
+#include <algorithm>
+#include <limits>
+
+#include "targets/cuda/kernel.h"
+#include "targets/cuda/tiled_product.h"
+
+namespace wholeop::cuda {
+namespace {
+
+constexpr std::int64_t kTile = TiledProduct::kTile;
+/// Of a grid's second and third dimension.
+constexpr std::int64_t kMostBlocks = 65'535;
+
+constexpr std::int64_t tiles_in(std::int64_t size) { return (size + kTile - 1) / kTile; }
+
+std::string objection(const ops::Call& call) {
+  if (!call.find("offs")) return "with no offsets it is XLA's own batched product";
+  const ir::Type& a = call.type("self");
+  const ir::Type& b = call.type("mat2");
+  if (a.rank() < 2 || b.rank() < 2 || a.rank() + b.rank() > 5 || call.type("offs").rank() != 1)
+    return "the shapes are not those of a grouped product";
+  if (!is_half(a.dtype) || b.dtype != a.dtype || call.result().dtype != a.dtype)
+    return "the kernel takes only bfloat16 and float16";
+  for (const ir::Type& type : {a, b, call.result()}) {
+    const std::int64_t down = type.shape.at(type.rank() - 2) + kTile;
+    const std::int64_t across = type.shape.back() + kTile;
+    if (down * across > std::numeric_limits<std::int32_t>::max() ||
+        tiles_in(std::max(down, across)) + call.type("offs").shape[0] > kMostBlocks)
+      return "a matrix is too large for the kernel's 32-bit indices";
+  }
+  return "";
+}
+
+/// A matrix or a stack of them, and whether it is a view of its own transpose.
+struct Matrix {
+  Value value;
+  bool is_transposed;
+
+  [[nodiscard]] Matrix flipped() const {
+    Dims order = ir::dims_between(0, value.rank());
+    std::swap(order[value.rank() - 2], order[value.rank() - 1]);
+    return {transpose(value, order), !is_transposed};
+  }
+  /// XLA cancels the two transposes.
+  [[nodiscard]] Value stored() const { return is_transposed ? flipped().value : value; }
+};
+
+/// Where each group ends, read as the end of a slice of `size`.
+Value ends_of(Value offsets, std::int64_t size) {
+  const Value given = convert(offsets, DType::I32);
+  const Value all = scalar_like(given, size);
+  return minimum(maximum(select(given < 0, given + all, given), 0), all);
+}
+
+Value starts_of(Value ends) { return pad(ends, 0, {1}, {-1}, {0}); }
+
+Value table_of(Values columns) {
+  for (Value& column : columns) column = reshape(column, {column.size(0), 1});
+  return concatenate(columns, 1);
+}
+
+Value launch(const Matrix& a, const Matrix& b, Value table, const Shape& shape) {
+  const TiledProduct product{.dtype = a.value.dtype(),
+                             .rows = a.value.size(0),
+                             .terms = a.value.size(1),
+                             .columns = b.value.size(-1),
+                             .is_left_transposed = a.is_transposed,
+                             .is_right_transposed = b.is_transposed,
+                             .splits_terms = shape.size() == 3};
+  const auto i32 = [](std::int64_t n) { return ir::Verbatim{std::to_string(n) + " : i32"}; };
+  const ir::Attributes config{
+      {"name", std::string(TiledProduct::kName)},
+      {"ir", product.text()},
+      {"grid_x", i32(tiles_in(product.columns))},
+      {"grid_y", i32(product.splits_terms ? tiles_in(product.rows) : table.size(0))},
+      {"grid_z", i32(product.splits_terms ? table.size(0) : 1)},
+      {"num_warps", i32(8)},
+      // Three tiles of each operand fit the shared memory of every card since Ampere.
+      {"num_stages", i32(3)},
+      {"debug", false}};
+  return custom_call("__gpu$xla.gpu.triton", {a.stored(), b.stored(), table},
+                     {{product.dtype, shape}}, config)[0];
+}
+
+/// The rows of no group are one more group with no terms, so that they become zeros.
+Value by_rows(Value offsets, const Matrix& a, const Matrix& stack) {
+  const std::int64_t rows = a.value.size(0);
+  const std::int64_t groups = offsets.size(0);
+  // A later group takes the rows that an earlier one claims too.
+  const Value own = reverse(cumulative("minimum", reverse(ends_of(offsets, rows), {0}), 0), {0});
+  const Value ends = pad(own, static_cast<double>(rows), {0}, {1}, {0});
+  const Value starts = starts_of(ends);
+  const Value counts = (ends - starts + (kTile - 1)) / kTile;
+  const Value last_tiles = cumulative("add", counts, 0);
+
+  const std::int64_t most = tiles_in(rows) + groups;
+  const Value tile = iota(*offsets.builder, {DType::I32, {most}}, 0);
+  const Value is_past = reshape(tile, {most, 1}) >= narrow(last_tiles, 0, 0, groups);
+  const Value group = sum(convert(is_past, DType::I32), {1});
+  const auto of_group = [&](Value x) { return gather(x, {0}, {group}); };
+  const Value first_row = of_group(starts) + (tile - of_group(last_tiles - counts)) * kTile;
+  const Value last_group = scalar_like(group, groups - 1);
+  const Value terms = select(group <= last_group, scalar_like(group, a.value.size(1)), 0);
+  const Value end = of_group(ends);
+  return launch(a, stack,
+                table_of({minimum(first_row, end), end, terms, minimum(group, last_group)}),
+                {rows, stack.value.size(2)});
+}
+
+Values emit(ops::Context& op, const ir::Signature& signature) {
+  const auto matrix = [&](const char* name) {
+    const Value x = op.raw(name);
+    const size_t place = op.call().index_of(name);
+    return Matrix{x, place < signature.placements.size() &&
+                         signature.placements[place].strides.at(x.rank() - 2) == 1};
+  };
+  const Matrix a = matrix("self");
+  const Matrix b = matrix("mat2");
+  const Value offsets = op.raw("offs");
+  if (b.value.rank() == 3) return {by_rows(offsets, a, b)};
+  if (a.value.rank() == 3) return {transpose(by_rows(offsets, b.flipped(), a.flipped()), {1, 0})};
+  const Value ends = ends_of(offsets, a.value.size(1));
+  return {launch(a, b, table_of({starts_of(ends), ends}), op.result().shape)};
+}
+
+/// The groups are uneven, the second is empty, and the last few rows belong to none.
+Values sample(const ops::Call& call, Value key) {
+  const ir::Type& a = call.type("self");
+  const ir::Type& b = call.type("mat2");
+  const ir::Type& offsets = call.type("offs");
+  const auto size =
+      static_cast<double>(b.rank() == 3 ? a.shape[0] : b.shape[a.rank() == 3 ? 1 : 0]);
+  const Value group = iota(*key.builder, {DType::F32, offsets.shape}, 0);
+  const Value shares = select(equal(group, 1), 0, abs(noise(key, 0, group.type())) + 0.1);
+  const Value ends = cumulative("add", shares, 0) * (0.97 * size) / sum(shares, {0});
+  // Sums that are taken in another order may decrease.
+  return {noise(key, 1, a), noise(key, 2, b) * 0.125,
+          cumulative("maximum", convert(ends, offsets.dtype), 0)};
+}
+
+}  // namespace
+
+const Definition kGroupedProduct{objection, emit, sample};
+
+}  // namespace wholeop::cuda

@@ -1,0 +1,129 @@
+#include "targets/cuda/kernel.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "ops/emit.h"
+#include "ops/formulas/random_bits.h"
+
+namespace wholeop::cuda {
+namespace {
+
+/// Four roundings of bfloat16. Right kernels lie well within it, and a wrong layout, mask or scale
+/// gives errors as large as the values.
+constexpr double kTolerance = 0x1p-5;
+
+ops::Call call_of(const ops::Entry& entry, const ir::Signature& signature) {
+  ops::Call call{.entry = &entry, .attributes = signature.attributes};
+  const auto& names = get(signature.attributes, "operand_names").as<ir::List>();
+  for (size_t i = 0; i < signature.operands.size(); ++i)
+    call.operands.push_back({names.at(i).as<std::string>(), signature.operands[i]});
+  for (size_t i = 0; i < signature.results.size(); ++i)
+    call.results.push_back(
+        {static_cast<size_t>(signature.result_places.at(i)), signature.results[i]});
+  std::erase_if(call.attributes, [](const auto& each) { return each.name.ends_with("_names"); });
+  return call;
+}
+
+/// The largest error, as a multiple of the tolerance at the size of its row and of the whole.
+Value excess(Value actual, Value expected) {
+  const Value size = abs(wide(expected));
+  const Dims all = ir::dims_between(0, size.rank());
+  // A log-sum-exp is its own row, and may be as large as a mask.
+  const Value scale = is_half(expected.dtype())
+                          ? reduce("maximum", size, {size.rank() - 1}, true) + mean(size, all)
+                          : size + 1;
+  const Value error = abs(wide(actual) - wide(expected));
+  const Value share = select(equal(actual, expected), 0, error / scale / kTolerance);
+  return reduce("maximum", select(is_nan(share), std::numeric_limits<double>::infinity(), share),
+                all);
+}
+
+ir::Module trial_of(const Definition& definition, const ops::Call& call,
+                    const ir::Builder::Body& emit) {
+  ir::Module module;
+  ir::Builder builder(module);
+  const Value key = bitcast(builder.add_argument({DType::I64, {}}), DType::U64);
+  const Values made = definition.sample(call, key);
+  const Values operands = builder.emit_many("optimization_barrier", made, types_of(made));
+  const Values actual = emit(builder, operands);
+  const Values expected = ops::Context(builder, call, operands).lower();
+  Value worst = constant(builder, {DType::F32, {}}, 0.0);
+  for (size_t i = 0; i < actual.size(); ++i) worst = maximum(worst, excess(actual[i], expected[i]));
+  builder.set_results({worst});
+  return module;
+}
+
+ir::KernelPlan plan(const Definition& definition, const ops::Call& call,
+                    const ir::Signature& signature) {
+  const auto is_empty = [](const ir::Type& type) { return type.elements() == 0; };
+  if (std::ranges::any_of(signature.operands, is_empty)) return ir::Declined{"an operand is empty"};
+  if (std::string reason = definition.objection(call); !reason.empty())
+    return ir::Declined{std::move(reason)};
+  ops::emit_alone(call);
+  ir::KernelCall made;
+  made.emit = [&definition, call, signature](ir::Builder& builder, const Values& operands) {
+    ops::Context op(builder, call, operands);
+    const Values all = definition.emit(op, signature);
+    Values results;
+    for (const ops::Result& result : call.results)
+      results.push_back(
+          reshape(convert(all.at(result.index), result.type.dtype), result.type.shape));
+    return results;
+  };
+  made.trial = [&definition, call, emit = made.emit] { return trial_of(definition, call, emit); };
+  return made;
+}
+
+Dims innermost_first(const ir::Type& type) {
+  Dims order = ir::dims_between(0, type.rank());
+  std::ranges::reverse(order);
+  return order;
+}
+
+ir::Attribute layout(const Dims& order) {
+  return ir::Verbatim{"dense<[" + ir::join(order) + "]> : tensor<" + std::to_string(order.size()) +
+                      "xindex>"};
+}
+
+}  // namespace
+
+ir::Kernel make_kernel(const std::string& entry, int version, const Definition& definition) {
+  return {.composite = std::string(ops::kCompositePrefix) + entry,
+          .version = version,
+          .platform = "cuda",
+          .plan = [entry, &definition](const ir::Signature& signature) -> ir::KernelPlan {
+            try {
+              return plan(definition, call_of(ops::entry(entry), signature), signature);
+            } catch (const std::exception&) {  // The module may come from anywhere.
+              return ir::Declined{"its operands or attributes are not those of the catalogue"};
+            }
+          }};
+}
+
+Value noise(Value key, std::int64_t number, const ir::Type& type) {
+  return convert(ops::standard_normal(ops::split_key(key, number), {DType::F32, type.shape}),
+                 type.dtype);
+}
+
+Values custom_call(const std::string& target, const Values& operands,
+                   const std::vector<ir::Type>& results, const ir::Attribute& config,
+                   std::vector<Dims> result_orders) {
+  ir::List given;
+  for (const Value operand : operands) given.push_back(layout(innermost_first(operand.type())));
+  while (result_orders.size() < results.size())
+    result_orders.push_back(innermost_first(results[result_orders.size()]));
+  ir::List taken(results.size());
+  std::ranges::transform(result_orders, taken.begin(), layout);
+  const bool is_text = config.as_if<std::string>() != nullptr;
+  return operands[0].builder->emit_many(
+      "custom_call", operands, results,
+      {{"call_target_name", target},
+       {"api_version", ir::Verbatim{is_text ? "2 : i32" : "4 : i32"}},
+       {"backend_config", config},
+       {"operand_layouts", given},
+       {"result_layouts", taken}});
+}
+
+}  // namespace wholeop::cuda

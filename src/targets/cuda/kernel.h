@@ -1,0 +1,42 @@
+// What the CUDA kernels share. Each is a few StableHLO ops around a call that XLA's CUDA plugin
+// knows already, so wholeop builds and ships no CUDA code.
+#pragma once
+
+#include <string>
+
+#include "ir/kernel.h"
+#include "ops/catalogue.h"
+
+namespace wholeop::cuda {
+
+using ir::Dims;
+using ir::DType;
+using ir::Shape;
+using ir::Value;
+using ir::Values;
+
+struct Definition {
+  /// Why it does not take the call, or nothing.
+  std::string (*objection)(const ops::Call& call);
+  /// Gives all results that the entry can give, as the entry's body does.
+  Values (*emit)(ops::Context& op, const ir::Signature& signature);
+  /// Operands for its trial, which include the hard cases. `key` names a stream of random numbers.
+  Values (*sample)(const ops::Call& call, Value key);
+};
+
+ir::Kernel make_kernel(const std::string& entry, int version, const Definition& definition);
+
+/// Standard normal numbers, from the stream with this `number`.
+Value noise(Value key, std::int64_t number, const ir::Type& type);
+
+/// A call whose operands are in row-major order. `result_orders` lists each result's dimensions
+/// from the innermost; without it they are in row-major order too.
+Values custom_call(const std::string& target, const Values& operands,
+                   const std::vector<ir::Type>& results, const ir::Attribute& config,
+                   std::vector<Dims> result_orders = {});
+
+extern const Definition kAttention;
+extern const Definition kAttentionBackward;
+extern const Definition kGroupedProduct;
+
+}  // namespace wholeop::cuda
