@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Keeps JAX from probing for cloud hardware.
 export JAX_PLATFORMS ?= cpu
@@ -10,17 +11,23 @@ WERROR := $(if $(CI),ON,OFF)
 CXX_FILES := $(shell find src bench tests examples -name '*.cpp' -o -name '*.h')
 # The benchmarks, tests and examples compile these themselves, so the build has no commands for them.
 LOOSE_CXX_FILES := $(filter-out src/%,$(CXX_FILES))
+CUDA_FILES := $(shell find examples -name '*.cu')
 BUILD_INPUTS := $(shell find src cmake -not -path "*/__pycache__*") CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
 PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
 
-.PHONY: build demo test conformance sanitize catalogue fuzz lint format bench check-install check-versions clean
+.PHONY: build demo test conformance sanitize catalogue fuzz lint format bench gpu compile-for-gpu check-install check-versions clean
 
 build: .venv/built-werror-$(WERROR)
 
 .venv/packages: requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
+	touch $@
+
+.venv/cuda: .venv/packages tests/gpu/requirements.txt
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ -r tests/gpu/requirements.txt
 	touch $@
 
 .venv/built-werror-%: .venv/packages $(BUILD_INPUTS) $(PYTHON_FOLDERS)
@@ -34,13 +41,13 @@ build: .venv/built-werror-$(WERROR)
 demo: build
 	$(BIN)/python examples/finetune.py $(ARGS)
 
-test: build
+test: build .venv/cuda
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py $(ARGS)
 
-sanitize: .venv/packages
+sanitize: .venv/cuda
 	tests/sanitize.sh $(ARGS)
 
 catalogue: build
@@ -50,6 +57,13 @@ catalogue: build
 fuzz:
 	tests/fuzz/run.sh $(ARGS)
 
+# It uses the packages that $(PYTHON) has, since a machine with a GPU may have no network.
+gpu:
+	$(GPU_PYTHON) tools/gpu.py $(ARGS)
+
+compile-for-gpu: build .venv/cuda
+	PYTHONPATH=tests $(BIN)/python -m gpu.figures
+
 bench: build
 	$(BIN)/python bench/run.py $(ARGS)
 
@@ -57,7 +71,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES) $(CUDA_FILES)
 	@echo $(filter src/%.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
 		$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch
 	@$(BIN)/clang-tidy --quiet $(LOOSE_CXX_FILES) -- -x c++ -std=c++20 -Isrc \
@@ -67,7 +81,7 @@ lint: build
 format: .venv/packages
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	@$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES) $(CUDA_FILES)
 
 check-install:
 	PYTHON=$(PYTHON) tests/check_install.sh

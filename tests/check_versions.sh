@@ -19,9 +19,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 echo "== Installing torch $torch and jax $jax"
 [[ -e $folder/venv ]] || "$python" -m venv "$folder/venv"
-grep -vE '^(torch|jax|jaxlib|jax-cuda13-pjrt|nvidia-.*|clang-format|clang-tidy|ruff)==' requirements.txt >"$folder/pinned.txt"
-pip install --quiet -r "$folder/pinned.txt" "torch==$torch" "jax==$jax" "jaxlib==$jax" \
-  "jax-cuda13-pjrt==$jax" nvidia-cuda-nvcc nvidia-cuda-cccl
+grep -vE '^(torch|jax|jaxlib|clang-format|clang-tidy|ruff)==' requirements.txt >"$folder/pinned.txt"
+pip install --quiet -r "$folder/pinned.txt" "torch==$torch" "jax==$jax" "jaxlib==$jax"
+
+sed "s/^jax-cuda13-pjrt==.*/jax-cuda13-pjrt==$jax/" tests/gpu/requirements.txt >"$folder/cuda.txt"
+pip install --quiet --upgrade --no-deps --target "$folder/venv/cuda" -r "$folder/cuda.txt"
 
 echo "== Building and installing the wheel"
 rm -rf "$folder/dist"

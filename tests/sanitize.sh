@@ -9,6 +9,7 @@ packages() { "$1/bin/python" -c "import sysconfig; print(sysconfig.get_path('pur
 # An environment of its own, which sees the pinned packages but not the editable build.
 .venv/bin/python -m venv --without-pip "$root/venv"
 site=$(packages "$root/venv")
+ln -sfn "$PWD/.venv/cuda" "$root/venv/cuda"
 packages .venv > "$site/pinned.pth"
 CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
   "$root/venv/bin/python" -m pip install --quiet --no-build-isolation --no-deps --ignore-installed . \

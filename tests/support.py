@@ -18,6 +18,7 @@ from wholeop import _native
 from wholeop.engine import mlir
 
 ROOT = Path(__file__).parent.parent
+CUDA_PACKAGES = Path(sys.prefix) / "cuda"
 DEVICE = "wholeop"
 HAS_KERNELS = os.environ.get("WHOLEOP_PLATFORM", "cpu") == "cpu"
 INF = float("inf")

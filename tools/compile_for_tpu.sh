@@ -25,7 +25,8 @@ isolate=(unshare -n)
 ((EUID == 0)) || isolate+=(--map-root-user)
 "${isolate[@]}" true || fail "'${isolate[*]}' failed, and libtpu is only loaded with no network"
 
-version=$(sed -n 's/.*"jax==\([0-9.]*\)".*/\1/p' "$checkout/pyproject.toml")
+version=$(sed -n 's/^jax==//p' "$checkout/requirements.txt")
+[[ -n $version ]] || fail "requirements.txt pins no release of jax"
 # Marks the folder as ours, and holds the version of jax once that is installed.
 stamp=$venv/compile-for-tpu
 if [[ ! -f $stamp ]]; then

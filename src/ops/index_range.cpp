@@ -14,6 +14,12 @@ bool is_small(const std::optional<IndexRange>& range) {
          range->highest <= kLimit;
 }
 
+IndexRange only(std::int64_t value) {
+  IndexRange range;
+  range.add(value);
+  return range;
+}
+
 /// `base + factor * other`
 std::optional<IndexRange> affine(const std::optional<IndexRange>& base,
                                  const std::optional<IndexRange>& factor,
@@ -78,6 +84,28 @@ std::optional<IndexRange> moved_range(const Call& call, const IndexRanges& opera
 
 std::optional<IndexRange> added_range(const Call& /*call*/, const IndexRanges& operands) {
   return affine(operands[0], operands[2], operands[1]);
+}
+
+std::optional<IndexRange> subtracted_range(const Call& /*call*/, const IndexRanges& operands) {
+  return affine(operands[0], affine(only(0), only(-1), operands[2]), operands[1]);
+}
+
+std::optional<IndexRange> multiplied_range(const Call& /*call*/, const IndexRanges& operands) {
+  return affine(only(0), operands[0], operands[1]);
+}
+
+std::optional<IndexRange> quotient_range(const Call& /*call*/, const IndexRanges& operands) {
+  const std::optional<IndexRange>& a = operands[0];
+  const std::optional<IndexRange>& b = operands[1];
+  if (!a || !b || !is_small(a) || !is_small(b) || a->lowest < 0 || b->lowest < 1)
+    return std::nullopt;
+  return IndexRange{.lowest = a->lowest / b->highest, .highest = a->highest / b->lowest};
+}
+
+std::optional<IndexRange> remainder_range(const Call& /*call*/, const IndexRanges& operands) {
+  const std::optional<IndexRange>& b = operands[1];
+  if (!b || !is_small(b) || b->lowest < 1) return std::nullopt;
+  return IndexRange{.lowest = 0, .highest = b->highest - 1};
 }
 
 std::optional<IndexRange> stepped_range(const Call& call, const IndexRanges& operands) {

@@ -33,6 +33,11 @@ std::optional<IndexRange> range_of_last_result(const Call& call, IndexRanges ope
 std::optional<IndexRange> moved_range(const Call& call, const IndexRanges& operands);
 /// For (self, other, alpha).
 std::optional<IndexRange> added_range(const Call& call, const IndexRanges& operands);
+std::optional<IndexRange> subtracted_range(const Call& call, const IndexRanges& operands);
+/// For (self, other). The last two know only a positive divisor.
+std::optional<IndexRange> multiplied_range(const Call& call, const IndexRanges& operands);
+std::optional<IndexRange> quotient_range(const Call& call, const IndexRanges& operands);
+std::optional<IndexRange> remainder_range(const Call& call, const IndexRanges& operands);
 /// For (start, step).
 std::optional<IndexRange> stepped_range(const Call& call, const IndexRanges& operands);
 

@@ -1,5 +1,6 @@
 #include "trace/execute.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -37,9 +38,14 @@ bool must_defer_failures() {
   return running && running->savepoint && recording().in_backward();
 }
 
+/// With the losses that go with them. One that stayed pending would hold all its logits.
 std::vector<ValueRef> backward_values() {
   std::vector<ValueRef> values = pending_values();
-  std::erase_if(values, [](const ValueRef& value) { return !value->node->is_backward; });
+  const auto is_backward = [](const ValueRef& value) { return value->node->is_backward; };
+  if (std::ranges::none_of(values, is_backward)) return {};
+  std::erase_if(values, [&](const ValueRef& value) {
+    return !is_backward(value) && value->type.elements() != 1;
+  });
   return values;
 }
 

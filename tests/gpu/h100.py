@@ -3,13 +3,16 @@ reaches that compiler. Nothing runs, and buffers hold nothing.
 """
 
 import functools
-import importlib.metadata
+import math
 import re
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import jax  # noqa: F401  (quiets jaxlib's logging)
 from jaxlib import xla_client
 
+from support import CUDA_PACKAGES
+from wholeop import _native
 from wholeop.engine import compiler, meshes, mlir, xla
 from wholeop.engine.targets import choice, cuda
 
@@ -52,8 +55,7 @@ class Compiled(NamedTuple):
 @functools.cache
 def cards(count):
     if not xla_client.pjrt_plugin_loaded("cuda"):
-        plugin = importlib.metadata.distribution("jax-cuda13-pjrt")
-        library = plugin.locate_file("jax_plugins/xla_cuda13/xla_cuda_plugin.so")
+        library = CUDA_PACKAGES / "jax_plugins/xla_cuda13/xla_cuda_plugin.so"
         xla_client.load_pjrt_plugin_dynamically("cuda", str(library))
         xla_client.initialize_pjrt_plugin("cuda")
     options = {"target_config": CARD, "topology": f"1x1x{count}"}
@@ -61,10 +63,12 @@ def cards(count):
     return topology._make_compile_only_devices()
 
 
-def compile_module(module, count=1, replicas=1):
-    """With the options that the engine would give."""
+def compile_module(module, count=1, replicas=1, **more):
+    """With the options that the engine would give, and more of XLA's."""
     devices = cards(count)
     options = compiler.options_for(cuda.Cuda(None), devices, replicas)
+    more["xla_gpu_cuda_data_dir"] = str(CUDA_PACKAGES / "nvidia/cu13")
+    options.env_option_overrides = [*options.env_option_overrides, *more.items()]
     placed = xla_client.DeviceList(tuple(devices))
     executable = devices[0].client.compile(mlir.parse(module), placed, options)
     hlo = executable.hlo_modules()[0].to_string()
@@ -109,9 +113,12 @@ class Engine:
 
     def compile(self, module, results, replicas):
         sharding = results[0][2]
-        count = replicas if sharding is None else functools.reduce(int.__mul__, sharding[1])
+        count = replicas if sharding is None else math.prod(sharding[1])
+        options = cuda.Cuda(None).compile_options()
         compiled = functools.cache(lambda: compile_module(module, count, replicas))
-        return SimpleNamespace(was_stored=False, results=results, compiled=compiled)
+        return SimpleNamespace(
+            was_stored=False, results=results, options=options, compiled=compiled
+        )
 
     def run(self, program, arguments, results):
         self.ran.append(program)
@@ -129,3 +136,7 @@ def install():
     """Call it before the device is used."""
     choice.start = lambda *_: None
     xla.Engine = Engine
+
+
+def engine():
+    return _native.with_engine(lambda started: started)

@@ -64,7 +64,9 @@ def masks(dtype):
         "padding": padding,
         "rows that see nothing": window & padding,
         "rows at the lowest number": torch.where(window & padding, 0, lowest).to(dtype),
-        "both kinds of hiding": torch.where(window, torch.where(padding, 0, lowest), -INF).to(dtype),
+        "both kinds of hiding": torch.where(window, torch.where(padding, 0, lowest), -INF).to(
+            dtype
+        ),
         "bias for each head": sample(1, 4, 48, 48, dtype=dtype),
     }
 
@@ -194,7 +196,9 @@ def test_a_step_returns_before_it_has_run():
         layers(torch.rand(rows, 1024, device=DEVICE)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        is_ready.append(wholeop._native.read_shards(layers[0].weight._cdata, lambda x: x.is_ready()))
+        is_ready.append(
+            wholeop._native.read_shards(layers[0].weight._cdata, lambda x: x.is_ready())
+        )
         wholeop.sync(wait=True)
         assert wholeop._native.read_shards(layers[0].weight._cdata, lambda x: x.is_ready())
     assert not all(is_ready)
@@ -205,7 +209,9 @@ def test_deterministic_algorithms_repeat_exactly():
     indices, weights = torch.randint(4, (2**15,)).to(DEVICE), sample(2**15, 64).to(DEVICE)
     torch.use_deterministic_algorithms(True)
     try:
-        found = [torch.autograd.grad(table(indices), table.weight, weights)[0].cpu() for _ in range(3)]
+        found = [
+            torch.autograd.grad(table(indices), table.weight, weights)[0].cpu() for _ in range(3)
+        ]
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(each, found[0]) for each in found)

@@ -18,6 +18,8 @@ from wholeop.engine.clients import DTYPES
 from wholeop.engine.targets import choice, cuda, host
 
 MEMORY = 80 * 2**30
+joined_with = {}
+"""The options of the client that this process has joined others with."""
 
 
 def cudnn_attention(target, config, results, query, key, value, *rest):
@@ -111,6 +113,7 @@ class Simulated(cuda.Cuda):
 
 
 def joined_client(_, options, runtime):
+    joined_with.update(options)
     return host.client(
         host.threads(),
         distributed_client=runtime,

@@ -14,7 +14,13 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.triton import dialect
 
-DTYPES = {"i32": jnp.int32, "i64": jnp.int32, "bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
+DTYPES = {
+    "i32": jnp.int32,
+    "i64": jnp.int32,
+    "bf16": jnp.bfloat16,
+    "f16": jnp.float16,
+    "f32": jnp.float32,
+}
 BINARY = {"arith.addi": operator.add, "arith.muli": operator.mul, "arith.andi": operator.and_}
 SIGNED_LESS = 2
 

@@ -4,7 +4,10 @@ import ctypes
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
+import sys
+import warnings
 from types import SimpleNamespace
 
 import jax
@@ -16,14 +19,14 @@ import wholeop
 from support import ROOT, run_python
 from wholeop import engine
 from wholeop.engine import xla
-from wholeop.engine.targets import choice, generic
+from wholeop.engine.targets import choice, generic, hardware
 
 
-def cpu_client():
+def cpu_client(**_):
     return xla_client.make_cpu_client(num_devices=1)
 
 
-def refuse():
+def refuse(**_):
     raise RuntimeError("No visible devices")
 
 
@@ -32,8 +35,11 @@ def install(name, factory=cpu_client):
 
 
 @pytest.fixture(autouse=True)
-def no_plugins(monkeypatch):
+def no_plugins(monkeypatch, tmp_path):
     """JAX as it is with no plugin installed, whatever this machine has."""
+    monkeypatch.setattr(hardware, "_ROOT", tmp_path / "machine")
+    for name in ("PJRT_DEVICE", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(xla_bridge, "_plugins_registered", True)
     monkeypatch.setattr(xla_bridge, "_backends", {})
     monkeypatch.setattr(xla_bridge, "_backend_factories", {})
@@ -80,6 +86,83 @@ def test_the_variables(environment, expected, chosen, monkeypatch):
     assert chosen(**environment) == expected
 
 
+CARDS = {"dev/nvidia0": "", "dev/nvidia1": "", "dev/nvidiactl": ""}
+PCI = "sys/bus/pci/devices/0000:00:04.0"
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def describe(files, *plugins):
+        for name, text in files.items():
+            (hardware._ROOT / name).parent.mkdir(parents=True, exist_ok=True)
+            (hardware._ROOT / name).write_text(text)
+        for name in plugins:
+            install(name)
+        found = [SimpleNamespace(value=f"jax_plugins.{name}") for name in plugins if name != "tpu"]
+        monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: found)
+        if "tpu" in plugins:
+            monkeypatch.setattr(cloud_tpu_init, "get_tpu_library_path", lambda: "stand-in")
+            monkeypatch.setitem(sys.modules, "libtpu", SimpleNamespace(__spec__=object()))
+
+    return describe
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("files", "plugin", "environment", "expected"),
+    [
+        (CARDS, "cuda", {}, "cuda"),
+        (CARDS, "cuda", {"CUDA_VISIBLE_DEVICES": "1"}, "cuda"),
+        (CARDS, "cuda", {"CUDA_VISIBLE_DEVICES": ""}, "cpu"),
+        (CARDS, "cuda", {"CUDA_VISIBLE_DEVICES": "-1"}, "cpu"),
+        (CARDS, "cuda", {"PJRT_DEVICE": "CPU"}, "cpu"),
+        ({"dev/nvidiactl": ""}, "cuda", {}, "cpu"),
+        ({"dev/kfd": ""}, "rocm", {}, "rocm"),
+        ({f"{PCI}/vendor": "0x1ae0\n", f"{PCI}/device": "0x0063\n"}, "tpu", {}, "tpu"),
+        ({f"{PCI}/vendor": "0x1ae0\n", f"{PCI}/device": "0x0042\n"}, "tpu", {}, "cpu"),
+        ({}, "acme", {}, "acme"),
+    ],
+)
+def test_the_default_is_the_accelerator_whose_plugin_is_installed(
+    files, plugin, environment, expected, machine, chosen
+):
+    machine(files, plugin)
+    assert chosen(**environment) == expected
+
+
+def test_a_gpu_without_its_plugin_is_pointed_out(machine, chosen):
+    machine(CARDS)
+    with pytest.warns(UserWarning, match=r'has an NVIDIA GPU.*pip install "wholeop\[cuda\]"'):
+        assert chosen() == "cpu"
+    with warnings.catch_warnings(action="error"):
+        assert chosen(PJRT_DEVICE="CPU") == "cpu"
+
+
+def test_a_default_that_cannot_start_is_an_error(machine, chosen):
+    machine(CARDS, "cuda")
+    install("cuda", refuse)
+    with pytest.raises(ValueError, match=r"set it to CPU.*cannot start 'cuda': No visible"):
+        chosen()
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, {"preallocate": False, "memory_fraction": 0.95, "visible_devices": None}),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, {"preallocate": True}),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, {"memory_fraction": 0.5}),
+        ({"LOCAL_WORLD_SIZE": 2, "LOCAL_RANK": 1}, {"visible_devices": [1]}),
+    ],
+    ids=str,
+)
+def test_what_the_cuda_client_takes(environment, expected, machine, chosen):
+    given = {}
+    machine(CARDS, "cuda")
+    install("cuda", lambda options: given.update(options) or cpu_client())
+    chosen(**environment)
+    assert {name: given.get(name) for name in expected} == expected
+
+
 def test_a_script_may_set_pjrt_device_after_the_import(monkeypatch):
     start = engine.from_environment()
     monkeypatch.setenv("PJRT_DEVICE", "TPU")
@@ -90,8 +173,8 @@ def test_a_script_may_set_pjrt_device_after_the_import(monkeypatch):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("CUDA", rf'not installed. Run: pip install "jax\[cuda13\]=={jax.__version__}"'),
-        ("GPU", r"pip install \"jax\[cuda13\]"),
+        ("CUDA", r'not installed. Run: pip install "wholeop\[cuda\]"'),
+        ("GPU", rf'"jax\[cuda12\]=={jax.__version__}"'),
         ("TPU", rf'not installed. Run: pip install "jax\[tpu\]=={jax.__version__}"'),
         ("abacus", "Give one of CPU, CUDA, TPU, ACME, or the path"),
     ],
@@ -110,7 +193,7 @@ def test_a_plugin_that_did_not_load(chosen, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("factory", "message"), [(refuse, "No visible devices"), (lambda: None, "finds no device")]
+    ("factory", "message"), [(refuse, "No visible devices"), (lambda **_: None, "finds no device")]
 )
 def test_a_plugin_with_no_device(factory, message, chosen):
     install("cuda", factory)
@@ -241,6 +324,43 @@ def test_the_tpu_tool_stops_without_a_namespace(tmp_path):
     assert result.returncode == 2
     assert "only loaded with no network" in result.stderr
     assert not (tmp_path / "venv").exists()
+
+
+# It makes an environment whose python is itself, and otherwise only says how it was called.
+PYTHON_STAND_IN = """#!/bin/sh
+if [ "$2" = venv ]; then mkdir -p "$3/bin" && cp "$0" "$3/bin/python"; exit; fi
+echo "isolated=$ISOLATED skip=$TPU_SKIP_MDS_QUERY $*"
+"""
+UNSHARE_STAND_IN = """#!/bin/sh
+[ "$1" = -n ] || exit 1
+while [ "${1#-}" != "$1" ]; do shift; done
+ISOLATED=yes exec "$@"
+"""
+
+
+def test_the_tpu_tool_installs_the_pinned_jax_once_and_starts_it_isolated(tmp_path):
+    for name, text in {"unshare": UNSHARE_STAND_IN, "stand-in": PYTHON_STAND_IN}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "step.mlir").touch()
+
+    def calls():
+        return subprocess.check_output(
+            [
+                ROOT / "tools/compile_for_tpu.sh",
+                "--venv",
+                tmp_path / "venv",
+                tmp_path / "step.mlir",
+            ],
+            env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": "stand-in"},
+            text=True,
+        ).splitlines()
+
+    installing, compiling = calls()
+    (pin,) = re.findall(r"^jax==(.*)", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    assert installing.endswith(f" jax[tpu]=={pin}")
+    assert compiling.startswith(f"isolated=yes skip=1 -I {ROOT}/tools/compile_for_tpu.py")
+    assert calls() == [compiling]
 
 
 def test_the_tpu_tool_refuses_to_start_by_itself(tmp_path):

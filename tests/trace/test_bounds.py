@@ -46,6 +46,12 @@ COMPUTED = {
     "scaled_sum": (lambda i: torch.full_like(i, 5).add(i, alpha=-2), True),
     "masked_fill": (lambda i: i.masked_fill(i > 1, 5), True),
     "gather": (lambda i: (i + 3).gather(0, i), True),
+    "difference": (lambda i: torch.full_like(i, 5).sub(i, alpha=2), True),
+    "product": (lambda i: i * i + 1, True),
+    "quotient": (lambda i: (i + 15) // 3, True),
+    "rounded_quotient": (lambda i: torch.div(i + 9, 2, rounding_mode="trunc"), True),
+    "remainder": (lambda i: (i - 1) % 6, True),
+    "quotient_of_negatives": (lambda i: (i - 5) // -1, False),
     "cumsum": (lambda i: (i > -1).cumsum(0) + 2, False),
 }
 

@@ -57,7 +57,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._agreement = Agreement(peers, store, "collective", _SAME_COLLECTIVES)
         self._world.flush()
         peers.meet(store, "join the group", ranks)
-        with self._world.cluster.connecting():
+        with self._world.cluster.service.connecting():
             self.barrier()
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(**self._world.address)]

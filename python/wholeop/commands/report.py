@@ -26,7 +26,7 @@ _CAUSES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--json] [--html [FILE]] [-o FILE] [--platform P] TARGET [-- ARGUMENTS]"
+    parser.usage = "%(prog)s [--json] [--html [FILE]] [-o FILE] [--platform P] TARGET [-- ARGS]"
     parser.add_argument(
         "target", nargs="?", help="a .py script, an export, a module, or - for stdin"
     )
@@ -93,7 +93,9 @@ def _of_module(target: str, platform: str) -> dict[str, Any]:
     return _summary([(module.parsed.uses(), 1)]) | {"fallbacks": {}, "syncs": []}
 
 
-def _of_script(script: Path, arguments: list[str], platform: str) -> tuple[dict[str, Any], BaseException | None]:
+def _of_script(
+    script: Path, arguments: list[str], platform: str
+) -> tuple[dict[str, Any], BaseException | None]:
     """With what ended the script, if it failed. With no platform, for the one that it runs on."""
     programs: dict[int, list[_Use]] = {}
     runs: Counter[int] = Counter()

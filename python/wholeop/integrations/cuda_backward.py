@@ -22,7 +22,7 @@ def explain(run_backward: Original, *arguments: Any, **keywords: Any) -> Any:
             raise
         raise RuntimeError(
             "PyTorch cannot run a backward pass over CUDA tensors in a process that has imported "
-            'wholeop, since it allows one accelerator. Move the model and its batches to "wholeop", '
+            'wholeop, since it allows one accelerator. Move the model and batches to "wholeop", '
             "which uses the GPU, or train on CUDA in a process that does not import wholeop. If a "
             "Trainer or an Accelerator has chosen CUDA, upgrade to accelerate 1.16 or later."
         ) from error

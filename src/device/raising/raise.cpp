@@ -14,6 +14,7 @@
 #include "device/record/pacing.h"
 #include "trace/record.h"
 #include "trace/sink.h"
+#include "device/autograd/make_node.h"
 
 namespace wholeop::device::raising {
 namespace {
@@ -85,17 +86,6 @@ std::vector<std::shared_ptr<trace::Node>> nodes_of(const Match& match) {
     }
   }
   return nodes;
-}
-
-/// Earlier releases of PyTorch hold nodes by another kind of pointer.
-template <typename Node, typename... Arguments>
-auto make_node(Arguments&&... arguments) {
-  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
-    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
-  } else {
-    return std::shared_ptr<Node>(new Node(std::forward<Arguments>(arguments)...),
-                                 [](Node* node) { deleteNode(node); });
-  }
 }
 
 struct Found {

@@ -57,7 +57,7 @@ WHOLEOP_PRIMITIVE(add, .aten = {"add.Tensor"}, .complex = true, .range = added_r
   return x + times_alpha(op, "other");
 }
 
-WHOLEOP_PRIMITIVE(sub, .aten = {"sub.Tensor"}, .complex = true) {
+WHOLEOP_PRIMITIVE(sub, .aten = {"sub.Tensor"}, .complex = true, .range = subtracted_range) {
   const Value x = op.tensor("self");
   return x - times_alpha(op, "other");
 }
@@ -67,7 +67,7 @@ WHOLEOP_PRIMITIVE(rsub, .aten = {"rsub.Tensor"}, .complex = true) {
   return x - times_alpha(op, "self");
 }
 
-WHOLEOP_PRIMITIVE(mul, .aten = {"mul.Tensor"}, .complex = true) {
+WHOLEOP_PRIMITIVE(mul, .aten = {"mul.Tensor"}, .complex = true, .range = multiplied_range) {
   return op.tensor("self") * op.tensor("other");
 }
 

@@ -60,14 +60,14 @@ WHOLEOP_PRIMITIVE(div, .aten = {"div.Tensor"}, .complex = true) {
 }
 
 WHOLEOP_COMPOSITE(divide, 1, .aten = {"div.Tensor_mode"}, .complex = true,
-                  .requirements = divisor_is_not_zero) {
+                  .requirements = divisor_is_not_zero, .range = quotient_range) {
   if (!op.has("rounding_mode")) return op.tensor("self") / op.tensor("other");
   const auto [a, b] = quotient_operands(op);
   if (op.text("rounding_mode") == "floor") return floored_quotient(a, b);
   return is_float(a.dtype()) ? floats::trunc(a / b) : a / b;
 }
 
-WHOLEOP_COMPOSITE(floor_divide, 1, .requirements = divisor_is_not_zero) {
+WHOLEOP_COMPOSITE(floor_divide, 1, .requirements = divisor_is_not_zero, .range = quotient_range) {
   const auto [a, b] = quotient_operands(op);
   return floored_quotient(a, b);
 }
@@ -77,7 +77,8 @@ WHOLEOP_PRIMITIVE(fmod, .aten = {"fmod.Tensor"}, .requirements = divisor_is_not_
 }
 
 WHOLEOP_COMPOSITE(remainder, 1, .aten = {"remainder.Tensor", "remainder.Scalar_Tensor"},
-                  .scalar_operands = {"self"}, .requirements = divisor_is_not_zero) {
+                  .scalar_operands = {"self"}, .requirements = divisor_is_not_zero,
+                  .range = remainder_range) {
   const Value b = narrow_operand(op, "other");
   const Value rest = fmod(narrow_operand(op, "self"), b);
   return select(has_other_sign(rest, b), rest + b, rest);

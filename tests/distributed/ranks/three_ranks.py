@@ -139,7 +139,10 @@ def check_they_are_ops_of_the_steps_program(rank, size):
 
 def check_those_that_run_alone_have_one_program_on_all_ranks(rank, size):
     given = [torch.zeros(size, 5), *each_ranks(size - 1, size, 5)]
-    with mock.patch.object(world.current, "_isolates", True), new_programs() as texts:
+    with (
+        mock.patch.object(world.current.cluster, "isolates_collectives", True),
+        new_programs() as texts,
+    ):
         # A constant, a pending result and a view.
         x = [
             lambda: torch.zeros(size, 5, device=DEVICE),

@@ -124,7 +124,7 @@ def check_all_ranks_refuse_a_batch_that_one_does(rank, size):
 
 
 def check_refusals_where_collectives_run_alone(rank, size):
-    with mock.patch.object(world.current, "_isolates", True):
+    with mock.patch.object(world.current.cluster, "isolates_collectives", True):
         train_with_refusals(rank, size, gradient_as_bucket_view=True)
 
 

@@ -1,0 +1,87 @@
+"""Faults are planted in the simulated card. Verdicts are kept, so each test has its own sizes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import wholeop
+from gpu import simulated, triton_model
+from support import DEVICE, outputs_and_gradients, sample
+
+pytestmark = pytest.mark.compiled
+FORWARD, BACKWARD = "scaled_dot_product_attention", "scaled_dot_product_attention_backward"
+right_attention, right_launch = simulated.cudnn_attention, triton_model.launch
+
+
+def ignoring_causality(target, config, *rest):
+    return right_attention(target, config | {"mask_type": "NO_MASK"}, *rest)
+
+
+def with_a_scale_a_tenth_off(target, config, *rest):
+    return right_attention(target, config | {"fmha_scale": config["fmha_scale"] * 1.1}, *rest)
+
+
+def with_logarithms_to_base_two(target, *rest):
+    found = right_attention(target, *rest)
+    return found if "Backward" in target else [found[0], found[1] * 1.4427, found[2]]
+
+
+def with_a_wrong_last_key(target, *rest):
+    found = right_attention(target, *rest)
+    if "Backward" in target:
+        found[2] = found[2].at[-1, -1, -1].set(0)
+    return found
+
+
+def refusing(*_):
+    raise RuntimeError("INTERNAL: No execution plans support the graph")
+
+
+FAULTS = [
+    (ignoring_causality, [FORWARD, BACKWARD], "differs from the decomposition"),
+    (with_a_scale_a_tenth_off, [FORWARD, BACKWARD], "differs from the decomposition"),
+    (with_logarithms_to_base_two, [FORWARD], "differs from the decomposition"),
+    (with_a_wrong_last_key, [BACKWARD], "differs from the decomposition"),
+    (refusing, [FORWARD, BACKWARD], "No execution plans"),
+]
+
+
+def assert_declined(function, inputs, names, reason):
+    found = outputs_and_gradients(function, inputs, DEVICE)
+    metrics = wholeop.metrics()
+    assert [name for name in names if reason in metrics.declined.get(name, "")] == names
+    assert not set(names) & set(metrics.kernels)
+    for actual, wanted in zip(found, outputs_and_gradients(function, inputs, "cpu"), strict=True):
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=2**-5 * wanted.abs().max().item())
+
+
+@pytest.mark.parametrize("number", range(len(FAULTS)), ids=[each[0].__name__ for each in FAULTS])
+def test_wrong_attention_is_declined(number, monkeypatch, caplog):
+    fault, names, reason = FAULTS[number]
+    monkeypatch.setattr(simulated, "cudnn_attention", fault)
+    inputs = [sample(1, 2, 16 + number, 16, dtype=torch.bfloat16) for _ in range(3)]
+
+    def attend(*x):
+        return F.scaled_dot_product_attention(*x, is_causal=True)
+
+    assert_declined(attend, inputs, names, reason)
+    assert set(wholeop.metrics().kernels) == {FORWARD, BACKWARD} - set(names)
+    assert [reason in message for message in caplog.messages] == [True] * len(names)
+
+    # The verdict stands for other programs, though the card is now right.
+    monkeypatch.undo()
+    wholeop.reset_metrics()
+    assert_declined(lambda *x: attend(*x) * 2, inputs, names, reason)
+    assert len(caplog.messages) == len(names)
+
+
+def test_a_grouped_product_that_skips_tiles_is_declined(monkeypatch):
+    def short(text, grid, *rest):
+        return right_launch(text, (grid[0], grid[1] - 1, grid[2]), *rest)
+
+    def multiply(x, weights):
+        return torch._grouped_mm(x, weights, torch.tensor([40], dtype=torch.int32).to(x.device))
+
+    monkeypatch.setattr(triton_model, "launch", short)
+    inputs = [sample(*shape, dtype=torch.bfloat16) for shape in [(40, 8), (1, 8, 16)]]
+    assert_declined(multiply, inputs, ["grouped_mm"], "differs from the decomposition")
