@@ -64,8 +64,6 @@ def main():
     torch.set_num_threads(1)
     everything = suites.all_cases()
     code, results, listed = fingerprint(arguments), stored(arguments.results), known.failures()
-    if unknown := listed.keys() - {case.key for case in everything}:
-        sys.exit(f"{known.PATH.name} lists cases that do not exist: {sorted(unknown)}")
 
     def is_chosen(case):
         filters = [arguments.suites, arguments.ops, arguments.dtypes, arguments.checks]

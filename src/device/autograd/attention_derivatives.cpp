@@ -10,11 +10,11 @@
 #include <cmath>
 #include <string_view>
 
+#include "device/autograd/make_node.h"
 #include "device/autograd/saving.h"
 #include "device/autograd/spelled_attention.h"
 #include "device/autograd/transforms.h"
 #include "device/backend/tensor.h"
-#include "device/autograd/make_node.h"
 
 namespace wholeop::device {
 namespace {
@@ -208,8 +208,8 @@ void backward_with_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet k
   const Stack results = call.run_below_autograd(keys);
   const auto [query, key, value, mask] = call.operands();
   if (grad.defined() && torch::autograd::compute_requires_grad(grad, query, key, value, mask)) {
-    const auto node = make_node<SecondBackward>(
-        variable_list{grad, query, key, value, mask}, call.settings());
+    const auto node =
+        make_node<SecondBackward>(variable_list{grad, query, key, value, mask}, call.settings());
     for (const c10::IValue& result : results) torch::autograd::set_history(result.toTensor(), node);
   }
   give(results, stack);

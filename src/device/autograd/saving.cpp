@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "device/autograd/make_node.h"
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/tensor.h"
 #include "device/raising/step.h"
@@ -88,8 +89,8 @@ void amend_if_changed(const Tensor& output, const Tensor& saved, at::TensorList 
       (hooks != Hooks::OfComposite || !locked([&] { return Snapshot(saved).is_whole(); })))
     return;
   torch::autograd::set_history(
-      output, c10::make_intrusive<AmendingNode>(torch::autograd::impl::gradient_edge(output), saved,
-                                                others, std::move(amendment)));
+      output, make_node<AmendingNode>(torch::autograd::impl::gradient_edge(output), saved, others,
+                                      std::move(amendment)));
 }
 
 }  // namespace wholeop::device

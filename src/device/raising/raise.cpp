@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "device/autograd/make_node.h"
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/tensor.h"
 #include "device/raising/raised_node.h"
@@ -14,7 +15,6 @@
 #include "device/record/pacing.h"
 #include "trace/record.h"
 #include "trace/sink.h"
-#include "device/autograd/make_node.h"
 
 namespace wholeop::device::raising {
 namespace {

@@ -92,10 +92,15 @@ class Trial {
     const auto restore = c10::make_scope_exit([&] {
       if (state.defined()) generator.set_state(state);
     });
+    // Pivots count from 1, and LAPACK writes out of bounds for a 0.
+    const auto holds_pivots = [](const c10::Argument& each) {
+      return each.name().ends_with("pivots");
+    };
+    if (std::ranges::any_of(binding_.op.schema().arguments(), holds_pivots)) return run(filled(1));
     try {
       return run(filled(0));  // An index.
     } catch (const c10::Error&) {
-      return run(filled(1));  // A divisor, a length or a pivot.
+      return run(filled(1));  // A divisor or a length.
     }
   }
 

@@ -8,7 +8,9 @@ aten = torch.ops.aten
 
 
 def rearranged(x):
-    diagonals = [x.diag_embed(1), x.diagonal(), x.diagonal_scatter(x[0, :3]), x.trace()]
+    diagonals = [x.diag_embed(1), x.diagonal(), x.diagonal_scatter(x[0, :3])]
+    # Torch 2.11 has no trace of a half type.
+    diagonals.append((x.float() if torch.__version__ < "2.12" else x).trace())
     return [*diagonals, torch.block_diag(x, x), x.roll(1, 1), x.rot90()]
 
 

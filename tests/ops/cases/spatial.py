@@ -90,16 +90,18 @@ def nearest(x):
     ]
 
 
+ANTIALIASED = ["bilinear", "bicubic"] + ["lanczos"] * hasattr(
+    torch.ops.aten, "_upsample_lanczos2d_aa"
+)
+
+
 def smooth(x):
     return [
         F.interpolate(x[0], scale_factor=1.7, mode="linear"),
         F.interpolate(x, (4, 9), mode="bilinear", align_corners=True),
         F.interpolate(x[None], (3, 6, 2), mode="trilinear"),
         F.interpolate(x, (11, 3), mode="bicubic"),
-        *(
-            F.interpolate(x, (2, 8), mode=mode, antialias=True)
-            for mode in ("bilinear", "bicubic", "lanczos")
-        ),
+        *(F.interpolate(x, (2, 8), mode=mode, antialias=True) for mode in ANTIALIASED),
     ]
 
 
