@@ -11,12 +11,13 @@ WERROR := $(if $(CI),ON,OFF)
 CXX_FILES := $(shell find src bench tests examples -name '*.cpp' -o -name '*.h')
 # The benchmarks, tests and examples compile these themselves, so the build has no commands for them.
 LOOSE_CXX_FILES := $(filter-out src/%,$(CXX_FILES))
+CXX_LINTS := $(addprefix tidy/,$(LOOSE_CXX_FILES) $(filter src/%.cpp,$(CXX_FILES)))
 CUDA_FILES := $(shell find examples -name '*.cu')
 BUILD_INPUTS := $(shell find src cmake -not -path "*/__pycache__*") CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
 PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
 
-.PHONY: build demo test conformance sanitize catalogue fuzz lint format bench gpu compile-for-gpu check-install check-versions clean
+.PHONY: build demo test test-everything conformance sanitize catalogue fuzz lint lint-quickly format bench gpu compile-for-gpu check-install check-versions clean
 
 build: .venv/built-werror-$(WERROR)
 
@@ -41,7 +42,8 @@ build: .venv/built-werror-$(WERROR)
 demo: build
 	$(BIN)/python examples/finetune.py $(ARGS)
 
-test: build .venv/cuda
+test-everything: export TESTS_EVERYTHING = 1
+test test-everything: build .venv/cuda
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
 
 conformance: build
@@ -68,13 +70,19 @@ bench: build
 	$(BIN)/python bench/run.py $(ARGS)
 
 lint: build
+	@$(MAKE) --no-print-directory --keep-going --jobs=$$(nproc) lint-quickly $(CXX_LINTS)
+
+lint-quickly:
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES) $(CUDA_FILES)
-	@echo $(filter src/%.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) \
-		$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch
-	@$(BIN)/clang-tidy --quiet $(LOOSE_CXX_FILES) -- -x c++ -std=c++20 -Isrc \
+
+tidy/src/%:
+	@$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch src/$*
+
+tidy/%:
+	@$(BIN)/clang-tidy --quiet $* -- -x c++ -std=c++20 -Isrc \
 		-Wno-pragma-once-outside-header -isystem $$(echo .venv/lib/*/site-packages/torch/include) \
 		-isystem $$(echo .venv/lib/*/site-packages/jaxlib/include)
 

@@ -33,7 +33,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     tokens = torch.randint(model.config.vocab_size, (arguments.rows, arguments.length))
     if name == "torch.compile":
         model.compile()
-    step = steps.Step(model, fused=name != "wholeop")
+    step = steps.Step(model, fused=True)
 
     def seconds_for(count: int) -> tuple[float, float]:
         start = time.perf_counter()

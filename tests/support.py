@@ -1,8 +1,12 @@
 """What tests share."""
 
 import contextlib
+import functools
+import math
 import os
+import random
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -39,6 +43,20 @@ def legalize(text):
     pipeline = "builtin.module(func.func(stablehlo-legalize-composite-to-call))"
     PassManager.parse(pipeline, context=module.context).run(module.operation)
     assert "stablehlo.composite" not in str(module)
+
+
+@functools.cache
+def commit():
+    """A seed that changes with each commit. Outside a clone, it is empty."""
+    return subprocess.getoutput(f"git -C {shlex.quote(str(ROOT))} rev-parse HEAD 2>/dev/null")
+
+
+def rotating(cases, salt):
+    """A third of them, which the commit chooses. `make test-everything` takes all."""
+    cases = list(cases)
+    if os.environ.get("TESTS_EVERYTHING"):
+        return cases
+    return random.Random(commit() + salt).sample(cases, math.ceil(len(cases) / 3))
 
 
 def composites(text):

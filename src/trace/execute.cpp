@@ -1,9 +1,12 @@
 #include "trace/execute.h"
 
 #include <algorithm>
+#include <iterator>
 #include <span>
+#include <unordered_set>
 #include <utility>
 
+#include "ops/catalogue.h"
 #include "runtime/host.h"
 #include "trace/cut.h"
 #include "trace/lane.h"
@@ -38,14 +41,23 @@ bool must_defer_failures() {
   return running && running->savepoint && recording().in_backward();
 }
 
-/// With the losses that go with them. One that stayed pending would hold all its logits.
+/// With the losses that go with them: a cross entropy that stayed pending would hold all its
+/// logits.
 std::vector<ValueRef> backward_values() {
-  std::vector<ValueRef> values = pending_values();
-  const auto is_backward = [](const ValueRef& value) { return value->node->is_backward; };
-  if (std::ranges::none_of(values, is_backward)) return {};
-  std::erase_if(values, [&](const ValueRef& value) {
-    return !is_backward(value) && value->type.elements() != 1;
-  });
+  std::vector<ValueRef> values;
+  std::vector<ValueRef> numbers;
+  for (ValueRef& value : pending_values()) {
+    if (value->node->is_backward || value->type.elements() == 1)
+      (value->node->is_backward ? values : numbers).push_back(std::move(value));
+  }
+  if (values.empty()) return values;
+  std::unordered_set<const Node*> losses;
+  const auto is_loss = [&](const ValueRef& value) { return losses.contains(value->node.get()); };
+  for (const auto& node : ancestors(numbers)) {
+    if (node->call->entry->name == "cross_entropy" || std::ranges::any_of(node->operands, is_loss))
+      losses.insert(node.get());
+  }
+  std::ranges::copy_if(numbers, std::back_inserter(values), is_loss);
   return values;
 }
 

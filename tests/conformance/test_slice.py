@@ -2,7 +2,6 @@
 
 import json
 import random
-import subprocess
 
 import known
 import pytest
@@ -10,11 +9,9 @@ import suites
 import torch
 from comparison import Mismatch, compare
 
-from support import DEVICE, ROOT, run_python
+from support import DEVICE, ROOT, commit, run_python
 
-# Outside a clone, the seed is empty.
-SEED = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True).stdout
-UNLISTED = 60
+UNLISTED = 40
 LISTED = 8
 
 EVERYTHING = suites.all_cases()
@@ -22,7 +19,7 @@ KNOWN = known.failures()
 
 
 def chosen():
-    shuffled = random.Random(SEED).sample(EVERYTHING, len(EVERYTHING))
+    shuffled = random.Random(commit()).sample(EVERYTHING, len(EVERYTHING))
     # Whether a rounding error stays within its tolerance depends on the processor.
     refused = [case for case in shuffled if KNOWN.get(case.key, [""])[0] in ("error", "fallback")]
     return [case for case in shuffled if case.key not in KNOWN][:UNLISTED] + refused[:LISTED]

@@ -9,10 +9,15 @@ from torch import nn
 
 import wholeop
 from gpu import steps
-from support import DEVICE, INF, outputs_and_gradients, sample
+from support import DEVICE, INF, outputs_and_gradients, rotating, sample
 
 ATTENTION = ["scaled_dot_product_attention", "scaled_dot_product_attention_backward"]
-HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+def in_halves(*cases):
+    """Each case in bfloat16, and in float16 on a card or in a rotating share."""
+    others = cases if torch.cuda.is_available() else rotating(cases, "float16")
+    return [(*x, torch.bfloat16) for x in cases] + [(*x, torch.float16) for x in others]
 
 
 def assert_near_eager_and_decomposition(function, inputs, kernels):
@@ -35,16 +40,15 @@ def heads(dtype, queries=48, keys=48, key_heads=4, value_width=16):
     return [sample(2, *shape, dtype=dtype) for shape in shapes]
 
 
-@HALVES
 @pytest.mark.parametrize(
-    ("sizes", "keywords"),
-    [
+    ("sizes", "keywords", "dtype"),
+    in_halves(
         ({}, {}),
         ({}, {"is_causal": True, "scale": 0.7}),
         ({"key_heads": 2}, {"is_causal": True, "enable_gqa": True}),
         ({"queries": 21, "keys": 77}, {}),
         ({"queries": 600, "keys": 600}, {"is_causal": True}),
-    ],
+    ),
     ids=str,
 )
 def test_attention(sizes, keywords, dtype):
@@ -71,8 +75,7 @@ def masks(dtype):
     }
 
 
-@HALVES
-@pytest.mark.parametrize("name", masks(torch.float16))
+@pytest.mark.parametrize(("name", "dtype"), in_halves(*zip(masks(torch.float16))), ids=str)
 def test_attention_with_a_mask(name, dtype):
     mask = masks(dtype)[name]
 
@@ -111,9 +114,16 @@ def test_what_cudnn_cannot_do_is_declined(dtype, width, dropout, reason):
     assert reason in wholeop.metrics().declined[ATTENTION[0]]
 
 
-@HALVES
-@pytest.mark.parametrize("is_transposed", [False, True])
-@pytest.mark.parametrize("ends", [[8, 8, 304, 328], [0, 0, 0, 328], [128, 256, 320, 328]], ids=str)
+@pytest.mark.parametrize(
+    ("ends", "is_transposed", "dtype"),
+    in_halves(
+        ([8, 8, 304, 328], False),
+        ([8, 8, 304, 328], True),
+        ([0, 0, 0, 328], True),
+        ([128, 256, 320, 328], False),
+    ),
+    ids=str,
+)
 def test_a_grouped_product(ends, is_transposed, dtype):
     """Its gradients are the kernel's other forms."""
 

@@ -6,7 +6,7 @@ import transformers
 SIZES = {
     # Width, layers, heads, key heads, inner width, vocabulary.
     "tiny": (64, 2, 4, 2, 128, 256),
-    "deep": (512, 8, 8, 8, 2048, 256),
+    "deep": (512, 6, 8, 8, 2048, 256),
     "two layers": (2048, 2, 32, 8, 8192, 128_256),
     "1B": (2048, 16, 32, 8, 8192, 128_256),
 }

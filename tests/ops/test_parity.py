@@ -7,7 +7,7 @@ import torch
 from op_cases import CASES, DIFFERENTIABLE, prepare
 
 import wholeop
-from support import DEVICE, assert_parity, outputs_and_gradients, sample
+from support import DEVICE, assert_parity, outputs_and_gradients, rotating, sample
 
 SHAPE_TRIALS = 12
 
@@ -21,7 +21,7 @@ def test_float32(name):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", rotating(DIFFERENTIABLE, "float64"))
 def test_float64(name):
     function, inputs = prepare(name, torch.float64)
     assert_parity(function, *inputs, rtol=1e-11, atol=1e-12)
@@ -41,7 +41,7 @@ def test_bfloat16(name):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", rotating(DIFFERENTIABLE, "composites_change_no_bit"))
 def test_composites_change_no_bit(name):
     function, inputs = prepare(name)
 
@@ -64,7 +64,9 @@ def outcome(function, inputs, device):
 # Eager's fused attention does not check that its shapes agree, and can crash or read out of bounds,
 # so it is no reference here. tests/device/test_bad_input.py has attention's bad shapes.
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if "attention" not in name])
+@pytest.mark.parametrize(
+    "name", rotating((name for name in DIFFERENTIABLE if "attention" not in name), "shapes")
+)
 def test_other_shapes_are_taken_or_refused_as_eager_does(name):
     rng = random.Random(name)
     for _ in range(SHAPE_TRIALS):

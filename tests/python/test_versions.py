@@ -76,8 +76,12 @@ def test_a_jaxlib_older_than_the_builds_headers_is_refused(install, monkeypatch)
         releases.check()
 
 
-def test_an_isolated_build_takes_the_oldest_releases():
-    wanted = {f"torch=={_versions.OLDEST_TORCH}.0", f"jaxlib=={_versions.OLDEST_JAX}"}
+def test_an_isolated_build_takes_the_pinned_torch_and_the_oldest_jaxlib():
+    pins = (ROOT / "requirements.txt").read_text().split()
+    wanted = {
+        *(pin for pin in pins if pin.startswith("torch==")),
+        f"jaxlib=={_versions.OLDEST_JAX}",
+    }
     assert wanted <= set(PROJECT["build-system"]["requires"])
 
 

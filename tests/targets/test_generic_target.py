@@ -1,5 +1,6 @@
 """The CPU is one target among others."""
 
+import os
 import re
 import subprocess
 
@@ -14,6 +15,8 @@ FILES = [ROOT / "tests/targets/on_generic.py", *sorted(ROOT.glob("tests/models/t
 def test_the_generic_target(file):
     """A process has one platform, so the model tests run again in one of their own."""
     options = ["-q", "-p", "no:cacheprovider"]
+    if not os.environ.get("TESTS_EVERYTHING"):
+        options += ["-k", "not change_no_bit"]  # The CPU's run of that has no kernels either.
     result = run_python("-m", "pytest", *options, file, cwd=ROOT, TESTS_PLATFORM="generic")
     assert result.returncode == 0, result.stdout[-8000:]
 

@@ -78,3 +78,11 @@ def test_only_the_indices_that_are_used_count():
     table = sample(3, 2)
     found = F.embedding(torch.tensor([7, 2, 0]).to(DEVICE)[1:], table.to(DEVICE))
     torch.testing.assert_close(found.cpu(), table[[2, 0]])
+
+
+def test_a_step_with_a_check_keeps_its_loss_fused():
+    head = torch.nn.Linear(8, 50).to(DEVICE)
+    x = sample(6, 8).to(DEVICE)
+    loss = F.cross_entropy(head(x[(x[:, 0] > 0).long()]), torch.arange(6).to(DEVICE)) / 2
+    loss.backward()
+    assert wholeop.metrics().composites == {"index": 1, "linear_cross_entropy": 1}
