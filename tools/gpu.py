@@ -86,10 +86,12 @@ class Stages:
     def _lay_out_package(self) -> None:
         shutil.rmtree(self._site, ignore_errors=True)
         shutil.copytree(ROOT / "python/wholeop", self._site / "wholeop")
-        version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-        metadata = self._site / f"wholeop-{version}.dist-info/METADATA"
-        metadata.parent.mkdir()
-        metadata.write_text(f"Metadata-Version: 2.1\nName: wholeop\nVersion: {version}\n")
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        facts = self._site / f"wholeop-{project['version']}.dist-info"
+        facts.mkdir()
+        (facts / "METADATA").write_text(f"Name: wholeop\nVersion: {project['version']}\n")
+        backend = project["entry-points"]["torch_dynamo_backends"]["wholeop"]
+        (facts / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nwholeop = {backend}\n")
         # PyTorch's op database imports it for a base class, and uses no more of it.
         if importlib.util.find_spec("expecttest") is None:
             (self._site / "expecttest.py").write_text("from unittest import TestCase\n")

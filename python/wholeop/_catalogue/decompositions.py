@@ -75,7 +75,12 @@ def complete_catalogue() -> dict[str, "_native._Entry"]:
             name = f"{name}_{variant.lower() or 'default'}"
         taken.add(name)
         _native.add_recorded_entry(name, [aten])
-    return _native.catalogue()
+    # Some ops came with a later release of PyTorch.
+    return {
+        name: entry
+        for name, entry in _native.catalogue().items()
+        if all(hasattr(torch.ops.aten, aten.partition(".")[0]) for aten in entry["aten"])
+    }
 
 
 def _addmm_activation(*tensors: torch.Tensor, use_gelu: bool = False, **factors: Any) -> object:

@@ -33,6 +33,10 @@ def is_initialized() -> bool:
     return True
 
 
+def _lazy_init() -> None:
+    """Without this, torch 2.11 takes the device for unused, and does not synchronize it."""
+
+
 def device_count() -> int:
     return 1
 

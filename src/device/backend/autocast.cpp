@@ -38,12 +38,13 @@ constexpr const char* kInFloat32 =
     "linalg_svdvals linalg_tensorinv linalg_tensorsolve lu_solve margin_ranking_loss max_pool3d "
     "max_unpool2d max_unpool3d mse_loss multi_margin_loss multilabel_margin_loss "
     "multilabel_margin_loss_forward nanquantile nanquantile.scalar nll_loss nll_loss2d orgqr "
-    "ormqr pinverse poisson_nll_loss polar prod prod.dim_int qr quantile quantile.scalar "
+    "ormqr pinverse poisson_nll_loss polar prod prod.dim_Dimname prod.dim_int qr quantile "
+    "quantile.scalar "
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d "
     "smooth_l1_loss soft_margin_loss stft stft.center svd trace triangular_solve "
     "triplet_margin_loss view_as_complex";
 
-constexpr const char* kInWidestType = "cat index_copy stack";
+constexpr const char* kInWidestType = "cat index_copy index_copy.dimname stack";
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
