@@ -38,8 +38,9 @@ class Stages:
         self._folder, self._site, self._rehearses = folder, folder / "site", rehearses
         self._cores = len(os.sched_getaffinity(0))
         self._workers = min(self._cores, MOST_WORKERS)
+        paths = filter(None, [str(self._site), os.environ.get("PYTHONPATH")])
         self._environment = {
-            "PYTHONPATH": str(self._site),
+            "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "1",
             "JAX_PLATFORMS": "cpu",
             "HF_HUB_OFFLINE": "1",
