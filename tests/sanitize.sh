@@ -18,11 +18,12 @@ CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
 
 # Python is not built with the sanitizer, so its runtime is loaded first, and the C++ runtime with
 # it so that it can intercept exceptions. Python and XLA keep memory until exit, which is no leak,
-# and one test asks for more memory than there is.
+# and some tests ask for more memory than there is. One makes MLIR overflow a child's stack, so a
+# crash is left to its test to judge.
 rm -f "$root"/report.*
 status=0
 LD_PRELOAD="$("${CXX:-c++}" -print-file-name=libasan.so) $("${CXX:-c++}" -print-file-name=libstdc++.so)" \
-  ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2:log_path=$root/report" \
+  ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:handle_segv=0:malloc_context_size=2:log_path=$root/report" \
   UBSAN_OPTIONS="print_stacktrace=1:log_path=$root/report" \
   "$root/venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=8 -m "not hub" "$@" || status=$?
 

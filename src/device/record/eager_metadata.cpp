@@ -197,10 +197,11 @@ void lay_out_convolution(const Binding& binding, Arguments arguments, Results& r
       at::MemoryFormat::Contiguous;
   for (std::optional<Plan::Result>& result : results) {
     if (!result || result->sizes.size() < 3) continue;
-    ir::Dims order = ir::row_major_strides(ir::Shape(result->sizes.size(), 3));
+    Plan::Result& shaped = *result;
+    ir::Dims order = ir::row_major_strides(ir::Shape(shaped.sizes.size(), 3));
     for (std::int64_t& stride : order) stride *= 2;
     if (is_channels_last) order[1] = 1;
-    result->strides = at::infer_dense_strides(result->sizes, order);
+    shaped.strides = at::infer_dense_strides(shaped.sizes, order);
   }
 }
 

@@ -110,7 +110,7 @@ class CrossEntropy {
 /// that would take longer than the products. Few classes need no blocks.
 std::int64_t rows_at_once(Value weight) {
   constexpr std::int64_t kFewestRows = 1024;
-  constexpr std::int64_t kFewestLogits = std::int64_t{1} << 22;
+  constexpr std::int64_t kFewestLogits = 4L * 1024 * 1024;
   const ir::Mesh* const mesh = weight.builder->mesh();
   return std::max({kFewestRows, weight.size(1), kFewestLogits / (weight.size(0) + 1)}) *
          (mesh != nullptr ? ir::element_count(mesh->sizes) : 1);

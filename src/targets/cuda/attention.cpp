@@ -16,7 +16,7 @@ bool is_set(const ops::Call& call, const char* name) {
   return found != nullptr && found->number() != 0;
 }
 
-std::string objection(const ops::Call& call) {
+std::string_view objection(const ops::Call& call) {
   const ir::Type& query = call.type("query");
   const ir::Type& key = call.type("key");
   const ir::Type& value = call.type("value");

@@ -51,7 +51,7 @@ std::string config_of(const FusedAttention& a, const std::string& products) {
 }
 
 std::string target_of(const FusedAttention& a) {
-  return ops::is_given(a.bias) ? "__cudnn$fmhaScaleBiasSoftmax" : "__cudnn$fmhaSoftmax";
+  return std::string("__cudnn$fmha") + (ops::is_given(a.bias) ? "ScaleBias" : "") + "Softmax";
 }
 
 }  // namespace

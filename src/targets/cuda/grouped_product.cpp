@@ -14,7 +14,7 @@ constexpr std::int64_t kMostBlocks = 65'535;
 
 constexpr std::int64_t tiles_in(std::int64_t size) { return (size + kTile - 1) / kTile; }
 
-std::string objection(const ops::Call& call) {
+std::string_view objection(const ops::Call& call) {
   if (!call.find("offs")) return "with no offsets it is XLA's own batched product";
   const ir::Type& a = call.type("self");
   const ir::Type& b = call.type("mat2");

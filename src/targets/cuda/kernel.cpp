@@ -59,8 +59,8 @@ ir::KernelPlan plan(const Definition& definition, const ops::Call& call,
                     const ir::Signature& signature) {
   const auto is_empty = [](const ir::Type& type) { return type.elements() == 0; };
   if (std::ranges::any_of(signature.operands, is_empty)) return ir::Declined{"an operand is empty"};
-  if (std::string reason = definition.objection(call); !reason.empty())
-    return ir::Declined{std::move(reason)};
+  if (const std::string_view reason = definition.objection(call); !reason.empty())
+    return ir::Declined{std::string(reason)};
   ops::emit_alone(call);
   ir::KernelCall made;
   made.emit = [&definition, call, signature](ir::Builder& builder, const Values& operands) {

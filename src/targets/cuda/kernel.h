@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "ir/kernel.h"
 #include "ops/catalogue.h"
@@ -17,7 +18,7 @@ using ir::Values;
 
 struct Definition {
   /// Why it does not take the call, or nothing.
-  std::string (*objection)(const ops::Call& call);
+  std::string_view (*objection)(const ops::Call& call);
   /// Gives all results that the entry can give, as the entry's body does.
   Values (*emit)(ops::Context& op, const ir::Signature& signature);
   /// Operands for its trial, which include the hard cases. `key` names a stream of random numbers.
