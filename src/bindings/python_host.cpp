@@ -66,6 +66,16 @@ class PythonHost final : public runtime::Host {
     }
   }
 
+  std::optional<std::weak_ptr<const void>> thread_life() override {
+    if (PyGILState_GetThisThreadState() == nullptr) return std::nullopt;
+    const py::gil_scoped_acquire gil;
+    using Life = std::shared_ptr<const void>;
+    const auto* const life = new Life(std::make_shared<char>());
+    const py::handle state = PyThreadState_GetDict();
+    state["wholeop.life"] = py::capsule(life, [](void* held) { delete static_cast<Life*>(held); });
+    return *life;
+  }
+
   void yield_during(const std::function<void()>& block) override {
     std::optional<py::gil_scoped_release> released;
     if (PyGILState_Check() != 0) released.emplace();

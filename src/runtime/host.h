@@ -4,6 +4,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -33,6 +34,8 @@ class Host {
   virtual std::exception_ptr exception_for(const Error& error) = 0;
   /// Whether it is Ctrl-C or the like, which says nothing about the work that it stopped.
   virtual bool is_interruption(const std::exception_ptr& thrown) = 0;
+  /// It expires before a `join` of the calling thread returns. Absent if that is not Python's.
+  virtual std::optional<std::weak_ptr<const void>> thread_life() = 0;
   /// Calls `block`, and lets other threads use Python meanwhile.
   virtual void yield_during(const std::function<void()>& block) = 0;
 };

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "ops/catalogue.h"
+#include "runtime/host.h"
 #include "trace/record.h"
 
 namespace wholeop::trace {
@@ -66,6 +67,7 @@ Lane& lane() {
              each->journal.is_empty();
     });
     own = lanes().emplace_back(std::make_shared<Lane>());
+    own->thread = runtime::host().thread_life();
   }
   found = &recording().lane_for(own);
   found_in = Lock::turn();
@@ -85,11 +87,13 @@ void commit_lanes() {
 void sweep_lanes(const std::function<void()>& finish) {
   if (Borrowed::current != nullptr) return;
   for (const auto& each : std::vector(lanes())) {
-    if (each.use_count() > 2) continue;
+    const bool is_held = each.use_count() > 2;
+    const auto& thread = each->thread;
+    if (is_held && (!thread || !thread->expired())) continue;
     const Borrowed borrowed(*each);
     finish();
     each->journal.commit();
-    if (each->journal.is_empty()) std::erase(lanes(), each);
+    if (!is_held && each->journal.is_empty()) std::erase(lanes(), each);
   }
 }
 

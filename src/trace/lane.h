@@ -87,6 +87,8 @@ struct Lane {
   int task = -1;
   /// The collectives that were recorded last, of which some may be pending.
   std::vector<std::weak_ptr<Node>> collectives;
+  /// Its thread lets go of the lane only some time after others have seen that thread end.
+  std::optional<std::weak_ptr<const void>> thread;
   /// Whether a program of its own is being compiled or run.
   bool is_running = false;
   /// One that has been found, and is still to be raised.

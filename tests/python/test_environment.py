@@ -1,6 +1,7 @@
 """Settings that are read on import. Each test starts a process."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -131,8 +132,9 @@ print(any(int(kib) > 2**15 and " hg" in flags for kib, flags in heaps))
 @pytest.mark.parametrize("variable", [None, "WHOLEOP_HUGE_PAGES", "WHOLEOP_KEEP_FREED_MEMORY"])
 def test_huge_pages_can_be_turned_off(variable):
     is_offered = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    has_glibcs_heap = "libasan" not in os.environ.get("LD_PRELOAD", "")
     result = run_python("-c", HUGE_HEAP, **({variable: "0"} if variable else {}))
-    expected = is_offered and variable is None
+    expected = is_offered and has_glibcs_heap and variable is None
     assert result.stdout.strip() == str(expected), result.stderr
 
 

@@ -1,6 +1,8 @@
 """What other threads can do while one thread's program is compiled or run."""
 
 import contextlib
+import ctypes
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,3 +91,24 @@ def test_threads_that_share_a_tensor_lose_no_update():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(count, range(4)))
     assert total.tolist() == [100] * 4
+
+
+def test_a_thread_has_ended_once_it_is_joined(monkeypatch):
+    """Here it lingers below Python, in the destructor of a thread-local that C++ has registered."""
+    libc = ctypes.CDLL(None)
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", reported.append)
+    x = torch.ones(2).to(DEVICE)
+
+    def work():
+        x.add_(1)
+        x[(x * 9).long()]
+        x.add_(1)
+        libc["__cxa_thread_atexit_impl"](libc.sleep, ctypes.c_void_p(2), libc.sleep)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    wholeop.sync()
+    assert x.tolist() == [2, 2]
+    assert "index 18 is out of range" in str(reported[-1].exc_value)
