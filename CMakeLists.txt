@@ -35,7 +35,7 @@ wholeop_layer(targets SOURCES targets/target.cpp USES ir)
 wholeop_layer(compiler USES ir ops targets)
 wholeop_layer(runtime USES ir ops targets compiler)
 wholeop_layer(trace USES ir ops targets compiler runtime)
-wholeop_layer(device USES ir ops targets compiler runtime trace LINKS torch_libraries)
+wholeop_layer(device USES ir ops eager targets compiler runtime trace LINKS torch_libraries)
 
 # A target needs a CMakeLists.txt only if it is more than one layer.
 file(GLOB target_folders CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src src/targets/*)

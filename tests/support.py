@@ -27,7 +27,7 @@ DEVICE = "wholeop"
 HAS_KERNELS = os.environ.get("WHOLEOP_PLATFORM", "cpu") == "cpu"
 INF = float("inf")
 NAN = float("nan")
-_interpreting = ["when varying"]
+_interpreting = ["until earned"]
 
 stablehlo.register_stablehlo_passes()
 

@@ -40,6 +40,11 @@ void Held::reset(pybind11::object replacement, std::int64_t new_client,
   Py_XDECREF(std::exchange(object, replacement.release().ptr()));
 }
 
+bool has_dead_objects() {
+  const std::scoped_lock lock(dead().mutex);
+  return !dead().objects.empty();
+}
+
 void release_dead_objects() {
   std::vector<PyObject*> objects;
   {

@@ -11,7 +11,7 @@
 
 namespace wholeop::bindings {
 
-/// Exactly one of `object`, `memory` and `program` is set. It may die on any thread and under any
+/// Exactly one of `object` and `memory` is set. It may die on any thread and under any
 /// lock, so its object is released later, with the GIL.
 struct Held {
   Held() = default;
@@ -36,11 +36,9 @@ struct Held {
   /// The interpreter failed while it could overwrite these elements.
   bool is_spoiled = false;
 
-  /// A result of the interpreter's, until XLA needs it.
-  targets::Uncompiled::Memory memory;
+  /// Elements in host memory, until XLA needs them.
+  std::shared_ptr<void> memory;
   ir::Type type;
-
-  std::shared_ptr<const targets::Uncompiled> program;
 };
 
 inline Held& held_by(const runtime::Handle& handle) { return *static_cast<Held*>(handle.get()); }
@@ -62,5 +60,6 @@ class Callback {
 
 /// Releases the objects of those that have died. The caller holds the GIL.
 void release_dead_objects();
+bool has_dead_objects();
 
 }  // namespace wholeop::bindings

@@ -22,6 +22,7 @@
 #include "ops/catalogue.h"
 #include "runtime/families.h"
 #include "runtime/metrics.h"
+#include "runtime/program_cache.h"
 #include "targets/cpu/interpreter/memory.h"
 #include "targets/cpu/kernels/registry.h"
 #include "targets/cpu/kernels/timing.h"
@@ -65,7 +66,7 @@ void set_options(const Selection& composites, const Selection& decompose, const 
 void set_interpreting(const std::string& when) {
   using enum runtime::Interpreting;
   static const std::map<std::string, runtime::Interpreting> modes{
-      {"never", Never}, {"when varying", WhenVarying}, {"always", Always}};
+      {"never", Never}, {"until earned", UntilEarned}, {"always", Always}};
   runtime::interpreting() = modes.at(when);
 }
 
@@ -188,6 +189,10 @@ PYBIND11_MODULE(_native, module) {
     targets::CompileOptions options = target.compile_options;
     if (device::wants_determinism())
       options.insert(target.deterministic_options.begin(), target.deterministic_options.end());
+    // It would work through a broadcast of any size, one element at a time.
+    auto& passes = std::get<std::string>(
+        options.try_emplace("xla_disable_hlo_passes", std::string()).first->second);
+    passes += passes.empty() ? "constant_folding" : ",constant_folding";
     return options;
   });
   module.def("available_variants", &kernels::available_variants);

@@ -263,6 +263,14 @@ void watch_runs(py::object report, std::string platform) {
   };
 }
 
+void watch_losses(py::object report) {
+  runtime::loss_reader() = [report = report.release()](runtime::Loss loss, const std::string& text,
+                                                       const std::string& line) {
+    const py::gil_scoped_acquire gil;
+    report(loss == runtime::Loss::Fusion ? "fusion" : "program", text, line);
+  };
+}
+
 }  // namespace
 
 void define_modules(py::module_& module) {
@@ -279,6 +287,7 @@ void define_modules(py::module_& module) {
           },
           EngineLocked());
   module.def("emit_alone", &emit_alone);
+  module.def("watch_losses", &watch_losses, EngineLocked());
   module.def("watch_runs", &watch_runs, EngineLocked());
 }
 

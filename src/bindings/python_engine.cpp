@@ -1,9 +1,11 @@
 #include "bindings/python_engine.h"
 
+#include <pthread.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -11,6 +13,7 @@
 #include "bindings/python_host.h"
 #include "bindings/shardings.h"
 #include "bindings/user_kernels.h"
+#include "compiler/interpreted.h"
 #include "device/backend/profiling.h"
 #include "runtime/error.h"
 
@@ -59,6 +62,32 @@ ir::ShardingRef sharding_at(const std::vector<ir::ShardingRef>& shardings, size_
   return shardings.empty() ? nullptr : shardings.at(index);
 }
 
+/// How often this process and its ancestors have come from a fork.
+std::atomic<int> forks = 0;
+[[maybe_unused]] const int kCountsForks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+
+/// It starts a cache line.
+std::shared_ptr<void> host_memory(const ir::Type& type) {
+  constexpr std::uintptr_t kLine = 64;
+  try {
+    const auto block =
+        std::make_shared_for_overwrite<std::byte[]>(bytes_of(type) + kLine);  // NOLINT(*-c-arrays)
+    return {block, block.get() + (kLine - reinterpret_cast<std::uintptr_t>(block.get()) % kLine)};
+  } catch (const std::bad_alloc&) {
+    throw runtime::Error(
+        "out of memory: cannot allocate " + std::to_string(bytes_of(type)) + " bytes",
+        runtime::Error::Kind::OutOfMemory);
+  }
+}
+
+Handle handle_for(std::shared_ptr<void> memory, const ir::Type& type) {
+  auto held = std::make_shared<Held>();
+  held->address = memory.get();
+  held->memory = std::move(memory);
+  held->type = type;
+  return held;
+}
+
 class PythonEngine final : public runtime::Engine {
  public:
   explicit PythonEngine(py::object start) : start_(std::move(start)) {}
@@ -74,8 +103,14 @@ class PythonEngine final : public runtime::Engine {
   const std::vector<ir::Kernel>& kernels() override { return all_kernels(); }
 
   Handle upload(const ir::Type& type, const void* data) override {
-    const py::gil_scoped_acquire gil;
     const device::Span span = device::profiled("upload");
+    if (target().is_host()) {
+      prepare_host(static_cast<double>(bytes_of(type)));
+      std::shared_ptr<void> memory = host_memory(type);
+      if (bytes_of(type) > 0) std::memcpy(memory.get(), data, bytes_of(type));
+      return handle_for(std::move(memory), type);
+    }
+    const py::gil_scoped_acquire gil;
     // Another thread's run may change the client meanwhile. Too old a number only costs a copy.
     const std::int64_t client = client_;
     const auto held = std::make_shared<Held>();
@@ -84,14 +119,14 @@ class PythonEngine final : public runtime::Engine {
   }
 
   void download(const Handle& buffer, const ir::Type& type, void* data) override {
-    const py::gil_scoped_acquire gil;
     const device::Span span = device::profiled("download");
     const Held& held = held_by(buffer);
     if (held.object == nullptr) {
-      started().attr("admit_caller")();
+      prepare_host();
       if (bytes_of(type) > 0) std::memcpy(data, held.address, bytes_of(type));
       return;
     }
+    const py::gil_scoped_acquire gil;
     started().attr("download")(py::handle(held.object),
                                py::memoryview::from_memory(data, bytes_of(type)));
   }
@@ -138,15 +173,8 @@ class PythonEngine final : public runtime::Engine {
     return {executable, program.attr("was_stored").cast<bool>()};
   }
 
-  Handle adopt(std::shared_ptr<const targets::Uncompiled> program) override {
-    const auto held = std::make_shared<Held>();
-    held->program = std::move(program);
-    return held;
-  }
-
   Run run(const Handle& executable, const std::vector<Handle>& arguments) override {
     const py::gil_scoped_acquire gil;
-    if (const auto& program = held_by(executable).program) return interpret(*program, arguments);
     follow_threads();
     const device::Span span = device::profiled_run();
     py::list buffers;
@@ -172,6 +200,33 @@ class PythonEngine final : public runtime::Engine {
     for (const py::handle result : results[0]) {
       run.results.push_back(adopt(py::reinterpret_borrow<py::object>(result),
                                   sharding_at(distribution.results, run.results.size())));
+    }
+    return run;
+  }
+
+  Run interpret(const compiler::Uncompiled& program, const std::vector<Handle>& arguments,
+                std::span<const ir::Number> numbers) override {
+    prepare_host(program.peak_bytes());
+    const device::Span span = device::profiled_run();
+    std::vector<std::shared_ptr<void>> copies;
+    std::vector<compiler::Uncompiled::Argument> given(arguments.size());
+    for (size_t i = 0; i < given.size(); ++i)
+      given[i].address = address_of(arguments[i], program.argument_type(i), copies);
+    std::vector<compiler::Uncompiled::Result> results;
+    try {
+      runtime::host().yield_during(
+          [&] { results = program.run(given, numbers, target().is_host()); });
+    } catch (const std::exception& error) {
+      for (size_t i = 0; i < given.size(); ++i)
+        held_by(arguments[i]).is_spoiled |= given[i].is_overwritten;
+      throw failed_run(first_line(error.what()));
+    }
+    Run run;
+    run.results.reserve(results.size());
+    for (auto& [memory, argument] : results) {
+      run.results.push_back(
+          argument ? arguments[*argument]
+                   : handle_for(std::move(memory), program.result_type(run.results.size())));
     }
     return run;
   }
@@ -259,40 +314,28 @@ class PythonEngine final : public runtime::Engine {
     });
   }
 
-  Run interpret(const targets::Uncompiled& program, const std::vector<Handle>& arguments) {
-    started().attr("admit_caller")();
-    const device::Span span = device::profiled_run();
-    std::vector<void*> addresses;
-    for (const Handle& argument : arguments) {
-      Held& held = held_by(argument);
-      if (held.sharding != nullptr) object_of(argument);
-      if (held.address == nullptr && held.object != nullptr) {
-        held.address = PyLong_AsVoidPtr(engine_.attr("address")(py::handle(held.object)).ptr());
-      }
-      addresses.push_back(held.address);
+  /// Before this many bytes of host memory are allocated. It seldom needs Python.
+  void prepare_host(double bytes = 0) {
+    constexpr double kHugePage = 0x1p21;
+    thread_local int admitted_after = -1;
+    if (admitted_after == forks && bytes < kHugePage && !has_dead_objects()) return;
+    const py::gil_scoped_acquire gil;
+    started().attr("expect")(py::int_(py::float_(bytes)));
+    admitted_after = forks;
+  }
+
+  /// `copies` keeps what has to be fetched from a device.
+  void* address_of(const Handle& buffer, const ir::Type& type,
+                   std::vector<std::shared_ptr<void>>& copies) {
+    Held& held = held_by(buffer);
+    if (held.address != nullptr || held.object == nullptr) return held.address;
+    if (!target().is_host()) {
+      download(buffer, type, copies.emplace_back(host_memory(type)).get());
+      return copies.back().get();
     }
-    std::vector<targets::Uncompiled::Result> results;
-    const std::vector<std::size_t> donors = program.donors();
-    try {
-      const py::gil_scoped_release released;
-      results = program.run(addresses, donors);
-    } catch (const std::exception& error) {
-      for (const std::size_t donor : donors) held_by(arguments[donor]).is_spoiled = true;
-      throw failed_run(first_line(error.what()));
-    }
-    Run run;
-    for (targets::Uncompiled::Result& result : results) {
-      if (result.argument) {
-        run.results.push_back(arguments[*result.argument]);
-        continue;
-      }
-      const auto held = std::make_shared<Held>();
-      held->address = result.memory.get();
-      held->memory = std::move(result.memory);
-      held->type = std::move(result.type);
-      run.results.push_back(held);
-    }
-    return run;
+    const py::gil_scoped_acquire gil;
+    if (held.sharding != nullptr) object_of(buffer);
+    return held.address = PyLong_AsVoidPtr(engine_.attr("address")(py::handle(held.object)).ptr());
   }
 
   py::object start_;

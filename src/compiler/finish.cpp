@@ -102,11 +102,14 @@ Finished finish(Source source, const Destination& destination) {
 
 }  // namespace
 
+Expanded expand_for(const Graph& graph, const Destination& destination, std::vector<Use>& uses) {
+  return expand(graph,
+                [&](const Graph::Node& node) { return has_kernel(node, destination, uses); });
+}
+
 Finished finish(const Graph& graph, const Destination& destination) {
-  // A user's composite with no kernel gives way to its body, whose own composites may have one.
   Source source{.outputs = graph.outputs.size()};
-  const Expanded expanded = expand(
-      graph, [&](const Graph::Node& node) { return has_kernel(node, destination, source.uses); });
+  const Expanded expanded = expand_for(graph, destination, source.uses);
   const std::vector<Graph::Node>& nodes = expanded.graph.nodes;
   for (const Graph::Node& node : nodes) {
     if (node.call->entry->is_composite() && node.treatment == Treatment::Inline)

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compiler/lower/lower.h"
+#include "compiler/lower/user_composites.h"
 #include "compiler/select/select_kernels.h"
 
 namespace wholeop::compiler {
@@ -16,6 +17,10 @@ struct Finished {
   /// If there are any, their result comes straight after the outputs.
   std::vector<Comparison> comparisons;
 };
+
+/// A user's composite with no kernel gives way to its body, whose own composites may have one. This
+/// adds to `uses` why.
+Expanded expand_for(const Graph& graph, const Destination& destination, std::vector<Use>& uses);
 
 Finished finish(const Graph& graph, const Destination& destination);
 

@@ -72,6 +72,8 @@ struct Graph {
   const Options* options = nullptr;
   /// Null if it runs on one device. A value that is split over another mesh is taken whole.
   const ir::Mesh* mesh = nullptr;
+  /// Whether fusing has read the values of scalars, so that the same ops may fuse otherwise.
+  bool is_fused_by_scalars = false;
 };
 
 }  // namespace wholeop::compiler

@@ -53,11 +53,11 @@ struct Outcomes {
   /// The last reason for each.
   std::map<std::string, std::string> declined;
 
-  void add(const Use& use) {
+  void add(const Use& use, std::int64_t count = 1) {
     if (use.fate == Fate::Decomposed) return;
     // It has a kernel, and yet is emitted as a dot_general.
-    if (use.name != "mm") ++composites[use.name];
-    if (use.fate == Fate::Kernel) ++kernels[use.name];
+    if (use.name != "mm") composites[use.name] += count;
+    if (use.fate == Fate::Kernel) kernels[use.name] += count;
     if (!use.reason.empty()) declined[use.name] = use.reason;
   }
 };

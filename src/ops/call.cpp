@@ -25,8 +25,23 @@ void add_body(ir::ByteKey& key, const Body& body) {
   key.add_range(body.results);
 }
 
+void add_attribute(ir::ByteKey& key, const ir::Attribute& attribute) {
+  key.add(attribute.index());
+  const auto add = [&]<typename T>(const T& value) {
+    if constexpr (std::is_scalar_v<T>) {
+      key.add(value);
+    } else if constexpr (std::is_same_v<T, ir::DenseArray>) {
+      key.add_range(value.values);
+    } else {
+      key.add_range(ir::to_string(attribute));
+    }
+  };
+  std::visit(add, static_cast<const ir::Attribute::variant&>(attribute));
+}
+
 std::string key_of(const Call& call) {
   ir::ByteKey key;
+  key.bytes.reserve(512);
   key.add(call.entry, call.promoted, call.precision, call.has_optional_operands,
           call.operands.size());
   for (const Operand& operand : call.operands) {
@@ -41,15 +56,9 @@ std::string key_of(const Call& call) {
   }
   for (const auto& [name, value] : call.attributes) {
     key.add_range(name);
-    // Every read of a view comes here, so its attributes skip the printer.
-    const auto* array = value.as_if<ir::DenseArray>();
-    key.add(array != nullptr);
-    if (array != nullptr) {
-      key.add_range(array->values);
-    } else {
-      key.add_range(ir::to_string(value));
-    }
+    add_attribute(key, value);
   }
+  key.add_range(call.original ? std::string_view(call.original->identity) : "");
   if (call.body) add_body(key, *call.body);
   return std::move(key.bytes);
 }

@@ -33,6 +33,12 @@ struct Result {
   ir::Type type;
 };
 
+/// The ATen call that a Call was planned from. eager/original.h has the rest of it.
+struct Original {
+  /// Tells apart those that give equal Calls.
+  std::string identity;
+};
+
 struct Call {
   const Entry* entry = nullptr;
   std::vector<Operand> operands;
@@ -47,6 +53,8 @@ struct Call {
   std::shared_ptr<const Body> body;
   /// Follows from the rest.
   bool has_value_checks = false;
+  /// Null if eager has no such op on the CPU, or would draw other random numbers.
+  std::shared_ptr<const Original> original;
 
   /// The index of the first operand of that name.
   [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;

@@ -48,6 +48,12 @@ struct Traits {
   bool complex = false;
   /// Eager PyTorch takes every dtype, so there is no need to ask it.
   bool any_dtype = false;
+  /// Each size of a result is a size or an integer among the arguments, and whether eager takes a
+  /// call depends only on how those compare. New sizes then need no planning. ATen's pointwise ops
+  /// are taken to be so.
+  bool keeps_sizes = false;
+  /// Eager's threads race where an index is repeated.
+  bool races = false;
   /// Its float32 products follow PyTorch's flags for matrix products, or those for convolutions.
   bool multiplies = false;
   bool convolves = false;

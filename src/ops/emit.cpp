@@ -7,7 +7,6 @@
 #include "ops/versions.h"
 
 namespace wholeop::ops {
-namespace {
 
 ir::Attributes composite_attributes(const Call& call) {
   ir::Attributes attributes = call.attributes;
@@ -26,8 +25,6 @@ ir::Attributes composite_attributes(const Call& call) {
   }
   return attributes;
 }
-
-}  // namespace
 
 Values emit(ir::Builder& builder, const Call& call, const Values& operands,
             std::map<std::size_t, ir::Number> constants) {

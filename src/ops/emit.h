@@ -15,6 +15,9 @@ Values emit(ir::Builder& builder, const Call& call, const Values& operands,
 /// it.
 Values emit_whole(ir::Builder& builder, const Call& call, const Values& operands);
 
+/// The call's own, and the names of its operands and results where those can vary.
+ir::Attributes composite_attributes(const Call& call);
+
 /// A module whose main function is `call` alone. Throws std::logic_error if the call is ill formed.
 ir::Module emit_alone(const Call& call);
 

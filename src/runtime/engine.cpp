@@ -12,6 +12,11 @@ Engine* installed = nullptr;
 
 }  // namespace
 
+const targets::Target& Engine::target() {
+  if (target_ == nullptr) target_ = &targets::target_for(platform());
+  return *target_;
+}
+
 void install_engine(std::unique_ptr<Engine> engine) { installed = engine.release(); }
 
 Engine& engine() {

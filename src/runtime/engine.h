@@ -3,19 +3,26 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "ir/kernel.h"
 #include "ir/module.h"
+#include "ir/stablehlo.h"
 #include "ir/types.h"
 #include "runtime/error.h"
 #include "targets/target.h"
+
+namespace wholeop::compiler {
+class Uncompiled;
+}  // namespace wholeop::compiler
 
 namespace wholeop::runtime {
 
@@ -40,7 +47,7 @@ class Engine {
   virtual ~Engine() = default;
 
   virtual const std::string& platform() = 0;
-  const targets::Target& target() { return targets::target_for(platform()); }
+  const targets::Target& target();
   virtual const std::vector<ir::Kernel>& kernels() = 0;
 
   /// Both copy; the data is in row-major order.
@@ -55,10 +62,11 @@ class Engine {
   /// Shows a new program to those who watch. `emitted` gives it as it was before kernels.
   virtual void announce(const std::function<std::string()>& emitted) = 0;
   virtual Compiled compile(const ir::Module& module) = 0;
-  /// Makes it an executable like those that `compile` gives.
-  virtual Handle adopt(std::shared_ptr<const targets::Uncompiled> program) = 0;
   /// It makes sure of its memory before it overwrites a donated argument.
   virtual Run run(const Handle& executable, const std::vector<Handle>& arguments) = 0;
+  /// Runs on the host. Where the device's memory is not the host's, its arguments are copied there.
+  virtual Run interpret(const compiler::Uncompiled& program, const std::vector<Handle>& arguments,
+                        std::span<const ir::Number> numbers) = 0;
   /// Whether a run that failed had used up this argument all the same.
   virtual bool is_lost(const Handle& buffer) = 0;
   /// Returns once all programs have finished.
@@ -69,6 +77,9 @@ class Engine {
   virtual void reset_peak_memory() = 0;
   /// Verifies a module in generic form, and gives it in the usual syntax.
   virtual std::string pretty(const std::string& module) = 0;
+
+ private:
+  std::atomic<const targets::Target*> target_ = nullptr;
 };
 
 /// Called once, before anything else in this layer.

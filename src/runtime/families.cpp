@@ -2,25 +2,20 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <mutex>
 #include <set>
 #include <sstream>
 #include <unordered_map>
 
-#include "ir/byte_key.h"
 #include "ops/catalogue.h"
-#include "runtime/engine.h"
+#include "runtime/findings.h"
 #include "runtime/host.h"
 
 namespace wholeop::runtime {
 namespace {
 
-/// Enough for training, evaluation and a short last batch.
-constexpr std::int64_t kCompiledVariants = 3;
 constexpr std::int64_t kVariantsToWarn = 8;
-// An interpreted program is compiled at either of these.
-constexpr std::int64_t kRunsInARow = 3;
-constexpr std::int64_t kRunsInAll = 100;
 /// Of families, of lines and of calls.
 constexpr std::size_t kMostRemembered = 2048;
 
@@ -110,97 +105,93 @@ std::string sentence(const ops::Call& call, const std::string& line, const Diffe
   return subject_of(call) + (line.empty() ? "" : " at " + line) + " has " + difference.text + ". " +
          (difference.is_shape
               ? "To avoid that, pad inputs to a few fixed shapes. With Hugging Face, give the "
-                "collator pad_to_multiple_of=64. In generate(), whose inputs grow, it is expected."
+                "collator pad_to_multiple_of=64, and generate() cache_implementation=\"static\"."
               : "To avoid that, keep the value fixed, change it less often, or apply it as a "
                 "tensor.");
 }
 
 }  // namespace
 
-Interpreting& interpreting() {
-  static Interpreting mode = Interpreting::WhenVarying;
-  return mode;
-}
-
 std::shared_ptr<Family> Family::of(const compiler::Graph& graph) {
-  ir::ByteKey key;
+  std::size_t hash = 0;
+  const auto mix = [&](std::size_t word) {
+    hash = std::rotl((hash ^ word) * 0x9E37'79B9'7F4A'7C15, 23);
+  };
   for (const compiler::Graph::Node& node : graph.nodes) {
-    key.add(node.call->entry);
-    key.add_range(node.operands);
+    mix(std::hash<const void*>()(node.call->entry));
+    std::ranges::for_each(node.operands, mix);
   }
-  const std::size_t hash = std::hash<std::string>()(key.bytes);
   auto& families = state().families;
   if (const auto found = families.find(hash); found != families.end()) return found->second;
   keep_bounded(families);
   return families[hash] = std::make_shared<Family>();
 }
 
-void Family::add(const compiler::Graph& graph, const std::optional<ScalarChange>& change) {
+void Family::add(const compiler::Graph& graph, const std::optional<ScalarChange>& change,
+                 Fate fate) {
+  const bool is_compiled = fate == Fate::Compiled;
   // Options and kernels make new programs too, but not new variants.
   if (!change && std::ranges::equal(calls_, graph.nodes, {}, {}, &compiler::Graph::Node::call))
     return;
   if (change && !changed_scalars_.insert(change->value).second) return;
-  const std::string line = host().user_line();
-  keep_bounded(variants_at_);
-  if (++variants_at_[line] == kVariantsToWarn && !state().reported_lines.contains(line)) {
-    // What else has varied in this turn of the loop has the same cause.
-    for (const auto& [hash, other] : state().families) {
-      if (other->added_at_ >= added_at_ && other->variants_ > 1)
-        state().reported_lines.insert(other->line_);
-    }
-    state().reported_lines.insert(line);
-    report(graph, change, line);
+  if (loss_reader() && variants_ > 0 && fate != Fate::Divided) {
+    const auto [text, line] = cause_of(graph, change);
+    loss_reader()(Loss::NewProgram, (is_compiled ? "Compiled anew. " : "Interpreted. ") + text,
+                  line.empty() ? host().user_line() : line);
   }
+  if (is_compiled) count_compile(graph, change);
   ++variants_;
-  calls_.clear();
-  for (const compiler::Graph::Node& node : graph.nodes) calls_.push_back(node.call);
-  line_ = line;
+  calls_.resize(graph.nodes.size());
+  std::ranges::transform(graph.nodes, calls_.begin(), &compiler::Graph::Node::call);
   added_at_ = ++state().clock;
 }
 
-void Family::report(const compiler::Graph& graph, const std::optional<ScalarChange>& change,
-                    const std::string& line) const {
-  std::string cause;
+std::vector<bool> Family::changed_nodes(const compiler::Graph& graph) const {
+  std::vector<bool> changed(calls_.size() == graph.nodes.size() ? calls_.size() : 0);
+  for (size_t i = 0; i < changed.size(); ++i) changed[i] = graph.nodes[i].call != calls_[i];
+  return changed;
+}
+
+void Family::count_compile(const compiler::Graph& graph,
+                           const std::optional<ScalarChange>& change) {
+  line_ = host().user_line();
+  keep_bounded(compiles_at_);
+  if (++compiles_at_[line_] != kVariantsToWarn || state().reported_lines.contains(line_)) return;
+  // What else has varied in this turn of the loop has the same cause.
+  for (const auto& [hash, other] : state().families) {
+    if (other->added_at_ >= added_at_ && other->variants_ > 1)
+      state().reported_lines.insert(other->line_);
+  }
+  state().reported_lines.insert(line_);
+  host().warn_of_recompiles("the program that runs " +
+                                (line_.empty() ? "in backward" : "at " + line_) +
+                                " has been compiled in " + std::to_string(kVariantsToWarn) +
+                                " variants. " + cause_of(graph, change).text,
+                            line_);
+}
+
+Family::Cause Family::cause_of(const compiler::Graph& graph,
+                               const std::optional<ScalarChange>& change) const {
+  Cause cause;
   for (size_t i = 0; i < std::min(calls_.size(), graph.nodes.size()); ++i) {
     const compiler::Graph::Node& node = graph.nodes[i];
     const ops::Call& call = *node.call;
     if (change) {
       const auto& now = graph.values[change->value].number;
       if (!now || std::ranges::count(node.operands, change->value) == 0) continue;
-      cause = sentence(call, "",
-                       {"the scalar " + text_of(change->before) + " and then " + text_of(*now)});
-      break;
+      return {sentence(call, "",
+                       {"the scalar " + text_of(change->before) + " and then " + text_of(*now)})};
     }
     if (node.call == calls_[i]) continue;
     // The first call that the user made says more than a view or a copy before it.
     const auto [origin, noted_at] = origin_for(node.call);
     const bool is_users = noted_at > 0;
-    if (cause.empty() || is_users)
-      cause = sentence(call, noted_at > added_at_ ? origin : "", between(*calls_[i], call));
+    const std::string line = noted_at > added_at_ ? origin : "";
+    if (cause.text.empty() || is_users)
+      cause = {sentence(call, line, between(*calls_[i], call)), line};
     if (is_users) break;
   }
-  host().warn_of_recompiles(
-      "the program that runs " + (line.empty() ? "in backward" : "at " + line) + " has come in " +
-          std::to_string(kVariantsToWarn) +
-          " variants. Each is recompiled, or else interpreted, which is slower than reusing a "
-          "compiled one. " +
-          cause,
-      line);
-}
-
-bool Family::prefers_interpreting() const {
-  // Where nothing has run twice, as with a new prompt each time, a compile seldom pays.
-  const std::int64_t compiled = has_repeated_ ? kCompiledVariants : 1;
-  return interpreting() == Interpreting::Always ||
-         (interpreting() == Interpreting::WhenVarying && variants_ > compiled);
-}
-
-bool Family::note_run(std::uint64_t program, std::int64_t runs) {
-  runs_in_a_row_ = program == last_run_ ? runs_in_a_row_ + 1 : 1;
-  last_run_ = program;
-  has_repeated_ = has_repeated_ || runs > 1;
-  return interpreting() != Interpreting::Always &&
-         (runs_in_a_row_ >= kRunsInARow || runs >= kRunsInAll);
+  return cause;
 }
 
 void forget_variants() { state().families.clear(); }

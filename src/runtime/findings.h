@@ -32,7 +32,19 @@ inline RunReader& run_reader() {
   return reader;
 }
 
-/// If set, the reader is told what would become of the composites there.
+/// Something that costs time and that the user can change.
+enum class Loss : std::uint8_t { Fusion, NewProgram };
+
+/// It is told what was lost and why, and the user's line if that is known. It is set before any
+/// work is recorded, so reading it needs no lock.
+using LossReader = std::function<void(Loss, const std::string& text, const std::string& line)>;
+
+inline LossReader& loss_reader() {
+  static auto& reader = *new LossReader;
+  return reader;
+}
+
+/// If set, the reader of runs is told what would become of the composites there.
 inline std::string& reported_platform() {
   static auto& platform = *new std::string;
   return platform;

@@ -1,47 +1,48 @@
-// Compiled programs, found by comparing whole graphs. The caller holds the EngineLock.
+// Finds a graph's program, and decides when that is compiled. The caller holds the EngineLock.
+//
+// On the host a new program is interpreted, until its runs have lost as much time as compiling it
+// should take. That follows from the order of the programs alone, and not from the clock or the
+// disk, since an interpreted program may differ from a compiled one in the last bits.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "compiler/finish.h"
 #include "compiler/graph.h"
-#include "runtime/engine.h"
+#include "runtime/program.h"
 
 namespace wholeop::runtime {
 
-/// Its indices hold for every graph that it is found by.
-struct Program {
-  Handle executable;
-  std::vector<std::size_t> arguments;
-  std::vector<std::size_t> packed;
-  std::vector<compiler::NodeCheck> checks;
-  /// Of its results, if it has a mesh.
-  std::vector<ir::ShardingRef> shardings;
-  compiler::Outcomes outcomes;
-  std::uint64_t number = 0;
-  // These are as for compiler::Finished. Uses are kept only while there is a `run_reader`.
-  std::vector<compiler::Use> uses;
-  std::vector<compiler::Comparison> comparisons;
-  bool is_interpreted = false;
+/// `Always` is for tests.
+enum class Interpreting : std::uint8_t { Never, UntilEarned, Always };
+
+Interpreting& interpreting();
+
+/// Recorded ops as they are before fusing, by which a program that recurs is found with no graph.
+struct Trace {
+  /// Empty if the ops alone do not tell their program.
+  std::string key;
+  /// Gives what must stay alive, since the key holds its addresses.
+  std::function<std::vector<std::shared_ptr<const void>>()> referents;
+  /// The scalar that has this index among the graph's values.
+  std::function<const ir::Number&(std::size_t)> number;
 };
 
-/// What programs are compiled for now.
-compiler::Destination current_destination();
+/// Null unless `program_for` has met the trace before, and would now give the same program.
+std::shared_ptr<const Program> recall(const Trace& trace);
 
-/// All else that a compiled program depends on, and that may change between runs.
-std::string current_settings();
+/// Compiles or prepares it if needed. In a compiled program a scalar is a constant until the graph
+/// comes with another value for it. It is then marked as varying, and compiled once more.
+std::shared_ptr<const Program> program_for(compiler::Graph& graph, const Trace& trace = {});
+bool has_program(const compiler::Graph& graph);
 
-/// Compiles what `finish` gives, unless it may be interpreted and can be, and keeps nothing.
-/// `emitted` is as for the Engine, or empty for a program that has been announced.
-Program build(const std::function<compiler::Finished(const compiler::Destination&)>& finish,
-              const std::function<std::string()>& emitted, bool may_interpret = false);
-
-/// Compiles if needed. A scalar starts as a constant; when the graph comes again with another
-/// value for it, it is marked as varying, and the program is compiled once more.
-std::shared_ptr<const Program> program_for(compiler::Graph& graph);
+/// Whether it has no products, and tensors so small that the host is the best place for a shape
+/// that comes once.
+bool is_light(const compiler::Graph::Node& node);
 
 /// Drops the programs in which a kernel may replace the composite with this full name.
 void forget_programs_with(const std::string& composite);

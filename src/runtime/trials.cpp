@@ -5,7 +5,7 @@
 
 #include "runtime/engine.h"
 #include "runtime/host.h"
-#include "runtime/program_cache.h"
+#include "runtime/program.h"
 
 namespace wholeop::runtime {
 namespace {

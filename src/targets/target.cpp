@@ -1,5 +1,7 @@
 #include "targets/target.h"
 
+#include <algorithm>
+
 namespace wholeop::targets {
 namespace {
 
@@ -29,6 +31,11 @@ std::vector<std::string> target_names() {
 
 const Target& target_for(const std::string& platform) {
   return all_targets().at(all_targets().contains(platform) ? platform : kGeneric);
+}
+
+const Target& host_target() {
+  return std::ranges::find_if(all_targets(), [](const auto& each) { return each.second.is_host(); })
+      ->second;
 }
 
 std::vector<ir::Kernel> builtin_kernels() {

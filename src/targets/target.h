@@ -2,11 +2,9 @@
 // else asks which platform it is on. This header includes nothing from torch.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -14,28 +12,13 @@
 #include "ir/kernel.h"
 #include "ir/module.h"
 
+namespace wholeop::compiler {
+struct Destination;
+struct Graph;
+struct Interpreted;
+}  // namespace wholeop::compiler
+
 namespace wholeop::targets {
-
-/// A program that runs in host memory, with no compile.
-class Uncompiled {
- public:
-  /// Points to elements in row-major order, and keeps them alive.
-  using Memory = std::shared_ptr<void>;
-
-  struct Result {
-    ir::Type type;
-    Memory memory;
-    /// In place of `memory`: the donated argument that was overwritten with it.
-    std::optional<std::size_t> argument;
-  };
-
-  virtual ~Uncompiled() = default;
-  /// The arguments that the module donates, or none if a run might now fail for want of memory.
-  [[nodiscard]] virtual std::vector<std::size_t> donors() const = 0;
-  /// Writes to no argument but the `donors`.
-  [[nodiscard]] virtual std::vector<Result> run(const std::vector<void*>& arguments,
-                                                const std::vector<std::size_t>& donors) const = 0;
-};
 
 /// Left alone, XLA would merge a checkpoint's recomputation with the forward pass, or keep the
 /// activations of all checkpoints at once.
@@ -53,6 +36,7 @@ using CompileOptions = std::map<std::string, std::variant<bool, std::string>>;
 struct Target {
   std::vector<ir::Kernel> kernels;
   Checkpoints checkpoints = Checkpoints::Barriers;
+  /// The passes in `xla_disable_hlo_passes` join those that are off for all targets.
   CompileOptions compile_options;
   /// More of those, for when torch.use_deterministic_algorithms is on.
   CompileOptions deterministic_options;
@@ -64,8 +48,12 @@ struct Target {
   void (*after_kernels)(ir::Module& module, bool has_kernels) = nullptr;
   /// Passes that only a module for XLA needs.
   void (*before_compile)(ir::Module& module) = nullptr;
-  /// Gives null for a module that has to be compiled.
-  std::shared_ptr<const Uncompiled> (*without_compile)(const ir::Module& module) = nullptr;
+  /// Only the host's target has this. It gives null for a graph that has to be compiled.
+  std::unique_ptr<compiler::Interpreted> (*interpret)(
+      const compiler::Graph& graph, const compiler::Destination& destination) = nullptr;
+
+  /// Whether its buffers are host memory, so that the interpreter needs no transfers.
+  [[nodiscard]] bool is_host() const { return interpret != nullptr; }
 };
 
 /// The name of the target that serves each platform without one of its own.
@@ -78,6 +66,8 @@ struct Registration {
 
 std::vector<std::string> target_names();
 const Target& target_for(const std::string& platform);
+/// The one that runs on the host.
+const Target& host_target();
 /// Those of all targets, so that a composite that is left whole can say where it has a kernel.
 std::vector<ir::Kernel> builtin_kernels();
 

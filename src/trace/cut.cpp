@@ -1,11 +1,15 @@
 #include "trace/cut.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <set>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include "compiler/fuse/fuse.h"
+#include "ir/byte_key.h"
+#include "runtime/families.h"
 #include "runtime/findings.h"
 #include "trace/record.h"
 
@@ -52,17 +56,45 @@ compiler::Stage stage_of(const Node& node) {
   return node.is_backward ? Backward : Forward;
 }
 
-bool has_collectives(const compiler::Graph& graph) {
-  return std::ranges::any_of(graph.nodes,
-                             [](const auto& node) { return node.call->entry->traits.collective; });
+bool has_collectives(const Nodes& nodes) {
+  return std::ranges::any_of(nodes,
+                             [](const auto& node) { return node->call->entry->traits.collective; });
 }
 
 /// A program with collectives, or one that compares kernels, takes its tensors whole.
-const ir::Mesh* mesh_for(const compiler::Graph& graph) {
+const ir::Mesh* mesh_for(const compiler::Graph& graph, const Nodes& nodes) {
   const auto split =
       std::ranges::find_if(graph.values, ir::is_split, &compiler::Graph::Value::sharding);
   if (split == graph.values.end() || runtime::findings_reader() != nullptr) return nullptr;
-  return has_collectives(graph) ? nullptr : &split->sharding->mesh;
+  return has_collectives(nodes) ? nullptr : &split->sharding->mesh;
+}
+
+void fuse(compiler::Graph& graph) {
+  fuse_optimizers(graph);
+  const auto is_loss = [](const auto& node) { return node.call->entry->name == "cross_entropy"; };
+  if (std::ranges::none_of(graph.nodes, is_loss) ||
+      !is_worth_fusing("composite.cross_entropy", "composite.linear_cross_entropy"))
+    return;
+  for (const auto& [call, reason] : fuse_linear_cross_entropy(graph)) {
+    if (!runtime::loss_reader()) return;
+    runtime::loss_reader()(
+        runtime::Loss::Fusion,
+        std::string("The loss is not fused with its linear layer, since ") + reason + '.',
+        runtime::origin_of(call));
+  }
+}
+
+void decide_treatments(compiler::Graph& graph) {
+  std::unordered_map<const ops::Entry*, compiler::Treatment> usual;
+  for (compiler::Graph::Node& node : graph.nodes) {
+    const ops::Entry& entry = *node.call->entry;
+    if (!entry.is_selectable()) continue;
+    const bool is_usual = node.options == graph.options;
+    const auto found = is_usual ? usual.find(&entry) : usual.end();
+    node.treatment =
+        found != usual.end() ? found->second : treatment(entry, *node.options, *graph.options);
+    if (is_usual && found == usual.end()) usual.emplace(&entry, node.treatment);
+  }
 }
 
 class CutBuilder {
@@ -76,111 +108,180 @@ class CutBuilder {
           more, [](const auto& node) { return std::ranges::any_of(node->operands, has_error); });
       cut_.nodes = ancestors(roots, more);
     }
+    cut_.options = recording().options;
+    cut_.values.reserve(3 * cut_.nodes.size());
+    readers_.reserve(3 * cut_.nodes.size());
+    cut_.links.reserve(5 * cut_.nodes.size());
     for (const auto& node : cut_.nodes) add_node(*node);
   }
 
-  size_t index_of(const ValueRef& value) {
-    const auto [found, is_new] = indices_.try_emplace(value.get(), cut_.values.size());
-    if (!is_new) return found->second;
+  std::uint32_t index_of(const ValueRef& value) {
+    if (value->cut == number_) return value->place_in_cut;
     if (!value->buffer && !value->number) {
       throw Error("a tensor that autograd saved inside a composite has no value outside it");
     }
-    add_value(value, value->type);
-    return found->second;
+    return add_value(value);
   }
 
-  void add_output(size_t index) { cut_.graph.outputs.push_back(index); }
+  void add_output(size_t index) { cut_.outputs.push_back(index); }
 
   void discount_superseded(Journal& journal) {
-    const auto is_run = [&](const Value& value) { return indices_.contains(&value); };
+    const auto is_run = [&](const Value& value) { return value.cut == number_; };
     for (const Value* const old : journal.superseded(is_run)) {
-      if (const auto found = indices_.find(old); found != indices_.end()) ++readers_[found->second];
+      if (is_run(*old)) ++readers_[old->place_in_cut];
     }
   }
 
   void keep_held_and_donate_the_rest() {
-    std::unordered_map<std::uint64_t, size_t> donors;
+    std::vector<std::pair<std::uint64_t, size_t>> donors;
     for (size_t i = 0; i < cut_.values.size(); ++i) {
       const ValueRef& value = cut_.values[i];
       if (!value) continue;
       // The cut itself holds one reference.
       const bool is_held = value.use_count() > readers_[i] + 1;
       if (value->node && is_held) add_output(i);
-      if (value->buffer && !is_held) donors[value->id] = i;
+      if (value->buffer && !is_held) donors.emplace_back(value->id, i);
       value->is_spent = !is_held && !value->number;
     }
     // Another process can end it half way.
-    if (has_collectives(cut_.graph)) return;
-    for (size_t i = 0; i < cut_.graph.outputs.size(); ++i) {
-      const Value& output = *cut_.values[cut_.graph.outputs[i]];
-      const auto donor = donors.find(output.replaces);
-      if (donor != donors.end() && cut_.values[donor->second]->type == output.type) {
-        cut_.graph.donations.try_emplace(donor->second, i);
-      }
+    if (donors.empty() || has_collectives(cut_.nodes)) return;
+    std::ranges::sort(donors);
+    std::vector<bool> is_taken(donors.size());
+    for (size_t i = 0; i < cut_.outputs.size(); ++i) {
+      const Value& output = *cut_.values[cut_.outputs[i]];
+      const size_t place =
+          std::ranges::lower_bound(donors, std::pair(output.replaces, size_t{0})) - donors.begin();
+      if (place == donors.size() || is_taken[place]) continue;
+      const auto [id, input] = donors[place];
+      if (id != output.replaces || cut_.values[input]->type != output.type) continue;
+      is_taken[place] = true;
+      cut_.donations.emplace_back(input, i);
     }
   }
 
-  Cut finish() && {
-    cut_.options = recording().options;
-    cut_.graph.options = cut_.options.get();
-    cut_.graph.mesh = mesh_for(cut_.graph);
-    fuse_optimizers(cut_.graph);
-    if (is_worth_fusing("composite.cross_entropy", "composite.linear_cross_entropy"))
-      fuse_linear_cross_entropy(cut_.graph);
-    for (compiler::Graph::Node& node : cut_.graph.nodes) {
-      node.treatment = treatment(*node.call->entry, *node.options, *cut_.options);
-    }
-    return std::move(cut_);
-  }
+  Cut finish() && { return std::move(cut_); }
 
  private:
   void add_node(const Node& node) {
-    compiler::Graph::Node added{.call = node.call,
-                                .options = node.options.get(),
-                                .checked_at = node.checked_at ? &*node.checked_at : nullptr,
-                                .stage = stage_of(node),
-                                .optimizer = node.optimizer,
-                                .adam = node.adam.get(),
-                                .source = cut_.graph.nodes.size()};
     for (const ValueRef& operand : node.operands) {
-      added.operands.push_back(index_of(operand));
-      ++readers_[added.operands.back()];
+      cut_.links.push_back(index_of(operand));
+      ++readers_[cut_.links.back()];
     }
-    for (size_t i = 0; i < node.results.size(); ++i) {
-      const ValueRef result = node.results[i].lock();
-      added.results.push_back(cut_.values.size());
-      if (result) indices_[result.get()] = cut_.values.size();
-      add_value(result, node.call->results[i].type);
-    }
-    cut_.graph.nodes.push_back(std::move(added));
+    for (const auto& result : node.results) cut_.links.push_back(add_value(result.lock()));
   }
 
-  void add_value(const ValueRef& value, const ir::Type& type) {
-    cut_.graph.values.push_back({&type, value ? value->number : std::nullopt,
-                                 value && value->varies, value ? value->sharding : nullptr});
-    cut_.values.push_back(value);
+  std::uint32_t add_value(ValueRef value) {
+    const auto index = static_cast<std::uint32_t>(cut_.values.size());
+    if (value) {
+      value->cut = number_;
+      value->place_in_cut = index;
+    }
+    cut_.values.push_back(std::move(value));
     readers_.push_back(0);
+    return index;
   }
 
   Cut cut_;
-  std::unordered_map<const Value*, size_t> indices_;
-  std::vector<long> readers_;
+  std::uint64_t number_ = take_id();
+  std::vector<int> readers_;
 };
 
 }  // namespace
 
+compiler::Graph Cut::graph() const {
+  compiler::Graph graph{.outputs = outputs,
+                        .donations = {donations.begin(), donations.end()},
+                        .options = options.get()};
+  graph.values.reserve(values.size());
+  for (const ValueRef& value : values) {
+    graph.values.push_back(
+        value ? compiler::Graph::Value{&value->type, value->number, value->varies, value->sharding}
+              : compiler::Graph::Value());
+  }
+  graph.nodes.reserve(nodes.size());
+  auto link = links.begin();
+  const auto next = [&](const auto& list) {
+    const auto first = std::exchange(link, link + std::ssize(list));
+    return std::vector<size_t>(first, link);
+  };
+  for (const auto& node : nodes) {
+    graph.nodes.push_back({.call = node->call,
+                           .operands = next(node->operands),
+                           .results = next(node->results),
+                           .options = node->options.get(),
+                           .checked_at = node->checked_at ? &*node->checked_at : nullptr,
+                           .stage = stage_of(*node),
+                           .optimizer = node->optimizer,
+                           .adam = node->adam.get(),
+                           .source = graph.nodes.size()});
+    const std::vector<size_t>& results = graph.nodes.back().results;
+    for (size_t i = 0; i < results.size(); ++i)
+      graph.values[results[i]].type = &node->call->results[i].type;
+  }
+  graph.mesh = mesh_for(graph, nodes);
+  fuse(graph);
+  decide_treatments(graph);
+  return graph;
+}
+
+runtime::Trace Cut::trace() const {
+  ir::ByteKey key;
+  key.bytes.reserve(64 + 24 * nodes.size() + 4 * links.size() + values.size() +
+                    24 * outputs.size());
+  key.add_range(runtime::current_settings());
+  key.add(runtime::interpreting(), options.get(), nodes.size());
+  for (const auto& node : nodes) {
+    const auto marks = static_cast<std::uintptr_t>(
+        16 * static_cast<int>(stage_of(*node)) + 4 * static_cast<int>(node->optimizer) +
+        2 * int{node->adam != nullptr} + int{node->checked_at.has_value()});
+    const std::array words{std::bit_cast<std::uintptr_t>(node->call.get()),
+                           std::bit_cast<std::uintptr_t>(node->options.get()), marks};
+    key.bytes.append(reinterpret_cast<const char*>(words.data()), sizeof(words));
+  }
+  key.add_range(links);
+  for (const ValueRef& value : values) {
+    if (value && value->sharding != nullptr) return {};
+    key.bytes.push_back(value && value->number ? 'n' : 't');
+  }
+  key.add_range(outputs);
+  key.add_range(donations);
+  const auto referents = [this] {
+    std::set<std::shared_ptr<const void>> all{options};
+    for (const auto& node : nodes) all.insert({node->call, node->options});
+    return std::vector(all.begin(), all.end());
+  };
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the key says which values are numbers.
+  return {std::move(key.bytes), referents,
+          [this](size_t index) -> const ir::Number& { return *values[index]->number; }};
+}
+
+void Cut::spare() const {
+  for (const ValueRef& value : values) {
+    if (value) value->is_spent = false;
+  }
+}
+
 Nodes ancestors(const std::vector<ValueRef>& roots, const Nodes& more) {
-  Nodes nodes;
-  std::unordered_set<const Node*> seen;
-  const auto add = [&](const std::shared_ptr<Node>& node) {
-    if (node && seen.insert(node.get()).second) nodes.push_back(node);
+  struct Found {
+    Time sequence;
+    const std::shared_ptr<Node>* node;
+  };
+  std::vector<Found> found;
+  found.reserve(32);
+  const auto add = [&, visit = take_id()](const std::shared_ptr<Node>& node) {
+    if (node && std::exchange(node->visit, visit) != visit)
+      found.push_back({node->sequence, &node});
   };
   const auto visit = [&](const ValueRef& value) { add(value->node); };
   std::ranges::for_each(more, add);
   std::ranges::for_each(roots, visit);
-  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `nodes`.
-  for (size_t i = 0; i < nodes.size(); ++i) std::ranges::for_each(nodes[i]->operands, visit);
-  std::ranges::sort(nodes, {}, [](const auto& node) { return node->sequence; });
+  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `found`.
+  for (size_t i = 0; i < found.size(); ++i)
+    std::ranges::for_each((*found[i].node)->operands, visit);
+  std::ranges::sort(found, {}, &Found::sequence);
+  Nodes nodes;
+  nodes.reserve(found.size());
+  for (const Found& each : found) nodes.push_back(*each.node);
   return nodes;
 }
 

@@ -1,22 +1,35 @@
 // Cuts a program out of the pending graph. The caller holds the Lock.
 #pragma once
 
+#include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "compiler/graph.h"
+#include "runtime/program_cache.h"
 #include "trace/journal.h"
 #include "trace/value.h"
 
 namespace wholeop::trace {
 
-/// The ancestors of some values, fused, and with each node's treatment decided.
+/// The ancestors of some values. That is enough to find and run a program that has run before.
 struct Cut {
-  compiler::Graph graph;
-  /// The value behind each of the graph's; null for a result that nothing holds. Scalars that
-  /// fusion made lie past its end.
-  std::vector<ValueRef> values;
-  // These keep alive what the graph points to.
+  /// Fused, and with each node's treatment decided. It points into the cut, and has its values
+  /// under the same indices. Those that fusing made come after them.
+  [[nodiscard]] compiler::Graph graph() const;
+  /// It points into the cut.
+  [[nodiscard]] runtime::Trace trace() const;
+  /// For a cut to run that is not run after all.
+  void spare() const;
+
   Nodes nodes;
+  /// Null for a result that nothing holds.
+  std::vector<ValueRef> values;
+  /// For each node in turn, the indices of its operands and then of its results.
+  std::vector<std::uint32_t> links;
+  std::vector<std::size_t> outputs;
+  /// Each is an input, and the place of the output that takes over its buffer.
+  std::vector<std::pair<std::size_t, std::size_t>> donations;
   std::shared_ptr<const compiler::Options> options;
 };
 

@@ -196,9 +196,10 @@ std::string program_text(const std::vector<ValueRef>& values, bool with_kernels)
   roots.reserve(values.size());
   for (const ValueRef& value : values) roots.push_back(sketch.copy_of(value));
   const Cut cut = cut_to_show(roots);
+  const compiler::Graph graph = cut.graph();
   return runtime::engine().pretty(
-      print(with_kernels ? finish(cut.graph, runtime::current_destination()).lowered.module
-                         : lower(cut.graph).module));
+      print(with_kernels ? finish(graph, runtime::current_destination()).lowered.module
+                         : lower(graph).module));
 }
 
 }  // namespace wholeop::trace

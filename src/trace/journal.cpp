@@ -92,6 +92,28 @@ void Journal::commit() {
   commit_at_ = 2 * (storages_.size() + undos_.size()) + 4096;
 }
 
+std::vector<ValueRef> Journal::new_state() const {
+  std::vector<ValueRef> found;
+  const auto is_update = [](const ValueRef& value) {
+    return value->node && value->node->optimizer != compiler::Optimizer::None;
+  };
+  for_each_storage([&](const Storage& storage) {
+    const auto& history = storage.history_;
+    if (!history.empty() && is_constant(*history.front().value) && is_update(storage.value_) &&
+        std::ranges::all_of(history | std::views::drop(1), is_update, &Storage::Version::value))
+      found.push_back(history.front().value);
+  });
+  return found;
+}
+
+void Journal::follow_new_state() {
+  for_each_storage([](Storage& storage) {
+    if (storage.last_buffer_ != 0 || storage.history_.empty() || !storage.value_->node) return;
+    const Value& first = *storage.history_.front().value;
+    if (first.buffer) storage.value_->replaces = storage.last_buffer_ = first.id;
+  });
+}
+
 std::vector<Journal::Change> Journal::changes(
     const std::function<bool(const Value&)>& chosen) const {
   std::vector<Change> found;

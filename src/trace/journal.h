@@ -52,6 +52,11 @@ class Journal {
   /// Forgets what has become so. Call it after each run, which may have donated those values.
   void commit();
 
+  /// The constants that an optimizer has made as state, and has since updated.
+  [[nodiscard]] std::vector<ValueRef> new_state() const;
+  /// Lets each update of those take over its buffer, once they are computed.
+  void follow_new_state();
+
   /// The changes to the storages whose present value is `chosen`, oldest first.
   [[nodiscard]] std::vector<Change> changes(const std::function<bool(const Value&)>& chosen) const;
   /// Undoes what was changed from that time on. Tensors that are younger stay as they are, and

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <map>
 #include <utility>
 
@@ -10,6 +9,7 @@
 #include "runtime/host.h"
 #include "runtime/metrics.h"
 #include "trace/cut.h"
+#include "trace/parts.h"
 #include "trace/record.h"
 
 namespace wholeop::trace {
@@ -32,50 +32,54 @@ class Exclusive {
   Lane& lane_ = lane();
 };
 
-template <typename T>
-std::uint64_t bits_as(const ir::Number& number) {
-  const T value = ir::number_as<T>(number);
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof(T));
-  return bits;
-}
+/// A cut, with its graph once that has been needed.
+struct Work {
+  [[nodiscard]] const ir::Type& type(size_t index) const {
+    return graph ? *graph->values[index].type : cut.values[index]->type;
+  }
+  [[nodiscard]] const std::optional<ir::Number>& number(size_t index) const {
+    return graph ? graph->values[index].number : cut.values[index]->number;
+  }
+  [[nodiscard]] std::uint64_t bits(size_t index) const {
+    return compiler::bits_of(number(index).value_or(false), type(index).dtype);
+  }
 
-std::uint64_t scalar_bits(const ir::Number& number, ir::DType dtype) {
-  if (dtype == ir::DType::F32) return bits_as<float>(number);
-  if (dtype == ir::DType::F64) return bits_as<double>(number);
-  return dtype == ir::DType::Bool ? bits_as<bool>(number) : bits_as<std::int64_t>(number);
-}
+  Cut cut;
+  std::optional<compiler::Graph> graph;
+};
 
-Handle packed_scalars(const compiler::Graph& graph, const std::vector<size_t>& packed) {
+Handle packed_scalars(const Work& work, const std::vector<size_t>& packed) {
   std::vector<std::uint64_t> bits(packed.size());
-  std::ranges::transform(packed, bits.begin(), [&](size_t index) {
-    const compiler::Graph::Value& value = graph.values[index];
-    return scalar_bits(value.number.value_or(false), value.type->dtype);
-  });
+  std::ranges::transform(packed, bits.begin(), [&](size_t index) { return work.bits(index); });
   return runtime::engine().upload({ir::DType::U32, {std::ssize(bits), 2}}, bits.data());
 }
 
-std::vector<Handle> arguments_of(const Cut& cut, const runtime::Program& program) {
+std::vector<Handle> arguments_of(const Work& work, const runtime::Program& program) {
   // An optimizer passes the same few scalars for every parameter.
   std::map<std::pair<ir::DType, std::uint64_t>, Handle> scalars;
   std::vector<Handle> arguments;
   arguments.reserve(program.arguments.size());
   for (const size_t index : program.arguments) {
     if (index == compiler::kPackedScalars) {
-      arguments.push_back(packed_scalars(cut.graph, program.packed));
-      continue;
+      arguments.push_back(packed_scalars(work, program.packed));
+    } else if (!work.number(index)) {
+      arguments.push_back(work.cut.values[index]->buffer);
+    } else {
+      const std::uint64_t bits = work.bits(index);
+      Handle& buffer = scalars[{work.type(index).dtype, bits}];
+      if (!buffer) buffer = runtime::engine().upload(work.type(index), &bits);
+      arguments.push_back(buffer);
     }
-    const compiler::Graph::Value& value = cut.graph.values[index];
-    if (!value.number) {
-      arguments.push_back(cut.values[index]->buffer);
-      continue;
-    }
-    const std::uint64_t bits = scalar_bits(*value.number, value.type->dtype);
-    Handle& buffer = scalars[{value.type->dtype, bits}];
-    if (!buffer) buffer = runtime::engine().upload(*value.type, &bits);
-    arguments.push_back(buffer);
   }
   return arguments;
+}
+
+runtime::Engine::Run launch(const runtime::Program& program, const Work& work, Cause cause) {
+  std::vector<ir::Number> numbers(program.uncompiled ? program.packed.size() : 0);
+  for (size_t i = 0; i < numbers.size(); ++i)
+    numbers[i] = work.number(program.packed[i]).value_or(false);
+  return trace::launch(program, arguments_of(work, program), work.cut.outputs.size(), cause,
+                       numbers);
 }
 
 void discard(Value& value, const std::shared_ptr<const Error>& error) {
@@ -84,9 +88,8 @@ void discard(Value& value, const std::shared_ptr<const Error>& error) {
   value.error = error;
 }
 
-void taint_descendants(const Cut& cut, size_t node, const std::shared_ptr<const Error>& error,
-                       Failure& failure) {
-  const compiler::Graph& graph = cut.graph;
+void taint_descendants(const Cut& cut, const compiler::Graph& graph, size_t node,
+                       const std::shared_ptr<const Error>& error, Failure& failure) {
   std::vector<bool> tainted(graph.values.size());
   for (size_t i = node; i < graph.nodes.size(); ++i) {
     const auto is_tainted = [&](size_t value) { return tainted[value]; };
@@ -116,26 +119,27 @@ std::vector<std::int64_t> flags_of(const runtime::Program& program, runtime::Eng
 }
 
 /// A check of another thread's fails in that thread, and only its results are discarded here.
-std::optional<Failure> failed_checks(const Cut& cut, const runtime::Program& program,
+std::optional<Failure> failed_checks(Work& work, const runtime::Program& program,
                                      const std::vector<std::int64_t>& flags) {
   std::map<Lane*, Failure> failures;
   for (size_t i = 0; i < program.checks.size(); ++i) {
     if (flags[2 * i] == 0) continue;
     const auto& [index, check] = program.checks[i];
-    const compiler::Graph::Node& node = cut.graph.nodes[index];
+    if (!work.graph) work.graph = work.cut.graph();
+    const compiler::Graph::Node& node = work.graph->nodes[index];
     const std::string place = node.checked_at->empty() ? "in backward" : "at " + *node.checked_at;
     const auto error = std::make_shared<const Error>(failure(
         *node.call, check, flags[2 * i + 1],
         "\n  recorded " + place +
             "; the results that depend on it were discarded, and later changes were undone"));
-    const Node& recorded = *cut.nodes[node.source];
+    const Node& recorded = *work.cut.nodes[node.source];
     Lane* const owner = lane_of(recorded);
     Failure& failure = failures[owner];
     if (!failure.thrown) {
       failure.thrown = std::make_exception_ptr(*error);
       if (owner != nullptr) failure.from = owner->journal.savepoint(start_of(recorded));
     }
-    taint_descendants(cut, index, error, failure);
+    taint_descendants(work.cut, *work.graph, index, error, failure);
   }
 
   std::optional<Failure> own;
@@ -154,8 +158,8 @@ std::optional<Failure> failed_checks(const Cut& cut, const runtime::Program& pro
 
 void keep_results(const Cut& cut, const runtime::Program& program, runtime::Engine::Run& run) {
   for (const auto& node : cut.nodes) node->has_run = true;
-  for (size_t i = 0; i < cut.graph.outputs.size(); ++i) {
-    Value& output = *cut.values[cut.graph.outputs[i]];
+  for (size_t i = 0; i < cut.outputs.size(); ++i) {
+    Value& output = *cut.values[cut.outputs[i]];
     output.buffer = std::move(run.results[i]);
     output.node.reset();
     if (output.sharding == nullptr && !program.shardings.empty() && is_split(program.shardings[i]))
@@ -183,51 +187,69 @@ void report_findings(const runtime::Program& program, const Handle& buffer) {
   runtime::findings_reader()(findings);
 }
 
-/// Sets `interruption` to what must be thrown once the results are safe.
-std::optional<Failure> run_cut(Cut cut, Cause cause, std::exception_ptr& interruption) {
-  if (cut.nodes.empty()) return std::nullopt;
+/// What became of a cut.
+struct Outcome {
+  std::optional<Failure> failure;
+  /// What must be thrown once the results are safe.
+  std::exception_ptr interruption;
+  /// If there are any, nothing has run, and these are to be computed first, one after the other.
+  std::vector<std::vector<ValueRef>> parts;
+};
+
+Outcome run_cut(Cut given, Cause cause, bool may_divide) {
+  if (given.nodes.empty()) return {};
+  Work work{std::move(given)};
+  const Cut& cut = work.cut;
   std::shared_ptr<const runtime::Program> program;
   runtime::Engine::Run run;
   std::vector<std::int64_t> flags;
   try {
+    const runtime::Trace trace = cut.trace();
+    program = recall(trace);
+    if (!program) {
+      const runtime::Span span = runtime::host().profiled("fuse");
+      work.graph = cut.graph();
+      if (auto parts = may_divide ? parts_of(cut, *work.graph) : Outcome().parts; !parts.empty()) {
+        cut.spare();
+        return {.parts = std::move(parts)};
+      }
+    }
     const Unlocked unlocked;
-    program = runtime::program_for(cut.graph);
-    run = launch(*program, arguments_of(cut, *program), cut.graph.outputs.size(), cause);
+    if (work.graph) program = program_for(*work.graph, trace);
+    run = launch(*program, work, cause);
     flags = flags_of(*program, run);
   } catch (...) {
-    for (const ValueRef& value : cut.values) {
-      if (value) value->is_spent = false;
-    }
+    cut.spare();
     const std::exception_ptr thrown = std::current_exception();
-    for (const auto& [input, output] : cut.graph.donations)
-      discard_if_lost(*cut.values[input], thrown);
+    for (const auto& [input, output] : cut.donations) discard_if_lost(*cut.values[input], thrown);
     if (runtime::host().is_interruption(thrown)) throw;
-    return Failure{
-        .thrown = thrown, .from = std::make_shared<const Time>(kNever), .unrun = cut.nodes};
+    return {Failure{
+        .thrown = thrown, .from = std::make_shared<const Time>(kNever), .unrun = cut.nodes}};
   }
   keep_results(cut, *program, run);
-  std::optional<Failure> failure = failed_checks(cut, *program, flags);
+  Outcome outcome{failed_checks(work, *program, flags), run.interruption};
   forget_checks(cut.nodes);
-  interruption = run.interruption;
-  return failure;
+  return outcome;
 }
 
-}  // namespace
-
-std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& more, Cause cause) {
+std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& more, Cause cause,
+                               bool may_divide) {
   if (more.empty() &&
       std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; }))
     return std::nullopt;
-  Lane& own = lane();
-  std::exception_ptr interruption;
-  std::optional<Failure> failure;
+  Outcome outcome;
   {
     const Exclusive exclusive;
     runtime::Span span = runtime::host().profiled("cut");
-    Cut cut = cut_to_run(roots, more, own.journal);
+    Cut cut = cut_to_run(roots, more, lane().journal);
     span.reset();
-    failure = run_cut(std::move(cut), cause, interruption);
+    outcome = run_cut(std::move(cut), cause, may_divide);
   }
+  auto& [failure, interruption, parts] = outcome;
+  for (std::vector<ValueRef>& part : parts) {
+    if (auto failed = attempt(std::exchange(part, {}), {}, cause, false)) return failed;
+  }
+  if (!parts.empty()) return attempt(roots, more, cause, false);
   if (failure && !failure->unrun.empty()) return failure;
   // Those that depend on a discarded value were left out.
   forget_checks(more);
@@ -238,23 +260,32 @@ std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& 
   return failure;
 }
 
+}  // namespace
+
+std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& more, Cause cause) {
+  return attempt(roots, more, cause, true);
+}
+
 Handle evaluate(const ValueRef& value) {
   if (value->buffer) return value->buffer;
   const Exclusive exclusive;
-  Cut cut = cut_to_show({value});
+  Work work{cut_to_show({value})};
+  compiler::Graph& graph = work.graph.emplace(work.cut.graph());
   const Unlocked unlocked;
-  const std::shared_ptr<const runtime::Program> program = runtime::program_for(cut.graph);
-  const runtime::Engine::Run run = launch(*program, arguments_of(cut, *program), 1, Cause::Read);
+  const runtime::Engine::Run run = launch(*runtime::program_for(graph), work, Cause::Read);
   if (run.interruption) std::rethrow_exception(run.interruption);
   return run.results.front();
 }
 
 runtime::Engine::Run launch(const runtime::Program& program, const std::vector<Handle>& arguments,
-                            size_t outputs, Cause cause) {
+                            size_t outputs, Cause cause, std::span<const ir::Number> numbers) {
   const auto start = std::chrono::steady_clock::now();
-  runtime::Engine::Run run = runtime::engine().run(program.executable, arguments);
+  runtime::Engine& engine = runtime::engine();
+  runtime::Engine::Run run = program.uncompiled
+                                 ? engine.interpret(*program.uncompiled, arguments, numbers)
+                                 : engine.run(program.executable, arguments);
   ++recording().runs;
-  if (program.is_interpreted) ++runtime::metrics().interpreted;
+  if (program.uncompiled) ++runtime::metrics().interpreted;
   runtime::metrics().count_execution(program.outcomes, std::chrono::steady_clock::now() - start);
   try {
     if (!program.comparisons.empty()) report_findings(program, run.results[outputs]);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@
 namespace wholeop::trace {
 
 /// Runs `more`, and what those and the roots depend on. It throws only for Ctrl-C and the like,
-/// and then either all of it has run or none.
+/// and then each of its programs has run whole or not at all.
 std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& more, Cause cause);
 
 /// Gives the value's buffer, and leaves the pending graph as it is. Checks are not enforced.
@@ -22,7 +23,8 @@ Handle evaluate(const ValueRef& value);
 
 /// Runs a program with this many outputs, counts it, and tells those who watch. Call it Unlocked.
 runtime::Engine::Run launch(const runtime::Program& program, const std::vector<Handle>& arguments,
-                            std::size_t outputs, Cause cause);
+                            std::size_t outputs, Cause cause,
+                            std::span<const ir::Number> numbers = {});
 
 /// Gives the failure's errors to the values that it has tainted.
 void discard_tainted(const Failure& failure);

@@ -39,7 +39,7 @@ void Loaded::run(const std::vector<ValueRef>& arguments,
   require_live("calls a step that was loaded",
                {"Call it outside, and pass the result in.", "Export the model's own code."});
   const ir::Function& main = module_.main;
-  if (!std::ranges::equal(arguments, main.types_of(main.body.arguments), {}, &Value::type))
+  if (!std::ranges::equal(arguments, main.types_of(main.body.arguments), {}, type_of))
     throw Error("the arguments of a loaded step do not have its types");
   trace::run(arguments, Cause::Read, lane().checked_nodes());
   std::vector<Handle> buffers;

@@ -46,6 +46,30 @@ std::uint64_t read_key(const LoopFinder::Event& event, std::uint64_t value) {
 
 }  // namespace
 
+std::size_t LoopFinder::Places::slot_of(std::uint64_t key) const {
+  const std::size_t mask = slots_.size() - 1;
+  std::size_t slot = (key * kBase >> 32U) & mask;
+  while (slots_[slot].second != 0 && slots_[slot].first != key) slot = (slot + 1) & mask;
+  return slot;
+}
+
+std::optional<std::size_t> LoopFinder::Places::find(std::uint64_t key) const {
+  const std::size_t found = slots_.empty() ? 0 : slots_[slot_of(key)].second;
+  return found == 0 ? std::nullopt : std::optional(found - 1);
+}
+
+void LoopFinder::Places::set(std::uint64_t key, std::size_t place) {
+  if (2 * count_ >= slots_.size()) {
+    for (const auto& old :
+         std::exchange(slots_, decltype(slots_)(std::max<std::size_t>(4 * slots_.size(), 256)))) {
+      if (old.second != 0) slots_[slot_of(old.first)] = old;
+    }
+  }
+  auto& slot = slots_[slot_of(key)];
+  count_ += slot.second == 0 ? 1 : 0;
+  slot = {key, place + 1};
+}
+
 bool LoopFinder::is_turn_over(const Event& event) {
   if (event.phase == Phase::Recomputation) {
     return backward_end_ > 0 && backward_end_ == marks_.size() &&
@@ -58,11 +82,10 @@ bool LoopFinder::is_turn_over(const Event& event) {
 
   for (const std::uint64_t value : event.reads) {
     const auto seen = last_seen_.find(read_key(event, value));
-    if (seen == last_seen_.end()) continue;
-    if (starts_next_batch(seen->second, event.phase) || repeats_since(seen->second)) return true;
+    if (seen && (starts_next_batch(*seen, event.phase) || repeats_since(*seen))) return true;
   }
   const auto seen = last_seen_.find(recent_ops_key());
-  return seen != last_seen_.end() && repeats_since(seen->second);
+  return seen && repeats_since(*seen);
 }
 
 LoopFinder LoopFinder::next_turn() const {
@@ -75,9 +98,9 @@ LoopFinder LoopFinder::next_turn() const {
 void LoopFinder::add(const Event& event) {
   if (marks_.size() >= kLongestLog) *this = {};
   if (event.phase == Phase::Untracked || event.phase == Phase::Tracked) {
-    last_seen_[recent_ops_key()] = marks_.size();
+    last_seen_.set(recent_ops_key(), marks_.size());
     for (const std::uint64_t value : event.reads)
-      last_seen_[read_key(event, value)] = marks_.size();
+      last_seen_.set(read_key(event, value), marks_.size());
   }
   marks_.push_back(now());
   reads_.insert(reads_.end(), event.reads.begin(), event.reads.end());

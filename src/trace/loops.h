@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "ops/catalogue.h"
@@ -47,6 +49,22 @@ class LoopFinder {
     std::size_t tracked_ops = 0;
   };
 
+  /// A map from hashes to places in the log. Each op adds to it, so it allocates nothing for an
+  /// entry.
+  class Places {
+   public:
+    [[nodiscard]] std::optional<std::size_t> find(std::uint64_t key) const;
+    void set(std::uint64_t key, std::size_t place);
+
+   private:
+    /// The slot that has the key, or else the free one that it would take.
+    [[nodiscard]] std::size_t slot_of(std::uint64_t key) const;
+
+    /// The place is counted from 1, so that 0 marks a free slot.
+    std::vector<std::pair<std::uint64_t, std::size_t>> slots_;
+    std::size_t count_ = 0;
+  };
+
   [[nodiscard]] Mark now() const;
   [[nodiscard]] std::uint64_t hash_of(std::size_t start, std::size_t end) const;
   [[nodiscard]] std::uint64_t recent_ops_key() const;
@@ -58,7 +76,7 @@ class LoopFinder {
   std::uint64_t hash_ = 0;
   std::size_t tracked_ops_ = 0;
   /// Where an op last read a value, and where a run of ops last ended.
-  std::unordered_map<std::uint64_t, std::size_t> last_seen_;
+  Places last_seen_;
   /// For each period that proved to be a stack of layers, where to try it again.
   std::unordered_map<std::size_t, std::size_t> retry_at_;
   std::size_t backward_end_ = 0;

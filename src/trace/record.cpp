@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "ops/catalogue.h"
@@ -12,7 +13,9 @@ namespace wholeop::trace {
 namespace {
 
 std::optional<ops::IndexRange> range_of_result(const Node& node) {
-  if (!is_integer(node.call->results.back().type.dtype)) return std::nullopt;
+  if (!is_integer(node.call->results.back().type.dtype) ||
+      node.call->entry->traits.range == nullptr)
+    return std::nullopt;
   ops::IndexRanges ranges;
   for (const ValueRef& operand : node.operands) {
     ranges.push_back(operand->range);
@@ -49,7 +52,7 @@ compiler::Optimizer& stepping_optimizer() {
 
 std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands) {
   // A node that cannot be lowered would fail every sync for as long as its result lives.
-  if (!std::ranges::equal(call->operands, operands, {}, &ops::Operand::type, &Value::type)) {
+  if (!std::ranges::equal(call->operands, operands, {}, &ops::Operand::type, type_of)) {
     throw Error(call->entry->name + ": an operand changed its shape during the call");
   }
   if (const auto failed = std::ranges::find_if(
@@ -77,8 +80,9 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
 
   std::vector<ValueRef> results;
   results.reserve(call->results.size());
+  node->results.reserve(call->results.size());
   for (const ops::Result& result : call->results) {
-    results.push_back(std::make_shared<Value>(result.type));
+    results.push_back(std::make_shared<Value>(result.type, call));
     results.back()->node = node;
     node->results.emplace_back(results.back());
   }
@@ -92,7 +96,8 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
 }
 
 ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies) {
-  auto value = std::make_shared<Value>(ir::Type{dtype, {}});
+  static auto& types = *new std::map<ir::DType, ir::Type>;
+  auto value = std::make_shared<Value>(types.try_emplace(dtype, dtype).first->second, nullptr);
   value->number = number;
   value->varies = varies || in_optimizer();
   return value;

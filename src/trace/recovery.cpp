@@ -59,7 +59,9 @@ Nodes suspects_of(const Failure& failure) {
 bool can_run_anything() {
   try {
     const Cut cut = cut_to_show({zeros({ir::DType::F32, {}})});
-    const auto finished = [&](const auto& destination) { return finish(cut.graph, destination); };
+    const auto finished = [graph = cut.graph()](const auto& destination) {
+      return finish(graph, destination);
+    };
     const Unlocked unlocked;
     runtime::engine().run(runtime::build(finished, {}).executable, {});
     return true;

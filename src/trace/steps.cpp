@@ -1,5 +1,6 @@
 #include "trace/steps.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "trace/collectives.h"
@@ -10,6 +11,14 @@
 #include "trace/sink.h"
 
 namespace wholeop::trace {
+namespace {
+
+/// Then only the step's own program can tell how its state is to be split.
+bool is_sharded(const std::vector<ValueRef>& values) {
+  return std::ranges::any_of(values, ir::is_split, &Value::sharding);
+}
+
+}  // namespace
 
 bool is_new_task(int task) { return is_live() && std::exchange(lane().task, task) != task; }
 
@@ -58,6 +67,12 @@ void begin_step(std::function<void()> undo) {
 void end_step() {
   Lane& own = lane();
   if (is_live() && own.steps.size() == 1) {
+    // As constants, they would give the first step a program of its own.
+    if (const std::vector<ValueRef> state = own.journal.new_state();
+        !state.empty() && !is_sharded(pending_values())) {
+      run(state, Cause::Sync);
+      own.journal.follow_new_state();
+    }
     own.steps.front().is_ending = true;
     // Without checks the run gives all of the update or none, so it may overwrite the old values.
     if (own.checks.empty()) own.steps.front().savepoint.reset();

@@ -1,7 +1,9 @@
 #include "trace/storage.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "ops/catalogue.h"
@@ -12,8 +14,42 @@
 namespace wholeop::trace {
 namespace {
 
-ops::Layout flat_cover(ir::DType dtype, std::int64_t bytes) {
-  return ops::Layout::flat(dtype, (bytes + byte_width(dtype) - 1) / byte_width(dtype));
+Layout flat_cover(ir::DType dtype, std::int64_t bytes) {
+  return Layout::flat(dtype, (bytes + byte_width(dtype) - 1) / byte_width(dtype));
+}
+
+struct Access {
+  Layout base;
+  Layout view;
+  bool has_offset = false;
+  bool writes = false;
+
+  [[nodiscard]] auto key() const {
+    return std::tuple(base.identity(), view.identity(), has_offset, writes);
+  }
+};
+
+/// `result` follows from the access.
+const ops::CallRef& view_call(Access access, const ir::Type& result) {
+  constexpr unsigned kBits = 11;
+  static auto& recent = *new std::array<std::pair<Access, ops::CallRef>, 1U << kBits>;
+  const std::hash<const void*> address;
+  const std::size_t mixed = 31 * address(access.base.identity()) + address(access.view.identity()) +
+                            size_t{access.has_offset} + 2 * size_t{access.writes};
+  auto& [known, shared] = recent.at(mixed * 0x9E37'79B9'7F4A'7C15 >> (64 - kBits));
+  if (shared && known.key() == access.key()) return shared;
+
+  ops::Call call{.entry = &ops::entry(access.writes ? "write_view" : "read_view"),
+                 .operands = {{"base", access.base.type()}},
+                 .attributes = {{"base_strides", ir::dense_array(access.base.strides())},
+                                {"strides", ir::dense_array(access.view.strides())}},
+                 .results = {{0, result}}};
+  if (access.writes) call.operands.push_back({"update", access.view.type()});
+  if (access.has_offset)
+    call.operands.push_back({.name = "offset", .type = {ir::DType::I64, {}}, .is_scalar = true});
+  shared = ops::intern(std::move(call));
+  known = std::move(access);
+  return shared;
 }
 
 }  // namespace
@@ -24,31 +60,35 @@ void Storage::adopt() {
   if (Sink* const sink = Sink::current()) sink->note_new(*this);
 }
 
-ValueRef Storage::read(const ops::Layout& layout) {
+ValueRef Storage::read(const Layout& layout) {
   check_holds(layout);
-  if (!value_ || layout.type.elements() == 0) return zeros(layout.type);
+  if (!value_ || layout.elements() == 0) return zeros(layout.type());
   if (const Sink* sink = Sink::current()) sink->require_readable(*this);
   if (layout.matches(layout_)) return value_;
-  if (const auto last = views_.find(layout.offset); last != views_.end()) {
-    if (ValueRef view = last->second.value.lock(); view && layout.matches(last->second.layout))
-      return view;
-  }
+  View& last = last_view_at(layout.offset());
+  if (ValueRef view = last.value.lock(); view && layout.matches(last.layout)) return view;
+  ValueRef view = record_view(layout, nullptr, layout.type());
+  last = {layout, view};
+  return view;
+}
 
-  static const ops::Entry& entry = ops::entry("read_view");
-  ValueRef view = record_view(
-      {.entry = &entry, .operands = {{"base", value_->type}}, .results = {{0, layout.type}}},
-      {value_}, layout);
+Storage::View& Storage::last_view_at(std::int64_t offset) {
+  if (offset == 0) return first_view_;
   if (views_.size() >= sweep_views_at_) {
     std::erase_if(views_, [](const auto& each) { return each.second.value.expired(); });
     sweep_views_at_ = 2 * views_.size() + 64;
   }
-  views_[layout.offset] = {layout, view};
-  return view;
+  return views_[offset];
 }
 
-void Storage::write(const ops::Layout& layout, ValueRef value) {
+void Storage::forget_views() {
+  first_view_.value.reset();
+  views_.clear();
+}
+
+void Storage::write(const Layout& layout, ValueRef value) {
   check_holds(layout);
-  if (layout.type.elements() == 0) return;
+  if (layout.elements() == 0) return;
   if (const Sink* sink = Sink::current()) sink->require_writable(*this);
   const bool is_load = would_load(*value, layout.covers(bytes_));
   if (layout.covers(bytes_)) {
@@ -56,32 +96,27 @@ void Storage::write(const ops::Layout& layout, ValueRef value) {
     return;
   }
   if (!value_) {
-    ops::Layout whole = flat_cover(layout.type.dtype, bytes_);
-    ValueRef blank = zeros(whole.type);
+    Layout whole = flat_cover(layout.type().dtype, bytes_);
+    ValueRef blank = zeros(whole.type());
     replace(std::move(whole), std::move(blank), /*is_load=*/false);
   }
-  if (layout.type.dtype == ir::DType::Bool && layout_.type.dtype != ir::DType::Bool) {
+  if (layout.type().dtype == ir::DType::Bool && layout_.type().dtype != ir::DType::Bool) {
     // Reading the other bytes as bools would turn them all into 0 or 1.
-    ops::Layout as_bytes = layout;
-    as_bytes.type.dtype = ir::DType::U8;
-    write(as_bytes, convert(std::move(value), as_bytes.type));
+    const Layout as_bytes(ir::DType::U8, layout.type().shape, layout.strides(), layout.offset());
+    write(as_bytes, convert(std::move(value), as_bytes.type()));
     return;
   }
 
-  ops::Layout whole = layout.type.dtype == layout_.type.dtype
-                          ? layout_
-                          : flat_cover(layout.type.dtype, layout_.bytes_needed());
-  static const ops::Entry& entry = ops::entry("write_view");
-  ops::Call call{.entry = &entry,
-                 .operands = {{"base", value_->type}, {"update", value->type}},
-                 .results = {{0, whole.type}}};
-  replace(std::move(whole), record_view(std::move(call), {value_, std::move(value)}, layout),
-          is_load);
+  Layout whole = layout.type().dtype == layout_.type().dtype
+                     ? layout_
+                     : flat_cover(layout.type().dtype, layout_.bytes_needed());
+  ValueRef written = record_view(layout, std::move(value), whole.type());
+  replace(std::move(whole), std::move(written), is_load);
 }
 
-void Storage::shard(const ops::Layout& layout, ir::ShardingRef sharding) {
+void Storage::shard(const Layout& layout, ir::ShardingRef sharding) {
   // A body has no shardings, and a write would count as changing an operand.
-  if (layout.type.elements() == 0 || !has_values()) return;
+  if (layout.elements() == 0 || !has_values()) return;
   ValueRef value = read(layout);
   if (value->error) throw Error(*value->error);
   if (const Sink* sink = Sink::current();
@@ -99,19 +134,19 @@ void Storage::shard(const ops::Layout& layout, ir::ShardingRef sharding) {
   }
 }
 
-void Storage::check_holds(const ops::Layout& layout) const {
+void Storage::check_holds(const Layout& layout) const {
   if (layout.bytes_needed() <= bytes_) return;
   throw Error("a tensor needs " + std::to_string(layout.bytes_needed()) +
               " bytes, but its storage has " + std::to_string(bytes_));
 }
 
-void Storage::replace(ops::Layout layout, ValueRef value, bool is_load) {
+void Storage::replace(Layout layout, ValueRef value, bool is_load) {
   if (value_ && value_->sharding != nullptr && layout.matches(layout_) && has_values())
     value = sharded(std::move(value), value_->sharding);
   store(std::move(layout), std::move(value), is_load);
 }
 
-void Storage::store(ops::Layout layout, ValueRef value, bool is_load) {
+void Storage::store(Layout layout, ValueRef value, bool is_load) {
   if (value_ && !value_->error && value->error) throw Error(*value->error);
   Time now = take_id();
   if (value_ && value_->buffer) last_buffer_ = value_->id;
@@ -125,7 +160,7 @@ void Storage::store(ops::Layout layout, ValueRef value, bool is_load) {
   layout_ = std::move(layout);
   value_ = std::move(value);
   written_at_ = now;
-  views_.clear();
+  forget_views();
   if (value_->node && last_buffer_ != 0) value_->replaces = last_buffer_;
   list();
 }
@@ -168,7 +203,7 @@ void Storage::go_back_to(const Version& version) {
   value_ = version.value;
   layout_ = version.layout;
   written_at_ = version.written_at;
-  views_.clear();
+  forget_views();
   history_.erase(history_.begin() + (&version - history_.data()), history_.end());
 }
 
@@ -178,16 +213,16 @@ void Storage::list() {
   if (value_->node || !history_.empty()) lane().journal.list(*this);
 }
 
-ValueRef Storage::record_view(ops::Call call, std::vector<ValueRef> operands,
-                              const ops::Layout& view) const {
-  call.attributes = {{"base_strides", ir::dense_array(layout_.strides)},
-                     {"strides", ir::dense_array(view.strides)}};
+ValueRef Storage::record_view(const Layout& view, ValueRef update, const ir::Type& result) const {
   // As a scalar the offset can become an argument, so a loop over slices keeps its program.
-  if (view.offset > 0 || view.bytes_needed() < layout_.bytes_needed()) {
-    call.operands.push_back({.name = "offset", .type = {ir::DType::I64, {}}, .is_scalar = true});
-    operands.push_back(whole_number(view.offset));
-  }
-  return record(ops::intern(std::move(call)), std::move(operands)).front();
+  const bool has_offset = view.offset() > 0 || view.bytes_needed() < layout_.bytes_needed();
+  const ops::CallRef call = view_call({layout_, view, has_offset, update != nullptr}, result);
+  std::vector<ValueRef> operands;
+  operands.reserve(call->operands.size());
+  operands.push_back(value_);
+  if (update) operands.push_back(std::move(update));
+  if (has_offset) operands.push_back(whole_number(view.offset()));
+  return std::move(record(call, std::move(operands)).front());
 }
 
 }  // namespace wholeop::trace

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/layout.h"
+#include "trace/layout.h"
 #include "trace/value.h"
 
 namespace wholeop::trace {
@@ -21,20 +21,20 @@ class Storage : public std::enable_shared_from_this<Storage> {
  public:
   explicit Storage(std::int64_t bytes);
 
-  ValueRef read(const ops::Layout& layout);
+  ValueRef read(const Layout& layout);
   /// `value` has the layout's type. Along a stride of 0, its first element is the one written.
-  void write(const ops::Layout& layout, ValueRef value);
+  void write(const Layout& layout, ValueRef value);
 
   /// Splits what `layout` shows. Later writes through that layout keep the sharding. Null leaves it
   /// open again.
-  void shard(const ops::Layout& layout, ir::ShardingRef sharding);
+  void shard(const Layout& layout, ir::ShardingRef sharding);
 
   /// Throws if the layout reaches past the end.
-  void check_holds(const ops::Layout& layout) const;
+  void check_holds(const Layout& layout) const;
 
   /// Null before the first write.
   [[nodiscard]] const ValueRef& value() const { return value_; }
-  [[nodiscard]] const ops::Layout& layout() const { return layout_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
   [[nodiscard]] std::uint64_t birth() const { return birth_; }
 
@@ -60,7 +60,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// What it held from one write to the next.
   struct Version {
     ValueRef value;
-    ops::Layout layout;
+    Layout layout;
     Time written_at;
     Time replaced_at;
   };
@@ -78,14 +78,22 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void go_back_to(const Version& version);
 
   /// A write that `is_load` stays when the thread's pending checks fail.
-  void replace(ops::Layout layout, ValueRef value, bool is_load);
-  void store(ops::Layout layout, ValueRef value, bool is_load);
-  [[nodiscard]] ValueRef record_view(ops::Call call, std::vector<ValueRef> operands,
-                                     const ops::Layout& view) const;
+  void replace(Layout layout, ValueRef value, bool is_load);
+  void store(Layout layout, ValueRef value, bool is_load);
+  /// It writes if there is an `update`.
+  [[nodiscard]] ValueRef record_view(const Layout& view, ValueRef update,
+                                     const ir::Type& result) const;
+
+  struct View {
+    Layout layout;
+    std::weak_ptr<Value> value;
+  };
+  View& last_view_at(std::int64_t offset);
+  void forget_views();
 
   std::int64_t bytes_;
   ValueRef value_;
-  ops::Layout layout_;
+  Layout layout_;
   /// The id of the last value here that had a buffer.
   std::uint64_t last_buffer_ = 0;
   Time written_at_ = 0;
@@ -96,12 +104,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   Time listed_at_ = 0;
   std::uint64_t birth_ = next_value_id();
 
-  struct View {
-    ops::Layout layout;
-    std::weak_ptr<Value> value;
-  };
-  /// The last view that was read at each offset. Repeated reads of it give one value, so that
-  /// patterns see that they are the same.
+  /// The last view that was read at the offset 0, and at each other. Repeated reads of it give one
+  /// value, so that patterns see that they are the same.
+  View first_view_;
   std::map<std::int64_t, View> views_;
   size_t sweep_views_at_ = 0;
 };

@@ -20,8 +20,7 @@ namespace {
 constexpr std::int64_t kLargestGuard = 16;
 
 /// The tensors that the step uses, and that are no inputs, become constants.
-void embed_constants(Cut& cut) {
-  compiler::Graph& graph = cut.graph;
+void embed_constants(const Cut& cut, compiler::Graph& graph) {
   std::vector<bool> is_given(graph.values.size());
   for (const size_t input : graph.inputs) is_given[input] = true;
   std::vector<compiler::Graph::Node> constants;
@@ -172,11 +171,11 @@ Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
   std::ignore = inputs_of(roots);
   for (const auto& node : checked_) std::ignore = inputs_of(node->operands);
   roots.insert(roots.end(), inputs_.begin(), inputs_.end());
-  Cut cut = cut_to_show(roots, checked_);
-  compiler::Graph& graph = cut.graph;
+  const Cut cut = cut_to_show(roots, checked_);
+  compiler::Graph graph = cut.graph();
   graph.inputs.assign(graph.outputs.end() - std::ssize(inputs_), graph.outputs.end());
   graph.outputs.resize(outputs.size());
-  embed_constants(cut);
+  embed_constants(cut, graph);
 
   compiler::Lowered lowered = lower(graph);
   keep_counters_apart(lowered.module.main);

@@ -12,7 +12,10 @@ std::atomic<std::uint64_t> next_id{1};
 
 }  // namespace
 
-Value::Value(ir::Type type) : type(std::move(type)), id(next_id++) {}
+Value::Value(ir::Type type) : Value(std::make_shared<const ir::Type>(std::move(type))) {}
+
+Value::Value(const ir::Type& type, std::shared_ptr<const void> keeper)
+    : type(type), keeper(std::move(keeper)), id(next_id++) {}
 
 Node::Node(std::shared_ptr<NodeCount> owner) : owner(std::move(owner)), sequence(next_id++) {
   ++*this->owner;

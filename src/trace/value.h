@@ -44,8 +44,11 @@ struct Pass {
 /// may donate a buffer that nothing outside it holds.
 struct Value {
   explicit Value(ir::Type type);
+  /// Its type lies in `keeper`, or lives for ever.
+  Value(const ir::Type& type, std::shared_ptr<const void> keeper);
 
-  ir::Type type;
+  const ir::Type& type;
+  std::shared_ptr<const void> keeper;
   std::shared_ptr<Node> node;
   Handle buffer;
   std::optional<ir::Number> number;
@@ -65,6 +68,12 @@ struct Value {
   std::uint64_t id;
   /// The id of the buffer that this value's storage held before, if any.
   std::uint64_t replaces = 0;
+  /// The last cut that took it in, and its place there.
+  std::uint64_t cut = 0;
+  std::uint32_t place_in_cut = 0;
+
+ private:
+  explicit Value(const std::shared_ptr<const ir::Type>& own) : Value(*own, own) {}
 };
 
 using ValueRef = std::shared_ptr<Value>;
@@ -88,6 +97,8 @@ struct Node {
   std::optional<std::string> checked_at;
   /// The order of recording, which is a topological order.
   Time sequence;
+  /// The last search of the graph that came by it.
+  std::uint64_t visit = 0;
   std::int64_t depth = 1;
   bool has_run = false;
   bool is_backward = false;
@@ -111,6 +122,8 @@ bool is_pending(const Node& node);
 
 /// Whether it is pending, and depends on numbers alone.
 bool is_constant(const Value& value);
+
+inline const ir::Type& type_of(const ValueRef& value) { return value->type; }
 
 using Nodes = std::vector<std::shared_ptr<Node>>;
 

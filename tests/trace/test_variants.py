@@ -17,7 +17,7 @@ pytestmark = pytest.mark.compiled
 @pytest.fixture(autouse=True)
 def as_by_default():
     wholeop.sync()  # What earlier tests left pending would join the first program.
-    with interpreting("when varying"):
+    with interpreting("until earned"):
         yield
 
 

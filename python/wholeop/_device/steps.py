@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from wholeop import _native, _patches
-from wholeop._device import snapshots
+from wholeop._device import snapshots, updates
 from wholeop._frames import untraced
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -165,7 +165,11 @@ def _set_apart(closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..
 
 def _describe_adam(optimizer: Optimizer) -> None:
     """The ops that Adam records have only numbers that Python has derived from these."""
+    whole = updates.recorded_whole
     for group in optimizer.param_groups:
+        if updated := whole.intersection(map(id, group["params"])):
+            whole -= updated
+            continue
         betas = group.get("betas")
         # Those keep their steps on the device, and never read them.
         is_unread = any(map(group.get, ("fused", "capturable", "differentiable")))

@@ -98,6 +98,11 @@ class Engine:
         self.admit_caller()
         return self.client.put(np.frombuffer(data, DTYPES[dtype]).reshape(shape))
 
+    def expect(self, size: int) -> None:
+        """Before the core allocates this many bytes on the host."""
+        self.admit_caller()
+        self.client.target.before_upload(size)
+
     def download(self, buffer: Any, data: memoryview) -> None:
         self.admit_caller()
         # The view must not outlive this call, since it would keep the buffer from being donated.

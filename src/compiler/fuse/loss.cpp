@@ -68,6 +68,8 @@ class Match {
   Match(Graph& graph, const Links& links, Node& loss) : graph_(graph), links_(links), loss_(loss) {}
 
   bool find() { return find_forward() && find_backward(); }
+  /// After a `find` that failed: why, if the logits do come from a linear layer.
+  [[nodiscard]] const char* obstacle() const { return obstacle_; }
 
   /// Removes the nodes, and gives those that take their place.
   std::vector<Node> replace() {
@@ -117,7 +119,12 @@ class Match {
   /// Follows `value` through reshapes and casts to the other nodes that read it. False if anything
   /// outside the program holds it.
   bool follow(size_t value, std::vector<std::pair<Node*, size_t>>& ends) {
-    if (links_.is_output(value)) return false;
+    if (links_.is_output(value)) {
+      obstacle_ =
+          "something still holds the logits, such as the model's output, or a backward pass that "
+          "comes after the loss is read";
+      return false;
+    }
     for (Node* reader : links_.readers(value)) {
       // The fused op rounds to the linear layer's type, and to no other.
       const ir::DType dtype = reader->call->result().dtype;
@@ -152,6 +159,7 @@ class Match {
         return false;
     }
 
+    obstacle_ = "another op reads the logits or their gradient";
     std::vector<std::pair<Node*, size_t>> ends;
     if (!follow(linear_->results[0], ends)) return false;
     for (const auto& [node, value] : ends) {
@@ -183,6 +191,7 @@ class Match {
     if (a == b) return true;
     const Graph::Value& first = graph_.values[a];
     const Graph::Value& second = graph_.values[b];
+    graph_.is_fused_by_scalars = graph_.is_fused_by_scalars || first.number;
     if (first.number) return first.number == second.number && !first.varies && !second.varies;
     const Node* x = links_.producer(a);
     const Node* y = links_.producer(b);
@@ -318,6 +327,7 @@ class Match {
   Node& loss_;
   Node* linear_ = nullptr;
   Node* backward_ = nullptr;
+  const char* obstacle_ = nullptr;
   std::map<Result, Gradient> gradients_;
   std::vector<Node*> used_;
   std::vector<Node> added_;
@@ -349,14 +359,18 @@ void sort_nodes(Graph& graph) {
 }
 
 /// Gives whether it fused one.
-bool fuse_one(Graph& graph) {
+bool fuse_one(Graph& graph, std::vector<Miss>& misses) {
+  misses.clear();
   const auto is_loss = [](const Node& node) { return is(&node, "cross_entropy"); };
   if (std::ranges::none_of(graph.nodes, is_loss)) return false;
   const Links links(graph);
   for (Node& node : graph.nodes) {
     if (!is_loss(node)) continue;
     Match match(graph, links, node);
-    if (!match.find()) continue;
+    if (!match.find()) {
+      if (match.obstacle() != nullptr) misses.push_back({node.call, match.obstacle()});
+      continue;
+    }
     std::vector<Node> added = match.replace();
     std::erase_if(graph.nodes, [](const Node& old) { return !old.call; });
     std::ranges::move(added, std::back_inserter(graph.nodes));
@@ -368,9 +382,11 @@ bool fuse_one(Graph& graph) {
 
 }  // namespace
 
-void fuse_linear_cross_entropy(Graph& graph) {
-  while (fuse_one(graph)) {
+std::vector<Miss> fuse_linear_cross_entropy(Graph& graph) {
+  std::vector<Miss> misses;
+  while (fuse_one(graph, misses)) {
   }
+  return misses;
 }
 
 }  // namespace wholeop::compiler

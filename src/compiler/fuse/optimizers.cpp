@@ -37,6 +37,9 @@ bool follows(const Derived& derived, const AdamSettings& given, bool is_decayed,
          close(-given.lr / (1 - std::pow(given.beta1, given.step)), derived.signed_step_size);
 }
 
+bool may_end_adam(const Node& node) { return is(&node, "addcdiv"); }
+bool may_end_sgd(const Node& node) { return node.optimizer == Optimizer::Sgd && is(&node, "add"); }
+
 using Named = std::vector<std::pair<const char*, size_t>>;
 
 /// Each chain is found from its last op, the one that gives the new parameter.
@@ -46,8 +49,8 @@ class Fuser {
 
   void run() {
     for (Node& node : graph_.nodes) {
-      if (is(&node, "addcdiv")) fuse_adam(node);
-      if (is(&node, "add") && node.optimizer == Optimizer::Sgd) fuse_sgd(node);
+      if (may_end_adam(node)) fuse_adam(node);
+      if (may_end_sgd(node)) fuse_sgd(node);
     }
     std::erase_if(graph_.nodes, [](const Node& node) { return !node.call; });
   }
@@ -263,6 +266,13 @@ class Fuser {
 
 }  // namespace
 
-void fuse_optimizers(Graph& graph) { Fuser(graph).run(); }
+void fuse_optimizers(Graph& graph) {
+  const auto has_a_part = [](const Node& node) {
+    return node.adam != nullptr || may_end_sgd(node);
+  };
+  if (std::ranges::none_of(graph.nodes, has_a_part)) return;
+  graph.is_fused_by_scalars = true;
+  Fuser(graph).run();
+}
 
 }  // namespace wholeop::compiler

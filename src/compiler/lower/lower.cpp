@@ -1,6 +1,7 @@
 #include "compiler/lower/lower.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <utility>
 
@@ -180,7 +181,21 @@ Lowered lower_as(const Graph& graph, const targets::Target* target) {
   return lowered;
 }
 
+template <typename T>
+std::uint64_t bits_as(const ir::Number& number) {
+  const T value = ir::number_as<T>(number);
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  return bits;
+}
+
 }  // namespace
+
+std::uint64_t bits_of(const ir::Number& number, ir::DType dtype) {
+  if (dtype == ir::DType::F32) return bits_as<float>(number);
+  if (dtype == ir::DType::F64) return bits_as<double>(number);
+  return dtype == ir::DType::Bool ? bits_as<bool>(number) : bits_as<std::int64_t>(number);
+}
 
 Lowered lower(const Graph& graph) {
   const auto is_kept = [](const Graph::Node& node) { return node.treatment != Treatment::Inline; };

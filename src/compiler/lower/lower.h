@@ -19,6 +19,9 @@ struct NodeCheck {
 /// In place of an argument's value: the array that holds the packed scalars.
 inline constexpr std::size_t kPackedScalars = -1;
 
+/// A scalar as a program takes it, in the low bytes. `dtype` is Bool, I64, F32 or F64.
+std::uint64_t bits_of(const ir::Number& number, ir::DType dtype);
+
 struct Lowered {
   /// Each op's origin is the index of its node.
   ir::Module module;

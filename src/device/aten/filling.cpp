@@ -11,6 +11,7 @@
 
 #include "device/backend/tensor.h"
 #include "device/backend/transfer.h"
+#include "device/record/arguments.h"
 #include "device/record/pacing.h"
 #include "ops/catalogue.h"
 #include "trace/execute.h"
@@ -21,8 +22,9 @@ namespace {
 
 /// Whether the tensor is its whole storage, as bytes in order.
 bool is_raw_storage(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kByte && tensor.dim() == 1 && !tensor.is_neg() &&
-         layout_of(tensor).covers(static_cast<std::int64_t>(tensor.storage().nbytes()));
+  return tensor.scalar_type() == at::kByte && tensor.dim() == 1 && !tensor.is_neg() && locked([&] {
+           return layout_of(tensor).covers(static_cast<std::int64_t>(tensor.storage().nbytes()));
+         });
 }
 
 /// Copying a storage, as deepcopy does, shares its value in the dtype and layout that it has.
@@ -38,7 +40,10 @@ bool copy_storage(const at::Tensor& self, const at::Tensor& source) {
 }
 
 at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
-  if (!is_ours(self)) return self.copy_(to_host(source));
+  if (!is_ours(self)) {
+    copy_to_host(self, source);
+    return self;
+  }
   if (!is_ours(source)) {
     copy_from_host(self, source);
     return self;
@@ -139,7 +144,7 @@ at::Tensor& arange(const at::Scalar& start, const at::Scalar& end, const at::Sca
   return out;
 }
 
-at::Scalar item(const at::Tensor& self) { return to_host(self).item(); }
+at::Scalar item(const at::Tensor& self) { return number_in(to_host(self)); }
 
 }  // namespace
 

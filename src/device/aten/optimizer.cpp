@@ -38,12 +38,12 @@ class Named {
   c10::ArrayRef<c10::IValue> values_;
 };
 
-/// One composite that overwrites some of its operands. The caller holds the Lock.
+/// Records composites of one entry, each of which overwrites some of its operands. They share their
+/// hyperparameters. The caller holds the Lock.
 class Update {
  public:
   explicit Update(std::string_view entry, ir::Attributes attributes = {})
-      : call_{.entry = &ops::entry(entry), .attributes = std::move(attributes)} {
-    call_.has_optional_operands = !call_.entry->traits.result_names.empty();
+      : entry_(ops::entry(entry)), attributes_(std::move(attributes)) {
     trace::sync_if_large();
   }
 
@@ -52,36 +52,67 @@ class Update {
   /// `result` is the place of its new value among all that the entry can give.
   void overwrites(const char* name, const Tensor& tensor, size_t result) {
     reads(name, tensor);
-    targets_.emplace(result, tensor);
+    targets_.emplace(std::ranges::upper_bound(targets_, result, {}, &Target::first), result,
+                     tensor);
   }
 
   /// A hyperparameter, from a number or from a tensor of one element on either device.
   void takes(const char* name, const c10::IValue& value) {
-    const ir::DType dtype = widened(call_.operands.front().type.dtype);
+    const ir::DType dtype = widened(operands_.front()->type.dtype);
     if (value.isTensor() && is_ours(value.toTensor())) {
       add(name, trace::convert(read(value.toTensor().view(kNoDims)), {dtype, {}}));
       return;
     }
-    const double number = value.isTensor() ? value.toTensor().item<double>() : value.toDouble();
-    add(name, trace::scalar(number, dtype, /*varies=*/true));
+    const ir::Number number =
+        value.isTensor() ? number_in(value.toTensor()).toDouble() : value.toDouble();
+    scalars_.resize(std::max(scalars_.size(), operands_.size() + 1));
+    trace::ValueRef& last = scalars_[operands_.size()];
+    if (!last || last->number != number || last->type.dtype != dtype)
+      last = trace::scalar(number, dtype, /*varies=*/true);
+    add(name, last);
   }
 
+  /// The next one can then be described.
   void record() {
-    for (const auto& [index, tensor] : targets_) call_.results.push_back({index, type_of(tensor)});
-    const auto results = trace::record(intern(std::move(call_)), std::move(operands_));
+    const ops::CallRef call = current_call();
+    std::vector<trace::ValueRef> results = trace::record(call, std::exchange(operands_, {}));
     auto result = results.begin();
-    for (const auto& [index, tensor] : targets_) write(tensor, *result++);
+    for (const auto& [index, tensor] : targets_) write(tensor, std::move(*result++));
+    operands_.reserve(names_.size());
+    names_.clear();
+    targets_.clear();
   }
 
  private:
+  using Target = std::pair<size_t, Tensor>;
+
   void add(const char* name, trace::ValueRef value) {
-    call_.operands.push_back({name, value->type});
+    names_.push_back(name);
     operands_.push_back(std::move(value));
   }
 
-  ops::Call call_;
+  /// The first operand's type decides the others'.
+  ops::CallRef current_call() {
+    const ir::Type& type = operands_.front()->type;
+    ops::CallRef& shared = calls_[{type.dtype, type.shape}];
+    if (shared) return shared;
+    ops::Call call{.entry = &entry_,
+                   .attributes = attributes_,
+                   .has_optional_operands = !entry_.traits.result_names.empty()};
+    for (size_t i = 0; i < names_.size(); ++i)
+      call.operands.push_back({names_[i], operands_[i]->type});
+    for (const auto& [index, tensor] : targets_) call.results.push_back({index, type_of(tensor)});
+    return shared = intern(std::move(call));
+  }
+
+  const ops::Entry& entry_;
+  ir::Attributes attributes_;
+  std::vector<const char*> names_;
   std::vector<trace::ValueRef> operands_;
-  std::map<size_t, Tensor> targets_;
+  std::vector<Target> targets_;
+  /// The last at each place among the operands.
+  std::vector<trace::ValueRef> scalars_;
+  std::map<std::pair<ir::DType, ir::Shape>, ops::CallRef> calls_;
 };
 
 bool is_single(const c10::IValue& value, at::ScalarType dtype) {
@@ -95,7 +126,8 @@ bool fits_params(const Named& arguments, std::initializer_list<std::string_view>
   const Tensors params = arguments.list("self");
   const auto matches = [&](std::string_view name) {
     return std::ranges::equal(arguments.list(name), params, [](const Tensor& a, const Tensor& b) {
-      return a.is_floating_point() && is_ours(a) && is_ours(b) && type_of(a) == type_of(b);
+      return a.is_floating_point() && is_ours(a) && is_ours(b) && a.dtype() == b.dtype() &&
+             a.sizes() == b.sizes();
     });
   };
   const auto is_absent_or_float = [&](std::string_view name) {
@@ -117,9 +149,9 @@ void step_each(const Named& arguments, std::string_view entry, const ir::Attribu
   const Tensors params = arguments.list("self");
   const Tensors grads = arguments.list("grads");
   locked([&] {
+    Update update(entry, attributes);
     for (size_t i = 0; i < params.size(); ++i) {
       if (params[i].numel() == 0) continue;
-      Update update(entry, attributes);
       update.overwrites("param", params[i], 0);
       if (arguments.has("grad_scale")) {
         update.overwrites("grad", grads[i], ops::entry(entry).traits.result_names.size() - 1);
@@ -214,9 +246,9 @@ bool unscale(const Named& arguments) {
   const Tensor found_inf = arguments["found_inf"].toTensor().view(kNoDims);
   const Tensor inv_scale = arguments["inv_scale"].toTensor().view(kNoDims);
   locked([&] {
+    Update update("amp_unscale");
     for (const Tensor& grad : grads) {
       if (grad.numel() == 0) continue;
-      Update update("amp_unscale");
       update.overwrites("grad", grad, 0);
       update.overwrites("found_inf", found_inf, 1);
       update.reads("inv_scale", inv_scale);

@@ -1,4 +1,5 @@
-// The fused cells that nn.LSTM and nn.GRU call on this device. They have no CPU kernel to plan by.
+// The fused cells that nn.LSTMCell and nn.GRUCell call on this device. They have no CPU kernel to
+// plan by.
 #include <torch/library.h>
 
 #include <optional>

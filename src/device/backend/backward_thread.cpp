@@ -1,5 +1,6 @@
 #include "device/backend/backward_thread.h"
 
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <atomic>
@@ -32,6 +33,9 @@ int devices_for_autograd() noexcept {
 }
 
 void want_backward_thread() {
+  // A second thread would cost a handover for each pass, and start a second team of OpenMP threads.
+  // With more of those than cores, none waits actively any more, and each parallel op is slowed.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   static const bool once [[maybe_unused]] = [] {
     is_wanted = true;
     Engine& engine = Engine::get_default_engine();

@@ -51,7 +51,8 @@ at::Tensor zero_tensor(at::IntArrayRef sizes, std::optional<at::ScalarType> dtyp
 }
 
 void grow_to_fit(const at::Tensor& self) {
-  const auto bytes = static_cast<size_t>(layout_of(self).bytes_needed());
+  const auto bytes = at::detail::computeStorageNbytes(self.sizes(), self.strides(),
+                                                      self.element_size(), self.storage_offset());
   if (bytes > self.storage().nbytes()) resize_storage(self.storage(), bytes);
 }
 
@@ -141,10 +142,10 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
     trace::Storage& old = storage_of(storage);
     if (old.value()) {
       const auto kept = std::min(old.bytes(), static_cast<std::int64_t>(bytes));
-      const ir::DType dtype = old.layout().type.dtype;
-      const ops::Layout layout = kept % byte_width(dtype) == 0
-                                     ? ops::Layout::flat(dtype, kept / byte_width(dtype))
-                                     : ops::Layout::flat(ir::DType::U8, kept);
+      const ir::DType dtype = old.layout().type().dtype;
+      const trace::Layout layout = kept % byte_width(dtype) == 0
+                                       ? trace::Layout::flat(dtype, kept / byte_width(dtype))
+                                       : trace::Layout::flat(ir::DType::U8, kept);
       storage_of(resized).write(layout, old.read(layout));
     }
     storage.set_data_ptr_noswap(std::move(resized.mutable_data_ptr()));

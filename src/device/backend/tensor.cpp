@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "device/backend/steps.h"
+#include "device/record/arguments.h"
 #include "ops/catalogue.h"
 #include "trace/execute.h"
 #include "trace/record.h"
@@ -14,11 +15,7 @@
 namespace wholeop::device {
 namespace {
 
-// In the order of ir::DType.
-constexpr std::array kScalarTypes{at::kBool,   at::kChar,         at::kShort,        at::kInt,
-                                  at::kLong,   at::kByte,         at::kUInt16,       at::kUInt32,
-                                  at::kUInt64, at::kHalf,         at::kBFloat16,     at::kFloat,
-                                  at::kDouble, at::kComplexFloat, at::kComplexDouble};
+using eager::kScalarTypes;
 
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
@@ -66,16 +63,13 @@ ir::DType dtype_of(at::ScalarType type) {
   C10_THROW_ERROR(TypeError, c10::str("wholeop cannot hold tensors of dtype ", type));
 }
 
-at::ScalarType scalar_type_of(ir::DType dtype) {
-  return kScalarTypes.at(static_cast<size_t>(dtype));
-}
-
 ir::Type type_of(const at::Tensor& tensor) {
   return {dtype_of(tensor.scalar_type()), tensor.sizes().vec()};
 }
 
-ops::Layout layout_of(const at::Tensor& tensor) {
-  return {type_of(tensor), tensor.strides().vec(), tensor.storage_offset()};
+trace::Layout layout_of(const at::Tensor& tensor) {
+  return {dtype_of(tensor.scalar_type()), tensor.sizes(), tensor.strides(),
+          tensor.storage_offset()};
 }
 
 ir::DType scalar_dtype(ir::DType given, ir::DType target) {
@@ -134,11 +128,11 @@ trace::ValueRef scalar_value(const at::Scalar& scalar, ir::DType dtype) {
 }
 
 void write(const at::Tensor& tensor, trace::ValueRef value) {
-  const ops::Layout layout = layout_of(tensor);
+  const trace::Layout layout = layout_of(tensor);
   notice_backward();
   trace::Storage& storage = storage_of(tensor.storage());
   storage.is_weight |= tensor.requires_grad();
-  storage.write(layout, with_lazy_bits(tensor, trace::convert(std::move(value), layout.type)));
+  storage.write(layout, with_lazy_bits(tensor, trace::convert(std::move(value), layout.type())));
 }
 
 at::Tensor tensor_at(TensorAddress address) {
@@ -181,7 +175,7 @@ void note_known(const at::Tensor& tensor, const at::Tensor& host) {
   const trace::Storage& storage = storage_of(tensor.storage());
   if (tensor.dim() == 0 && tensor.is_floating_point() && !tensor.is_neg() &&
       layout_of(tensor).covers(storage.bytes())) {
-    storage.value()->known = host.item<double>();
+    storage.value()->known = number_in(host).toDouble();
   }
 }
 

@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "device/backend/addresses.h"
-#include "ops/layout.h"
+#include "eager/dtypes.h"
 #include "runtime/host.h"
 #include "trace/storage.h"
 
@@ -27,9 +27,8 @@ void require_ours(const at::Tensor& tensor);
 std::optional<ir::DType> supported_dtype(at::ScalarType type);
 /// Throws for a dtype that the device cannot hold.
 ir::DType dtype_of(at::ScalarType type);
-at::ScalarType scalar_type_of(ir::DType dtype);
+using eager::scalar_type_of;
 ir::Type type_of(const at::Tensor& tensor);
-ops::Layout layout_of(const at::Tensor& tensor);
 
 /// The type in which a program takes a scalar of type `given` that is bound for a `target`.
 ir::DType scalar_dtype(ir::DType given, ir::DType target);
@@ -56,6 +55,7 @@ auto locked(const Body& body) {
 
 // The caller of these holds the Lock.
 
+trace::Layout layout_of(const at::Tensor& tensor);
 /// Runs the checks of other threads that an op on these tensors waits for. It comes before the op's
 /// first read, since the functions after it only record.
 void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> targets = {});

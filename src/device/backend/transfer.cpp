@@ -14,12 +14,19 @@ namespace wholeop::device {
 namespace {
 
 /// Taking a view on the host saves compiling a program for it, but copies the whole storage.
-bool is_worth_viewing_on_host(const ops::Layout& view, const trace::Storage& storage) {
+bool is_worth_viewing_on_host(const trace::Layout& view, const trace::Storage& storage) {
   constexpr std::int64_t kSmallBytes = 1024L * 1024;
   // An export keeps all that is read as a guard.
   return !trace::is_exporting() &&
          storage.bytes() <=
-             std::max(kSmallBytes, 4 * view.type.elements() * byte_width(view.type.dtype));
+             std::max(kSmallBytes, 4 * view.type().elements() * byte_width(view.type().dtype));
+}
+
+/// Whether the memory of `host` is laid out as a transfer of `tensor` is.
+bool is_ready(const at::Tensor& host, const at::Tensor& tensor) {
+  return host.is_cpu() && host.layout() == at::kStrided && host.sizes() == tensor.sizes() &&
+         host.dtype() == tensor.dtype() && host.is_contiguous() && !host.is_conj() &&
+         !host.is_neg() && !host._is_zerotensor();
 }
 
 at::Tensor fetch(const trace::ValueRef& value) {
@@ -35,18 +42,19 @@ at::Tensor stored_values(const at::Tensor& tensor) {
   trace::Storage& storage = storage_of(tensor.storage());
   trace::admit(storage.value());
   if (!storage.value() || tensor.numel() == 0) return at::zeros(tensor.sizes(), options);
-  const ops::Layout view = layout_of(tensor);
+  const trace::Layout view = layout_of(tensor);
   if (view.matches(storage.layout()) || !is_worth_viewing_on_host(view, storage)) {
     return fetch(storage.read(view));
   }
 
   storage.check_holds(view);
-  const ir::Dims strides = storage.layout().strides;
+  const ir::Dims strides = storage.layout().strides();
   at::Tensor whole = fetch(trace::ValueRef(storage.value()));
   if (whole.strides() != at::IntArrayRef(strides)) {
     whole = at::empty_strided(whole.sizes(), strides, whole.options()).copy_(whole);
   }
-  return at::empty({0}, options).set_(whole.storage(), view.offset, view.type.shape, view.strides);
+  return at::empty({0}, options)
+      .set_(whole.storage(), view.offset(), view.type().shape, view.strides());
 }
 
 }  // namespace
@@ -58,14 +66,25 @@ at::Tensor to_host(const at::Tensor& tensor) {
   return host;
 }
 
+void copy_to_host(const at::Tensor& target, const at::Tensor& tensor) {
+  const bool is_direct =
+      is_ready(target, tensor) && !tensor.is_conj() && !tensor.is_neg() && locked([&] {
+        const trace::Storage& storage = storage_of(tensor.storage());
+        trace::admit(storage.value());
+        const trace::ValueRef value = storage.value();
+        if (!value || tensor.numel() == 0 || !layout_of(tensor).matches(storage.layout()))
+          return false;
+        trace::prepare_read(value);
+        trace::download(value, target.mutable_data_ptr());
+        return true;
+      });
+  if (!is_direct) target.copy_(to_host(tensor));
+}
+
 void copy_from_host(const at::Tensor& tensor, const at::Tensor& source) {
   at::assert_no_internal_overlap(tensor);
-  const bool is_ready = source.is_cpu() && source.layout() == at::kStrided &&
-                        source.sizes() == tensor.sizes() && source.dtype() == tensor.dtype() &&
-                        source.is_contiguous() && !source.is_conj() && !source.is_neg() &&
-                        !source._is_zerotensor();
   at::Tensor staged = source;
-  if (!is_ready) {
+  if (!is_ready(source, tensor)) {
     staged = at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()));
     staged.copy_(source);
   }

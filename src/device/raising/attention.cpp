@@ -27,8 +27,8 @@ bool fits(const Match& match) {
   const std::int64_t elements = ir::element_count(query) / query.back() * key.back();
   // No mask broadcasts the scores, and no reshape mixes their rows.
   const auto holds_scores = [&](const Step* step) {
-    const ir::Shape& shape = step->type.shape;
-    return step->op == Op::Cast || (step->type.elements() == elements && shape.size() >= 2 &&
+    const ir::Shape& shape = step->type().shape;
+    return step->op == Op::Cast || (step->type().elements() == elements && shape.size() >= 2 &&
                                     shape.back() == key.back() && shape[shape.size() - 2] == rows);
   };
   const ir::Shape& result = match.result().shape;
@@ -48,7 +48,7 @@ ir::Shape shape_of_scores(const Match& match) {
     if (match.has(name) && match[name].frame.size() == 4) return match[name].frame;
   }
   const auto softmax = std::ranges::find(match.steps, Op::Softmax, &Step::op);
-  const ir::Shape& shape = (*softmax)->type.shape;
+  const ir::Shape& shape = (*softmax)->type().shape;
   if (shape.size() == 4) return shape;
   const std::int64_t rows = shape[shape.size() - 2];
   return {1, ir::element_count(shape) / rows / shape.back(), rows, shape.back()};
@@ -92,7 +92,7 @@ bool adds_mask(const Step* step) {
 double rounded_fill(const Match& match) {
   double fill = match.number(kFill, 0);
   for (auto step = std::ranges::find_if(match.steps, is_fill); (*step)->op != Op::Softmax; --step) {
-    const ir::DType dtype = (*step)->type.dtype;
+    const ir::DType dtype = (*step)->type().dtype;
     if (dtype != ir::DType::F64) fill = static_cast<float>(fill);
     if (dtype == ir::DType::F16) fill = c10::Half(static_cast<float>(fill));
     if (dtype == ir::DType::BF16) fill = c10::BFloat16(static_cast<float>(fill));
@@ -122,7 +122,7 @@ Masking masking(const Match& match, const Tensors& given, const ir::Shape& score
   const auto sum = std::ranges::find_if(match.steps, adds_mask);
   const bool has_sum = sum != match.steps.end();
   made.mask = framed(kMask);
-  if (has_sum) made.mask = made.mask.to(scalar_type_of((*sum)->type.dtype));
+  if (has_sum) made.mask = made.mask.to(scalar_type_of((*sum)->type().dtype));
   if (match.has(kSecondMask)) made.mask = made.mask.add(framed(kSecondMask));
   made.is_mask_hidden = std::any_of(match.steps.begin(), sum, is_fill);
   if (made.is_mask_hidden) made.mask = made.mask.masked_fill(made.hidden, 0);

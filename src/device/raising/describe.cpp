@@ -27,7 +27,7 @@ OptionalUse use(const c10::IValue& argument, std::optional<size_t> edge) {
   if (is_host_scalar(tensor)) {
     const bool is_constant = !at::isTensorSubclassLike(tensor) && !tensor.requires_grad() &&
                              !tensor._fw_grad(0).defined();
-    return is_constant ? use(tensor.item(), edge) : std::nullopt;
+    return is_constant ? use(number_in(tensor), edge) : std::nullopt;
   }
   if (!is_plain(tensor) || tensor.numel() == 0) return std::nullopt;
   Use made{.tensor = Snapshot(tensor), .edge = edge};

@@ -3,8 +3,8 @@
 #include <torch/csrc/autograd/generated/Functions.h>
 
 #include <map>
-#include <string>
 #include <string_view>
+#include <typeinfo>
 #include <utility>
 
 namespace wholeop::device::raising {
@@ -22,7 +22,7 @@ class Finder {
   }
   void result(const SavedVariable& variable, size_t place) { add(variable, call_.results[place]); }
 
-  std::vector<Kept> kept;
+  c10::SmallVector<Kept, 2> kept;
 
  private:
   /// A variable with hooks does not show its tensor, so that is taken from the call.
@@ -52,38 +52,31 @@ void find_in(const Node& base, Finder& finder) {
 
 using Find = void (*)(const Node&, Finder&);
 
+template <typename Generated>
+std::pair<std::string_view, Find> saver() {
+  return {typeid(Generated).name(), find_in<Generated>};
+}
+
 /// The nodes of the ops in describe.cpp that save a tensor.
-const std::map<std::string, Find>& savers() {
+const std::map<std::string_view, Find>& savers() {
   using namespace torch::autograd::generated;
-  static const auto& all = *new std::map<std::string, Find>{
-      {"BaddbmmBackward0", find_in<BaddbmmBackward0>},
-      {"BmmBackward0", find_in<BmmBackward0>},
-      {"DivBackward0", find_in<DivBackward0>},
-      {"ErfBackward0", find_in<ErfBackward0>},
-      {"MaskedFillBackward0", find_in<MaskedFillBackward0>},
-      {"MaskedFillBackward1", find_in<MaskedFillBackward1>},
-      {"MmBackward0", find_in<MmBackward0>},
-      {"MulBackward0", find_in<MulBackward0>},
-      {"NativeDropoutBackward0", find_in<NativeDropoutBackward0>},
-      {"PowBackward0", find_in<PowBackward0>},
-      {"ReciprocalBackward0", find_in<ReciprocalBackward0>},
-      {"RsqrtBackward0", find_in<RsqrtBackward0>},
-      {"SigmoidBackward0", find_in<SigmoidBackward0>},
-      {"SiluBackward0", find_in<SiluBackward0>},
-      {"SoftmaxBackward0", find_in<SoftmaxBackward0>},
-      {"SqrtBackward0", find_in<SqrtBackward0>},
-      {"TanhBackward0", find_in<TanhBackward0>},
-      {"VarBackward0", find_in<VarBackward0>},
-      {"WhereBackward0", find_in<WhereBackward0>},
+  static const auto& all = *new std::map<std::string_view, Find>{
+      saver<BaddbmmBackward0>(), saver<BmmBackward0>(),        saver<DivBackward0>(),
+      saver<ErfBackward0>(),     saver<MaskedFillBackward0>(), saver<MaskedFillBackward1>(),
+      saver<MmBackward0>(),      saver<MulBackward0>(),        saver<NativeDropoutBackward0>(),
+      saver<PowBackward0>(),     saver<ReciprocalBackward0>(), saver<RsqrtBackward0>(),
+      saver<SigmoidBackward0>(), saver<SiluBackward0>(),       saver<SoftmaxBackward0>(),
+      saver<SqrtBackward0>(),    saver<TanhBackward0>(),       saver<VarBackward0>(),
+      saver<WhereBackward0>(),
   };
   return all;
 }
 
 }  // namespace
 
-std::vector<Kept> kept_by(const Node& node, const Returned& call) {
+c10::SmallVector<Kept, 2> kept_by(const Node& node, const Returned& call) {
   Finder finder(call);
-  if (const auto found = savers().find(node.name()); found != savers().end())
+  if (const auto found = savers().find(typeid(node).name()); found != savers().end())
     found->second(node, finder);
   return std::move(finder.kept);
 }

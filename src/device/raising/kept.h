@@ -18,6 +18,6 @@ struct Returned {
 };
 
 /// `node` is the one that autograd made for the call.
-std::vector<Kept> kept_by(const torch::autograd::Node& node, const Returned& call);
+c10::SmallVector<Kept, 2> kept_by(const torch::autograd::Node& node, const Returned& call);
 
 }  // namespace wholeop::device::raising

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <span>
 #include <string>
+#include <typeinfo>
+#include <unordered_map>
 #include <utility>
 
 namespace wholeop::device::raising {
@@ -34,13 +36,19 @@ struct Term {
 
 Term term_of(const Use& use, const Step& step, const Node* node) {
   const bool has_edge = node != nullptr && use.edge && *use.edge < node->num_outputs();
-  return {&use.tensor,      has_edge ? &node->next_edge(*use.edge) : &kNoEdge,
-          &step.type.shape, use.number,
-          use.coefficient,  use.is_inverted};
+  return {&use.tensor,        has_edge ? &node->next_edge(*use.edge) : &kNoEdge,
+          &step.type().shape, use.number,
+          use.coefficient,    use.is_inverted};
 }
 
 bool is_named(const Node& node, std::initializer_list<std::string_view> names) {
-  return std::ranges::count(names, node.name()) > 0;
+  // Making the name takes longer than the rest of a match.
+  static auto& known = *new std::unordered_map<const std::type_info*, std::string>;
+  const auto [found, is_new] = known.try_emplace(&typeid(node));
+  // Other kinds of node take their names from the user, or from another node.
+  if (is_new && std::string_view(typeid(node).name()).find("generated") != std::string_view::npos)
+    found->second = node.name();
+  return std::ranges::count(names, found->second) > 0;
 }
 
 /// Whether the node's op only rearranges, so that the layout of its result tells all that it did.
@@ -57,7 +65,7 @@ c10::SymIntArrayRef shape_at(const Edge& edge) {
 
 /// The tensor that `part` would be that part of.
 std::optional<Snapshot> whole_of(Snapshot part, Part which) {
-  ops::Layout& view = part.view;
+  ops::Layout view{part.view.type(), part.view.strides(), part.view.offset()};
   if (view.strides.empty() || view.strides.back() <= 0) return std::nullopt;
   std::int64_t& stride = view.strides.back();
   std::int64_t& width = view.type.shape.back();
@@ -68,6 +76,7 @@ std::optional<Snapshot> whole_of(Snapshot part, Part which) {
   if (which == Part::SecondHalf) view.offset -= width * stride;
   if (which == Part::Odd) view.offset -= stride;
   width *= 2;
+  part.view = {view.type.dtype, view.type.shape, view.strides, view.offset};
   return part;
 }
 
@@ -195,8 +204,8 @@ class Search {
     term.edge = past_aliases(term.edge);
     bool is_widened = false;
     const auto unwidened = [&](const Step& step, const Node* node) {
-      is_widened = step.op == Op::Cast && step.type == term.tensor->type() &&
-                   step.type.dtype == ir::DType::F32 &&
+      is_widened = step.op == Op::Cast && step.type() == term.tensor->type() &&
+                   step.type().dtype == ir::DType::F32 &&
                    is_half(step.operands[0].tensor.type().dtype);
       if (!is_widened) return false;
       Term source = term_of(step.operands[0], step, node);
@@ -250,7 +259,7 @@ class Search {
     const Step* const step = step_of(term.tensor->id);
     if (step == nullptr || (!found.steps.empty() && step->scope != found.steps.front()->scope))
       return false;
-    const bool is_same = term.tensor->type() == step->type && term.tensor->is_whole();
+    const bool is_same = term.tensor->type() == step->type() && term.tensor->is_whole();
     const bool may_reshape = through_reshapes_ || step->op == Op::Stack;
     if (!is_same && (!may_reshape || !term.tensor->is_reshape())) return false;
 

@@ -38,7 +38,7 @@ struct Match {
   [[nodiscard]] double number(Number name, double absent) const {
     return numbers.at(name).value_or(absent);
   }
-  [[nodiscard]] const ir::Type& result() const { return steps.front()->type; }
+  [[nodiscard]] const ir::Type& result() const { return steps.front()->type(); }
 };
 
 /// The first match that `accepts` takes, for the remembered step that gave `result`.

@@ -36,7 +36,7 @@ bool has_fitting_dtypes(const Match& match) {
   const ir::DType input = dtype_of(match, kInput);
   return std::ranges::none_of(kData, is_unfit) &&
          std::ranges::all_of(match.steps, [&](const Step* step) {
-           const ir::DType dtype = step->type.dtype;
+           const ir::DType dtype = step->type().dtype;
            return dtype == input || dtype == match.result().dtype ||
                   (is_float(dtype) && dtype >= widened(input));
          });
@@ -111,6 +111,13 @@ std::optional<Found> find(const at::Tensor& result) {
         });
     if (!match) continue;
     const bool is_real = is_chosen && has_values(*match) && has_settled_numbers(*whole, *match);
+    if (is_chosen && !is_real && runtime::loss_reader()) {
+      runtime::loss_reader()(runtime::Loss::Fusion,
+                             std::string(whole->idiom) + " stays in small ops, since " +
+                                 (has_values(*match) ? "one of its numbers keeps changing."
+                                                     : "a read or a sync comes between them."),
+                             runtime::host().user_line());
+    }
     if (!is_real && !must_save) return std::nullopt;
     Found found{whole, std::move(*match), {}, is_real};
     for (size_t i = 0; i < kTensorCount; ++i) {

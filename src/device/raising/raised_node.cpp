@@ -9,6 +9,7 @@
 #include "device/autograd/parcel.h"
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/tensor.h"
+#include "runtime/findings.h"
 
 namespace wholeop::device::raising {
 
@@ -19,6 +20,7 @@ RaisedNode::RaisedNode(const Whole& whole, const Match& match, torch::autograd::
                        const Recorded& recorded, Premises premises,
                        std::vector<SavedVariable> saved)
     : idiom_(whole.idiom),
+      line_(runtime::loss_reader() ? runtime::host().user_line() : ""),
       inner_(match.nodes),
       output_(type_of(recorded.output)),
       backward_(recorded.backward),
@@ -87,6 +89,13 @@ variable_list RaisedNode::apply(variable_list&& gradients) {
   if (gradient.defined() && backward_ && is_plain(gradient) && !at::GradMode::is_enabled() &&
       std::ranges::none_of(inner_, [](Node* node) { return is_observed(*node); }))
     found = through_composite(gradient);
+  if (found.empty() && gradient.defined() && runtime::loss_reader()) {
+    runtime::loss_reader()(
+        runtime::Loss::Fusion,
+        "The gradient of " + idiom_ +
+            " is in small ops, since a hook, a second derivative or a change in place needs those.",
+        line_);
+  }
   if (found.empty()) {
     found.resize(num_outputs());
     found.back() = gradient;

@@ -53,6 +53,8 @@ class RaisedNode final : public torch::autograd::Node {
   torch::autograd::variable_list through_composite(const at::Tensor& gradient);
 
   std::string idiom_;
+  /// The user's, if anyone reads of lost fusions.
+  std::string line_;
   /// One for each edge but the last.
   std::vector<std::pair<Tensor, ir::Shape>> operands_;
   /// The last edge keeps these alive.

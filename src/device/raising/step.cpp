@@ -5,11 +5,13 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include <map>
+#include <algorithm>
+#include <span>
 #include <utility>
 
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/tensor.h"
+#include "device/record/arguments.h"
 #include "trace/record.h"
 
 namespace wholeop::device::raising {
@@ -18,15 +20,56 @@ namespace {
 /// Far more than lie between the first and the last op of any idiom.
 constexpr size_t kMostSteps = 512;
 
-thread_local std::map<std::uint64_t, Step> steps;
+/// The last steps of one thread.
+class Recent {
+ public:
+  void add(std::uint64_t id, Step&& step) {
+    auto place = std::ranges::lower_bound(living(), id, {}, &Entry::id);
+    if (place != living().end() && place->id == id) {
+      steps_[place->slot] = std::move(step);
+      return;
+    }
+    size_t slot = steps_.size();
+    if (slot < kMostSteps) {
+      steps_.reserve(kMostSteps);
+      steps_.push_back(std::move(step));
+    } else {
+      slot = entries_[forgotten_++].slot;
+      steps_[slot] = std::move(step);
+    }
+    entries_.insert(std::max(entries_.begin() + (std::to_address(place) - entries_.data()),
+                             entries_.begin() + forgotten_),
+                    {id, slot});
+    if (std::cmp_equal(forgotten_, kMostSteps))
+      entries_.erase(entries_.begin(), entries_.begin() + std::exchange(forgotten_, 0));
+  }
 
-bool is_row_major(const ops::Layout& layout) {
-  return layout.matches({layout.type, ir::row_major_strides(layout.type.shape)});
-}
+  [[nodiscard]] const Step* find(std::uint64_t id) const {
+    const auto found = std::ranges::lower_bound(living(), id, {}, &Entry::id);
+    return found != living().end() && found->id == id ? &steps_[found->slot] : nullptr;
+  }
 
-std::optional<double> number_in(const at::Tensor& tensor) {
+ private:
+  struct Entry {
+    std::uint64_t id;
+    size_t slot;
+  };
+
+  [[nodiscard]] std::span<const Entry> living() const {
+    return std::span(entries_).subspan(forgotten_);
+  }
+
+  std::vector<Step> steps_;
+  /// Sorted by the ids of the steps' results.
+  std::vector<Entry> entries_;
+  std::ptrdiff_t forgotten_ = 0;
+};
+
+thread_local Recent recent;
+
+std::optional<double> real_in(const at::Tensor& tensor) {
   const bool is_number = tensor.is_cpu() && tensor.dim() == 0 && !tensor.is_complex();
-  return is_number ? std::optional(tensor.item<double>()) : std::nullopt;
+  return is_number ? std::optional(number_in(tensor).toDouble()) : std::nullopt;
 }
 
 }  // namespace
@@ -40,14 +83,11 @@ Snapshot::Snapshot(const at::Tensor& tensor) : view(layout_of(tensor)) {
 }
 
 Snapshot::Snapshot(const trace::ValueRef& whole)
-    : id(whole->id),
-      value(whole),
-      layout{whole->type, ir::row_major_strides(whole->type.shape)},
-      view(layout) {}
+    : id(whole->id), value(whole), layout(trace::Layout::row_major(whole->type)), view(layout) {}
 
 bool Snapshot::is_reshape() const {
-  return view.type.dtype == layout.type.dtype && view.type.elements() == layout.type.elements() &&
-         is_row_major(view) && is_row_major(layout);
+  return type().dtype == layout.type().dtype && view.elements() == layout.elements() &&
+         view.is_row_major() && layout.is_row_major();
 }
 
 bool Snapshot::equals(const Snapshot& other) const {
@@ -57,16 +97,16 @@ bool Snapshot::equals(const Snapshot& other) const {
 
 at::Tensor Snapshot::restored(bool with_values) const {
   const std::int64_t bytes = std::max(layout.bytes_needed(), view.bytes_needed());
-  const std::int64_t width = byte_width(view.type.dtype);
-  const at::Tensor tensor = empty({(bytes + width - 1) / width}, scalar_type_of(view.type.dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.type.shape, view.strides, view.offset);
+  const std::int64_t width = byte_width(type().dtype);
+  const at::Tensor tensor = empty({(bytes + width - 1) / width}, scalar_type_of(type().dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(type().shape, view.strides(), view.offset());
   if (with_values)
-    storage_of(tensor.storage()).write(layout, trace::convert(value.lock(), layout.type));
+    storage_of(tensor.storage()).write(layout, trace::convert(value.lock(), layout.type()));
   return tensor;
 }
 
 Kept::Kept(const at::Tensor& tensor, const torch::autograd::SavedVariable* variable)
-    : number_(number_in(tensor)), variable_(variable) {
+    : number_(real_in(tensor)), variable_(variable) {
   if (has_saved_tensor_hooks()) storage_.emplace();
   if (!is_ours(tensor)) return;
   snapshot_ = Snapshot(tensor);
@@ -79,8 +119,7 @@ bool Kept::is_intact(const at::Tensor& saved) const {
     return !storage || (storage->value() ? storage->value()->id : 0) == snapshot_.id;
   }
   if (!saved.defined()) return false;
-  return is_ours(saved) ? snapshot_.equals(Snapshot(saved))
-                        : number_ && number_ == number_in(saved);
+  return is_ours(saved) ? snapshot_.equals(Snapshot(saved)) : number_ && number_ == real_in(saved);
 }
 
 bool Kept::is_intact() const {
@@ -99,7 +138,7 @@ Scope Scope::current() {
 }
 
 void Step::set_result(const at::Tensor& tensor) {
-  type = type_of(tensor);
+  layout = layout_of(tensor);
   result = storage_of(tensor.storage()).value();
   // Without gradients, an op in place leaves its tensor with an earlier op's node.
   if (!scope.tracks_gradients || !tensor.grad_fn()) return;
@@ -107,15 +146,8 @@ void Step::set_result(const at::Tensor& tensor) {
   node_number = tensor.grad_fn()->sequence_nr();
 }
 
-void remember(Step step) {
-  const std::uint64_t id = step.result.lock()->id;
-  steps.insert_or_assign(id, std::move(step));
-  if (steps.size() > kMostSteps) steps.erase(steps.begin());
-}
+void remember(Step&& step) { recent.add(step.result.lock()->id, std::move(step)); }
 
-const Step* step_of(std::uint64_t id) {
-  const auto found = steps.find(id);
-  return found == steps.end() ? nullptr : &found->second;
-}
+const Step* step_of(std::uint64_t id) { return recent.find(id); }
 
 }  // namespace wholeop::device::raising

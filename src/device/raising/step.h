@@ -10,7 +10,6 @@
 #include <optional>
 #include <vector>
 
-#include "ops/layout.h"
 #include "trace/storage.h"
 #include "trace/value.h"
 
@@ -49,7 +48,7 @@ struct Snapshot {
   explicit Snapshot(const at::Tensor& tensor);
   explicit Snapshot(const trace::ValueRef& whole);
 
-  [[nodiscard]] const ir::Type& type() const { return view.type; }
+  [[nodiscard]] const ir::Type& type() const { return view.type(); }
   /// Whether it is all of `value`, in that shape.
   [[nodiscard]] bool is_whole() const { return view.matches(layout); }
   /// Whether it is all of `value`, in row-major order and any shape.
@@ -62,8 +61,8 @@ struct Snapshot {
   std::uint64_t id = 0;
   // These two are the storage's.
   std::weak_ptr<trace::Value> value;
-  ops::Layout layout;
-  ops::Layout view;
+  trace::Layout layout;
+  trace::Layout view;
 };
 
 /// A tensor that autograd saved for a gradient, as it was then. Autograd reads it anew in the
@@ -114,10 +113,11 @@ struct Scope {
 
 struct Step {
   Op op = Op::Add;
-  std::vector<Use> operands;
+  c10::SmallVector<Use, 2> operands;
   double number = 1;
 
-  ir::Type type;
+  /// Of the result.
+  trace::Layout layout;
   Scope scope;
   /// The values with this id and higher, up to the result, were made by this step.
   std::uint64_t first_id = 0;
@@ -126,15 +126,16 @@ struct Step {
   const void* node = nullptr;
   std::uint64_t node_number = 0;
   /// What that node saved.
-  std::vector<Kept> kept;
+  c10::SmallVector<Kept, 2> kept;
   /// Its result is an idiom's. The op's own node is then behind that node's last edge.
   bool is_raised = false;
 
+  [[nodiscard]] const ir::Type& type() const { return layout.type(); }
   void set_result(const at::Tensor& tensor);
 };
 
 /// Remembers it for the calling thread, and forgets the oldest.
-void remember(Step step);
+void remember(Step&& step);
 /// The step that gave the value with this id, or null.
 const Step* step_of(std::uint64_t id);
 

@@ -51,7 +51,7 @@ bool squares_in_float16(const Step* step) {
   const bool is_square =
       (step->op == Op::Power && step->number == 2) ||
       (step->op == Op::Multiply && step->operands[0].tensor.id == step->operands[1].tensor.id);
-  return step->type.dtype == ir::DType::F16 && (is_square || step->op == Op::Variance);
+  return step->type().dtype == ir::DType::F16 && (is_square || step->op == Op::Variance);
 }
 
 bool is_norm(const Match& match) {

@@ -31,7 +31,7 @@ std::int64_t span_of(const at::Tensor& tensor) {
 }
 
 /// Whether the arguments are small, and a generous estimate of the work and the results too.
-bool is_small(const c10::OperatorHandle& op, Arguments arguments) {
+bool is_small(const c10::OperatorHandle& op, Arguments arguments, std::int64_t most_elements) {
   std::vector<double> broadcast;
   double total = 0;
   double largest = 0;
@@ -50,7 +50,7 @@ bool is_small(const c10::OperatorHandle& op, Arguments arguments) {
       return tensor;
     });
   }
-  const auto most = static_cast<double>(limit);
+  const auto most = static_cast<double>(most_elements);
   const double result =
       std::accumulate(broadcast.begin(), broadcast.end(), 1.0, std::multiplies<>());
   if (op.hasTag(at::Tag::pointwise)) return std::max(total, result) <= most;
@@ -265,11 +265,12 @@ void require_eager_takes_overlap(const c10::OperatorHandle& op, Arguments argume
   }
 }
 
-Results eager_results(const Binding& binding, Arguments arguments) {
+Results eager_results(const Binding& binding, Arguments arguments, bool sizes_vary) {
   const c10::impl::ExcludeDispatchKeyGuard below(kAboveBackend);
   const Trial trial(binding, arguments);
   const bool cpu_has_it = binding.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
-  const bool is_tried = cpu_has_it && is_small(binding.op, arguments);
+  const bool is_tried =
+      cpu_has_it && is_small(binding.op, arguments, sizes_vary ? limit >> 4U : limit.load());
   if (!is_tried && cpu_has_it && !binding.entry.traits.any_dtype)
     return large_results(binding, arguments);
   const Stack results = is_tried ? trial.on_cpu() : trial.on_meta();

@@ -20,7 +20,9 @@ inline constexpr c10::DispatchKeySet kAboveBackend =
 std::int64_t trial_limit();
 
 /// One for each of the schema's returns; masked ones are absent. Throws what eager throws.
-std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding, Arguments arguments);
+/// If `sizes_vary`, far fewer calls count as small, since a trial would come with each step.
+std::vector<std::optional<Plan::Result>> eager_results(const Binding& binding, Arguments arguments,
+                                                       bool sizes_vary);
 
 /// For a call whose target is also another of its arguments. Some ops take that and some do not, so
 /// this runs the call on zeros that share memory in the same way, and throws if eager refuses that.

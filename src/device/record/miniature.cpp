@@ -4,7 +4,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include <algorithm>
-#include <set>
+#include <stdexcept>
 
 #include "device/record/arguments.h"
 
@@ -29,10 +29,6 @@ std::optional<std::int64_t> trivial_value(const std::string& name) {
                                                           {"last_dim_size", 2}};
   const auto found = values.find(name);
   return found == values.end() ? std::nullopt : std::optional(found->second);
-}
-
-bool names_dimensions(const std::string& name) {
-  return name.starts_with("dim") || name.ends_with("dim") || name.starts_with("expand");
 }
 
 /// In the same order as the tensor, and with gaps or broadcast where it has them.
@@ -65,25 +61,17 @@ Miniature::Miniature(const Binding& binding, Arguments arguments) {
   ops::Sizes sizes = sizes_of(schema, arguments);
   const auto rule = binding.entry.traits.miniature;
   const auto relates = [](const auto& named) { return trivial_value(named.first).has_value(); };
-  if (rule == nullptr && std::ranges::none_of(sizes, relates)) {
-    // The first keep their values, since they may be a mode or the size of a vector in space.
-    std::set<std::int64_t> all{0, 1, 2, 3, 4};
-    for (const auto& [name, values] : sizes) all.insert(values.begin(), values.end());
-    for (const c10::IValue& argument : arguments) {
-      map_tensors(argument, [&](const at::Tensor& tensor) {
-        all.insert(tensor.sizes().begin(), tensor.sizes().end());
-        return tensor;
-      });
-    }
-    // A negative index is compared with a size too.
-    for (auto each = all.begin(); *each < 0; ++each) all.insert(-1 - *each);
-    ranked_.assign(all.find(0), all.end());
-  }
-  for (auto& [name, values] : sizes) {
+  if (rule == nullptr && std::ranges::none_of(sizes, relates)) ranks_.emplace(schema, arguments);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    if (!holds_tensor(arguments[i]) && !holds_sizes(argument, arguments[i])) continue;
+    ir::Dims& values = sizes.at(argument.name());
     // A constant pad that adds nothing is a copy, with other strides.
-    const bool adds = name == "pad" && std::ranges::any_of(values, [](auto n) { return n > 0; });
-    if (!names_dimensions(name)) values = shrunk(std::move(values));
-    if (const auto value = trivial_value(name)) std::ranges::fill(values, adds ? 1 : *value);
+    const bool adds =
+        argument.name() == "pad" && std::ranges::any_of(values, [](auto n) { return n > 0; });
+    values = shrunk(std::move(values));
+    if (const auto value = trivial_value(argument.name()))
+      std::ranges::fill(values, adds ? 1 : *value);
   }
   if (rule != nullptr) rule(sizes);
 
@@ -100,19 +88,16 @@ Miniature::Miniature(const Binding& binding, Arguments arguments) {
 }
 
 ir::Dims Miniature::shrunk(ir::Dims sizes) const {
-  const auto rank = [&](std::int64_t size) {
-    return std::ranges::lower_bound(ranked_, size) - ranked_.begin();
-  };
-  for (std::int64_t& size : sizes) {
-    const std::int64_t ranked = size < 0 ? -1 - rank(-1 - size) : rank(size);
-    size = ranked_.empty() ? 2 : ranked;
-  }
+  for (std::int64_t& size : sizes) size = ranks_ ? ranks_->of(size) : 2;
   return sizes;
 }
 
 ir::Shape Miniature::enlarged(at::IntArrayRef shape) const {
   ir::Shape real = shape.vec();
-  for (std::int64_t& size : real) size = ranked_.at(size);
+  for (std::int64_t& size : real) {
+    if (!ranks_) throw std::out_of_range("its shapes cannot be told");
+    size = ranks_->size_at(size);
+  }
   return real;
 }
 

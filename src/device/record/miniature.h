@@ -1,11 +1,12 @@
 // A tiny call that eager treats as it would a large one.
 //
-// Sizes and integers are replaced by their ranks, which keeps which are equal and which is larger.
-// That cannot work where sizes are related by arithmetic, as by a window. There each becomes 2,
-// windows become trivial, and the entry's `miniature` rule corrects what is left.
+// Sizes and integers are replaced by their Ranks. That cannot work where sizes are related by
+// arithmetic, as by a window. There each becomes 2, windows become trivial, and the entry's
+// `miniature` rule corrects what is left.
 #pragma once
 
 #include "device/record/plan.h"
+#include "device/record/ranks.h"
 
 namespace wholeop::device {
 
@@ -23,8 +24,8 @@ class Miniature {
  private:
   [[nodiscard]] ir::Dims shrunk(ir::Dims sizes) const;
 
-  /// The sizes by rank, or none if all become 2.
-  ir::Dims ranked_;
+  /// Absent if all become 2.
+  std::optional<Ranks> ranks_;
   torch::jit::Stack arguments_;
 };
 

@@ -5,6 +5,7 @@
 #include "device/backend/tensor.h"
 #include "device/record/plan.h"
 #include "ops/catalogue.h"
+#include "runtime/families.h"
 #include "trace/checks.h"
 #include "trace/execute.h"
 
@@ -32,6 +33,7 @@ void record_own(const OwnCall& given) {
   }
   call.has_value_checks = entry.traits.requirements != nullptr;
   const ops::CallRef shared = intern(std::move(call));
+  if (runtime::loss_reader() && runtime::origin_of(shared).empty()) runtime::note_new_call(shared);
   locked([&] {
     trace::sync_if_large();
     const std::vector<trace::ValueRef> results = trace::record_checked(shared, [&] {

@@ -11,6 +11,8 @@
 #include "device/record/arguments.h"
 #include "device/record/bodies.h"
 #include "device/record/eager_metadata.h"
+#include "device/record/original.h"
+#include "device/record/size_class.h"
 #include "ops/body.h"
 #include "ops/checks.h"
 #include "ops/emit.h"
@@ -61,7 +63,10 @@ class Planner {
   Plan run() && {
     const auto& schema = binding_.op.schema().arguments();
     for (size_t i = 0; i < schema.size(); ++i) add_argument(schema[i], i);
-    plan_.results = eager_results(binding_, arguments_);
+    const SizeClass size_class(binding_, arguments_);
+    const auto foreseen = size_class.results();
+    plan_.results =
+        foreseen ? *foreseen : eager_results(binding_, arguments_, size_class.is_known());
     add_results();
     type_scalars();
     if (!traits_.complex && holds_complex(call_)) {
@@ -81,9 +86,11 @@ class Planner {
     if (!plan_.is_empty) {
       if (is_recorded(binding_.entry)) call_.body = record_body(binding_, arguments_, plan_, call_);
       // Finds now what meta kernels let through, so that no pending program is beyond compiling.
-      ops::emit_alone(call_);
+      if (!foreseen) ops::emit_alone(call_);
       call_.has_value_checks = has_value_checks(call_);
+      call_.original = make_original(binding_, arguments_, plan_);
     }
+    if (!size_class.is_known()) size_class.remember(plan_.results);
     plan_.call = intern(std::move(call_));
     return std::move(plan_);
   }

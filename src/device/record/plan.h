@@ -21,6 +21,7 @@ struct Binding {
 
   const ops::Entry& entry;
   c10::OperatorHandle op;
+  std::optional<c10::OperatorHandle> in_place;
   /// For each argument, whether a number there is an operand rather than an attribute.
   std::vector<bool> takes_scalar_operand;
   /// The index of its Generator argument.

@@ -24,7 +24,7 @@ constexpr size_t kMostPlans = 4096;
 
 trace::ValueRef operand_value(const ops::Operand& operand, const c10::IValue& value) {
   if (operand.is_scalar) {
-    return scalar_value(value.isTensor() ? value.toTensor().item() : value.toScalar(),
+    return scalar_value(value.isTensor() ? number_in(value.toTensor()) : value.toScalar(),
                         operand.type.dtype);
   }
   const at::Tensor& tensor = value.toTensor();

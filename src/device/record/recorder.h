@@ -20,6 +20,7 @@ class PlanCache {
   PlanCache(const ops::Entry& entry, const c10::OperatorHandle& op) : binding_(entry, op) {}
 
   std::shared_ptr<const Plan> plan_for(Arguments arguments);
+  void set_in_place(const c10::OperatorHandle& op) { binding_.in_place = op; }
   [[nodiscard]] const Binding& binding() const { return binding_; }
 
  private:

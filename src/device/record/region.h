@@ -52,7 +52,7 @@ class Region {
   trace::Capture capture_;
   bool is_backward_ = false;
   std::vector<trace::ValueRef> inputs_;
-  std::vector<ops::Layout> input_layouts_;
+  std::vector<trace::Layout> input_layouts_;
   std::vector<trace::ValueRef> gradients_;
   /// The same for both composites, so that what they share is seen to be shared.
   std::array<trace::ValueRef, 2> random_state_;

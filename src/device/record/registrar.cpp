@@ -59,6 +59,7 @@ class Registrar {
             !other.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
             !other.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
           add(other, plans, variant);
+          if (variant == Variant::InPlace) plans->set_in_place(other);
         }
       }
     };

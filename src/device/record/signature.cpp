@@ -41,24 +41,37 @@ void add_scalar_operand(ir::ByteKey& key, const at::Scalar& scalar) {
   }
 }
 
-void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host) {
+void add_ranks(ir::ByteKey& key, const at::Tensor& tensor, const Ranks& ranks) {
+  key.add(tensor.dim(), tensor.is_contiguous(), tensor.is_non_overlapping_and_dense());
+  for (const std::int64_t size : tensor.sizes()) key.add(ranks.of(size));
+  for (const std::int64_t stride : tensor.strides()) {
+    const auto is_less = [&](std::int64_t other) { return other < stride; };
+    key.add(static_cast<char>(std::min<std::int64_t>(stride, 2)),
+            static_cast<char>(std::ranges::count_if(tensor.strides(), is_less)));
+  }
+}
+
+void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host,
+               const Ranks* ranks) {
   if (holds_tensor(value)) {
     const at::Tensor& tensor = value.toTensor();
     key.add('t', tensor.scalar_type(), tensor.is_cpu());
     if (is_host_scalar(tensor)) {
       key.add(tensor.unsafeGetTensorImpl()->is_wrapped_number());
-      add_scalar_operand(key, tensor.item());
+      add_scalar_operand(key, number_in(tensor));
       return;
     }
     if (!may_be_on_host || !tensor.is_cpu()) require_ours(tensor);
+    if (ranks != nullptr) return add_ranks(key, tensor, *ranks);
     key.add_range(tensor.sizes());
     key.add_range(tensor.strides());
   } else if (value.isList()) {
     key.add('l', value.toListRef().size());
     const bool holds_indices = value.isOptionalTensorList();
-    for (const c10::IValue& element : value.toListRef()) add_value(key, element, holds_indices);
+    for (const c10::IValue& element : value.toListRef())
+      add_value(key, element, holds_indices, ranks);
   } else if (value.isInt()) {
-    key.add('i', value.toInt());
+    key.add('i', ranks != nullptr ? ranks->of(value.toInt()) : value.toInt());
   } else if (value.isDouble()) {
     key.add('d', value.toDouble());
   } else if (value.isComplexDouble()) {
@@ -81,7 +94,7 @@ void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host) 
 
 }  // namespace
 
-std::string signature_of(const Binding& binding, Arguments arguments) {
+std::string signature_of(const Binding& binding, Arguments arguments, const Ranks* ranks) {
   ir::ByteKey key;
   key.bytes.reserve(256);
   key.add(c10::get_default_dtype_as_scalartype(), trial_limit(), precision_for(binding.entry));
@@ -89,7 +102,10 @@ std::string signature_of(const Binding& binding, Arguments arguments) {
     if (binding.takes_scalar_operand[i] && !arguments[i].isNone()) {
       add_scalar_operand(key, arguments[i].toScalar());
     } else {
-      add_value(key, arguments[i], false);
+      const c10::IValue& value = arguments[i];
+      const bool is_literal = ranks != nullptr && (value.isInt() || value.isIntList()) &&
+                              !holds_sizes(binding.op.schema().arguments()[i], value);
+      add_value(key, value, false, is_literal ? nullptr : ranks);
     }
   }
   return std::move(key.bytes);

@@ -103,7 +103,7 @@ WHOLEOP_PRIMITIVE(slice_backward, .complex = true, .any_dtype = true) {
   return spread(op, grad, dim, std::max<std::int64_t>(start, 0), op.integer("step"));
 }
 
-WHOLEOP_PRIMITIVE(select_backward, .complex = true, .any_dtype = true) {
+WHOLEOP_PRIMITIVE(select_backward, .complex = true, .any_dtype = true, .keeps_sizes = true) {
   Shape shape = op.attribute("input_sizes").integers();
   const std::int64_t dim = wrap_dim(op.integer("dim"), std::ssize(shape));
   const std::int64_t index = wrap_dim(op.integer("index"), shape[dim]);
@@ -134,7 +134,7 @@ WHOLEOP_COMPOSITE(select_scatter, 1, .complex = true, .range = moved_range) {
                      wrap_dim(op.integer("index"), x.size(dim)), 1);
 }
 
-WHOLEOP_PRIMITIVE(flip, .complex = true, .range = moved_range) {
+WHOLEOP_PRIMITIVE(flip, .complex = true, .keeps_sizes = true, .range = moved_range) {
   const Value x = op.raw("self");
   if (op.attribute("dims").integers().empty()) return x;
   return reverse(x, op.dims("dims", x));
@@ -154,7 +154,7 @@ WHOLEOP_COMPOSITE(repeat, 1, .complex = true, .any_dtype = true, .range = moved_
   return broadcast_to(reshape(x, single), repeated);
 }
 
-WHOLEOP_COMPOSITE(tril, 1, .complex = true) { return triangle(op, "LE"); }
-WHOLEOP_COMPOSITE(triu, 1, .complex = true) { return triangle(op, "GE"); }
+WHOLEOP_COMPOSITE(tril, 1, .complex = true, .keeps_sizes = true) { return triangle(op, "LE"); }
+WHOLEOP_COMPOSITE(triu, 1, .complex = true, .keeps_sizes = true) { return triangle(op, "GE"); }
 
 }  // namespace wholeop::ops

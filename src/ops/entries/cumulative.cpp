@@ -40,7 +40,9 @@ Value log_add_exp(Value a, Value b) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(cumsum, 1, .complex = true) { return running(op, "add", op.tensor("self")); }
+WHOLEOP_COMPOSITE(cumsum, 1, .complex = true, .keeps_sizes = true) {
+  return running(op, "add", op.tensor("self"));
+}
 WHOLEOP_COMPOSITE(cumprod, 1, .complex = true) {
   return running(op, "multiply", accumulated_self(op));
 }

@@ -35,12 +35,12 @@ Splits by_index_and_column(const Call& call) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(embedding, 1, .complex = true, .bounds = table_bounds) {
+WHOLEOP_COMPOSITE(embedding, 1, .complex = true, .keeps_sizes = true, .bounds = table_bounds) {
   op.ignore({"padding_idx", "scale_grad_by_freq", "sparse"});  // These shape the gradient alone.
   return gather(op.raw("weight"), {0}, {op.raw("indices")});
 }
 
-WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"},
+WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"}, .keeps_sizes = true,
                   .bounds = table_bounds, .splits = by_index_and_column) {
   const Value rows = as_vector(convert(op.raw("indices"), DType::I64));
   const Shape column{rows.elements(), 1};

@@ -75,15 +75,15 @@ std::optional<IndexRange> replaced_range(const Call& call, const IndexRanges& op
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(gather, 1, .complex = true, .bounds = runtime_index_bounds,
+WHOLEOP_COMPOSITE(gather, 1, .complex = true, .keeps_sizes = true, .bounds = runtime_index_bounds,
                   .range = moved_range) {
   op.ignore({"sparse_grad"});
   const auto [x, dim] = lines_of(op, op.raw("self"));
   return take_along(x, at_least_1d(op.raw("index")), dim);
 }
 
-WHOLEOP_COMPOSITE(index_select, 1, .complex = true, .bounds = runtime_index_bounds,
-                  .range = moved_range) {
+WHOLEOP_COMPOSITE(index_select, 1, .complex = true, .keeps_sizes = true,
+                  .bounds = runtime_index_bounds, .range = moved_range) {
   const auto [x, dim] = lines_of(op, op.raw("self"));
   return transpose(gather(x, {dim}, {as_vector(op.raw("index"))}), moved_back(x.rank(), 1, dim));
 }
@@ -93,15 +93,15 @@ WHOLEOP_COMPOSITE(take, 1, .complex = true, .bounds = flat_index_bounds, .range 
   return gather(x, {0}, {wrapped_index(op.raw("index"), x.elements())});
 }
 
-WHOLEOP_COMPOSITE(index, 1, .aten = {"index.Tensor"}, .complex = true,
+WHOLEOP_COMPOSITE(index, 1, .aten = {"index.Tensor"}, .complex = true, .keeps_sizes = true,
                   .accepts = has_integer_indices, .bounds = wrapping_bounds, .range = moved_range) {
   const Value x = op.raw("self");
   const Subscript subscript = subscript_of(op, x);
   return transpose(gather(x, subscript.dims, subscript.indices), subscript.order);
 }
 
-WHOLEOP_COMPOSITE(index_put, 1, .aten = {"_index_put_impl"}, .complex = true,
-                  .accepts = has_static_updates, .bounds = wrapping_bounds,
+WHOLEOP_COMPOSITE(index_put, 1, .aten = {"_index_put_impl"}, .complex = true, .keeps_sizes = true,
+                  .races = true, .accepts = has_static_updates, .bounds = wrapping_bounds,
                   .range = replaced_range) {
   op.ignore({"unsafe"});
   const Value x = op.tensor("self");

@@ -131,7 +131,8 @@ Value over_labels(Value x, const Labels& labels, Value (*term)(Value excess, Val
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(nll_loss, 1, .aten = {"nll_loss_forward"}, .bounds = target_bounds) {
+WHOLEOP_COMPOSITE(nll_loss, 1, .aten = {"nll_loss_forward"}, .keeps_sizes = true,
+                  .bounds = target_bounds) {
   const Targets all = targets(op);
   const Value x = op.tensor("self");
   const Value rows = places_along(all.classes, 0);
@@ -140,7 +141,7 @@ WHOLEOP_COMPOSITE(nll_loss, 1, .aten = {"nll_loss_forward"}, .bounds = target_bo
   return weighted_loss(op, picked, all, x.rank() == 1);
 }
 
-WHOLEOP_COMPOSITE(nll_loss_backward, 1, .bounds = target_bounds) {
+WHOLEOP_COMPOSITE(nll_loss_backward, 1, .keeps_sizes = true, .bounds = target_bounds) {
   const Targets all = targets(op);
   const Value columns = places_along(as_rows(op.raw("self")), 1);
   return select(equal(columns, unsqueezed(all.classes, 1)), unsqueezed(picked_gradient(op, all), 1),

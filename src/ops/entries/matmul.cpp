@@ -71,8 +71,8 @@ Splits accumulated_splits(const Call& call) {
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(mm, .aten = {"mm", "bmm"}, .complex = true, .multiplies = true,
-                  .has_kernel = true, .splits = product_splits) {
+WHOLEOP_PRIMITIVE(mm, .aten = {"mm", "bmm"}, .complex = true, .keeps_sizes = true,
+                  .multiplies = true, .has_kernel = true, .splits = product_splits) {
   return product(op.raw("self"), op.raw("mat2"));
 }
 
@@ -90,11 +90,13 @@ WHOLEOP_COMPOSITE(vdot, 1, .complex = true) {
   return times_vector(as_row(conj(op.raw("self"))), op.raw("other"));
 }
 
-WHOLEOP_COMPOSITE(addmm, 1, .complex = true, .multiplies = true, .splits = accumulated_splits) {
+WHOLEOP_COMPOSITE(addmm, 1, .complex = true, .keeps_sizes = true, .multiplies = true,
+                  .splits = accumulated_splits) {
   return accumulated(op, op.raw("mat1"), op.raw("mat2"));
 }
 
-WHOLEOP_COMPOSITE(baddbmm, 1, .complex = true, .multiplies = true, .splits = accumulated_splits) {
+WHOLEOP_COMPOSITE(baddbmm, 1, .complex = true, .keeps_sizes = true, .multiplies = true,
+                  .splits = accumulated_splits) {
   return accumulated(op, op.raw("batch1"), op.raw("batch2"));
 }
 

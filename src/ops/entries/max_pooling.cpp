@@ -210,7 +210,11 @@ WHOLEOP_COMPOSITE(fractional_max_pool3d_backward, 1, .shape = as_self) {
   return max_pool_backward(op, 3);
 }
 
-WHOLEOP_COMPOSITE(max_unpool2d, 1, .bounds = plane_bounds) { return max_unpool(op, 2); }
-WHOLEOP_COMPOSITE(max_unpool3d, 1, .bounds = plane_bounds) { return max_unpool(op, 3); }
+WHOLEOP_COMPOSITE(max_unpool2d, 1, .races = true, .bounds = plane_bounds) {
+  return max_unpool(op, 2);
+}
+WHOLEOP_COMPOSITE(max_unpool3d, 1, .races = true, .bounds = plane_bounds) {
+  return max_unpool(op, 3);
+}
 
 }  // namespace wholeop::ops

@@ -108,8 +108,8 @@ void with_one_group(Sizes& sizes) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_rows,
-                  .splits = by_row) {
+WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .keeps_sizes = true,
+                  .accepts = has_rows, .splits = by_row) {
   const Value x = op.tensor("input");
   const auto [average, variance] = moments(x, normalized_dims(op, x));
   const Value rstd = rsqrt(variance + op.number("eps"));
@@ -120,8 +120,8 @@ WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .accepts = has_r
 }
 
 WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .accepts = has_rows,
-                  .splits = by_row) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .keeps_sizes = true,
+                  .accepts = has_rows, .splits = by_row) {
   op.ignore({"bias", "output_mask"});
   const Value grad = op.tensor("grad_out");
   const Value x = op.tensor("input");
@@ -134,7 +134,7 @@ WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"}
           sum(grad, outer)};
 }
 
-WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}, .splits = by_row) {
+WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}, .keeps_sizes = true, .splits = by_row) {
   const Value x = op.tensor("input");
   const double rounding = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon()
                                                   : std::numeric_limits<float>::epsilon();
@@ -144,7 +144,8 @@ WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}, .splits = by_row) {
 }
 
 WHOLEOP_COMPOSITE(rms_norm_backward, 1, .aten = {"_fused_rms_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight"}, .splits = by_row) {
+                  .result_names = {"grad_input", "grad_weight"}, .keeps_sizes = true,
+                  .splits = by_row) {
   op.ignore({"output_mask"});
   const Value grad = op.tensor("grad_out");
   const Value x = op.tensor("input");
@@ -163,7 +164,7 @@ WHOLEOP_COMPOSITE(batch_norm, 1,
                   .result_names = {"output", "save_mean", "save_invstd", "running_mean",
                                    "running_var"},
                   .updates = {"running_mean", "running_var"}, .updates_if = "training",
-                  .accepts = has_elements, .splits = by_channel) {
+                  .keeps_sizes = true, .accepts = has_elements, .splits = by_channel) {
   const Value x = op.tensor("input");
   const Dims dims = ir::other_dims(x.rank(), {1});
   const double momentum = op.number("momentum");
@@ -188,7 +189,7 @@ WHOLEOP_COMPOSITE(batch_norm, 1,
 }
 
 WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .keeps_sizes = true,
                   .accepts = has_elements, .splits = by_channel) {
   // Training reads the saved statistics, and evaluation the running ones.
   op.ignore({"output_mask", "running_mean", "running_var", "save_mean", "save_invstd"});

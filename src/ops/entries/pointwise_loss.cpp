@@ -31,12 +31,12 @@ std::vector<Requirement> holds_probabilities(Context& op) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(mse_loss, 1) {
+WHOLEOP_COMPOSITE(mse_loss, 1, .keeps_sizes = true) {
   const Value error = error_of(op);
   return reduced_loss(op, error * error);
 }
 
-WHOLEOP_COMPOSITE(mse_loss_backward, 1) {
+WHOLEOP_COMPOSITE(mse_loss_backward, 1, .keeps_sizes = true) {
   const auto count = static_cast<double>(op.call().type("self").elements());
   const double scale = reduction_of(op) == Reduction::Mean ? 2 / count : 2;
   return scale * error_of(op) * op.tensor("grad_output");

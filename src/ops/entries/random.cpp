@@ -76,7 +76,7 @@ std::vector<Requirement> has_chances(Context& op) {
 }  // namespace
 
 WHOLEOP_COMPOSITE(dropout, 1, .aten = {"native_dropout"}, .random = true, .mask = true,
-                  .accepts = gives_floats_and_fits) {
+                  .keeps_sizes = true, .accepts = gives_floats_and_fits) {
   const Value x = op.tensor("input");
   const double given = op.number("p");
   const double p = !op.has("train") || op.flag("train") ? given : 0;

@@ -61,31 +61,35 @@ Results moments(Context& op, bool takes_root) {
 
 }  // namespace
 
-WHOLEOP_PRIMITIVE(sum, .aten = {"sum.dim_IntList"}, .complex = true) { return reduced(op, "add"); }
+WHOLEOP_PRIMITIVE(sum, .aten = {"sum.dim_IntList"}, .complex = true, .keeps_sizes = true) {
+  return reduced(op, "add");
+}
 
 WHOLEOP_PRIMITIVE(prod, .aten = {"prod.dim_int", "prod"}, .complex = true) {
   return reduced(op, "multiply");
 }
 
-WHOLEOP_PRIMITIVE(amax, .aten = {"amax", "max"}, .range = moved_range) {
+WHOLEOP_PRIMITIVE(amax, .aten = {"amax", "max"}, .keeps_sizes = true, .range = moved_range) {
   return reduced(op, "maximum");
 }
 
-WHOLEOP_PRIMITIVE(amin, .aten = {"amin", "min"}, .range = moved_range) {
+WHOLEOP_PRIMITIVE(amin, .aten = {"amin", "min"}, .keeps_sizes = true, .range = moved_range) {
   return reduced(op, "minimum");
 }
 
-WHOLEOP_PRIMITIVE(any, .aten = {"any", "any.dim", "any.dims"}, .complex = true) {
+WHOLEOP_PRIMITIVE(any, .aten = {"any", "any.dim", "any.dims"}, .complex = true,
+                  .keeps_sizes = true) {
   return reduced_truth(op, "or");
 }
 
-WHOLEOP_PRIMITIVE(all, .aten = {"all", "all.dim", "all.dims"}, .complex = true) {
+WHOLEOP_PRIMITIVE(all, .aten = {"all", "all.dim", "all.dims"}, .complex = true,
+                  .keeps_sizes = true) {
   return reduced_truth(op, "and");
 }
 
 WHOLEOP_COMPOSITE(aminmax, 1) { return {reduced(op, "minimum"), reduced(op, "maximum")}; }
 
-WHOLEOP_COMPOSITE(mean, 1, .aten = {"mean.dim"}, .complex = true) {
+WHOLEOP_COMPOSITE(mean, 1, .aten = {"mean.dim"}, .complex = true, .keeps_sizes = true) {
   op.ignore({"keepdim", "dtype"});
   const Value x = op.tensor("self");
   return mean(x, op.dims("dim", x));
@@ -102,7 +106,7 @@ WHOLEOP_COMPOSITE(count_nonzero, 1, .aten = {"count_nonzero.dim_IntList"}, .comp
   return sum(convert(x, DType::I64), op.dims("dim", x));
 }
 
-WHOLEOP_COMPOSITE(logsumexp, 1, .complex = true) {
+WHOLEOP_COMPOSITE(logsumexp, 1, .complex = true, .keeps_sizes = true) {
   op.ignore({"keepdim"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -111,7 +115,7 @@ WHOLEOP_COMPOSITE(logsumexp, 1, .complex = true) {
   return log(sum(exp(x - shift), dims, true)) + shift;
 }
 
-WHOLEOP_COMPOSITE(var, 1, .aten = {"var.correction"}, .complex = true) {
+WHOLEOP_COMPOSITE(var, 1, .aten = {"var.correction"}, .complex = true, .keeps_sizes = true) {
   return moments(op, false);
 }
 
@@ -125,7 +129,8 @@ WHOLEOP_COMPOSITE(std_mean, 1, .aten = {"std_mean.correction"}, .complex = true)
   return moments(op, true);
 }
 
-WHOLEOP_COMPOSITE(vector_norm, 1, .aten = {"linalg_vector_norm"}, .complex = true) {
+WHOLEOP_COMPOSITE(vector_norm, 1, .aten = {"linalg_vector_norm"}, .complex = true,
+                  .keeps_sizes = true) {
   op.ignore({"keepdim", "dtype"});
   const Value x = real_or_complex(op);
   return p_norm(x, op.dims("dim", x), op.number("ord"));

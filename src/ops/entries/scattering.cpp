@@ -107,7 +107,7 @@ void with_one_element(Sizes& sizes) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(scatter, 1, .aten = {"scatter.src"}, .complex = true,
+WHOLEOP_COMPOSITE(scatter, 1, .aten = {"scatter.src"}, .complex = true, .keeps_sizes = true,
                   .bounds = runtime_index_bounds, .range = moved_range) {
   return element_writes(op).in_order();
 }
@@ -127,16 +127,18 @@ WHOLEOP_COMPOSITE(scatter_value_with_reduce, 1, .aten = {"scatter.value_reduce"}
   return element_writes(op).combined(op.text("reduce"));
 }
 
-WHOLEOP_COMPOSITE(scatter_add, 1, .complex = true, .bounds = runtime_index_bounds) {
+WHOLEOP_COMPOSITE(scatter_add, 1, .complex = true, .keeps_sizes = true,
+                  .bounds = runtime_index_bounds) {
   return element_writes(op).combined("add");
 }
 
 WHOLEOP_COMPOSITE(scatter_reduce, 1, .aten = {"scatter_reduce.two"}, .complex = true,
-                  .bounds = runtime_index_bounds) {
+                  .keeps_sizes = true, .bounds = runtime_index_bounds) {
   return reduced_writes(op, element_writes(op));
 }
 
-WHOLEOP_COMPOSITE(index_add, 1, .complex = true, .bounds = runtime_index_bounds) {
+WHOLEOP_COMPOSITE(index_add, 1, .complex = true, .keeps_sizes = true,
+                  .bounds = runtime_index_bounds) {
   const Writes writes = slice_writes(op);
   return writes.into(writes.x, op.tensor("alpha") * writes.updates, "add");
 }
@@ -145,7 +147,8 @@ WHOLEOP_COMPOSITE(index_reduce, 1, .bounds = runtime_index_bounds) {
   return reduced_writes(op, slice_writes(op));
 }
 
-WHOLEOP_COMPOSITE(index_copy, 1, .complex = true, .bounds = index_bounds, .range = moved_range) {
+WHOLEOP_COMPOSITE(index_copy, 1, .complex = true, .keeps_sizes = true, .races = true,
+                  .bounds = index_bounds, .range = moved_range) {
   return slice_writes(op).in_order();
 }
 
@@ -157,7 +160,7 @@ WHOLEOP_COMPOSITE(index_fill, 1, .aten = {"index_fill.int_Scalar", "index_fill.i
   return writes.combined("");
 }
 
-WHOLEOP_COMPOSITE(put, 1, .complex = true, .miniature = with_one_element,
+WHOLEOP_COMPOSITE(put, 1, .complex = true, .races = true, .miniature = with_one_element,
                   .bounds = flat_index_bounds) {
   const Value x = as_vector(op.tensor("self"));
   const Value index = wrapped_index(as_vector(op.raw("index")), x.elements());

@@ -70,7 +70,7 @@ WHOLEOP_COMPOSITE(bucketize, 1, .aten = {"bucketize.Tensor", "bucketize.Scalar"}
   return insertion_places(boundaries, op.promoted("self"), op.flag("right"));
 }
 
-WHOLEOP_COMPOSITE(isin, 1, .aten = {"isin.Tensor_Tensor"}) {
+WHOLEOP_COMPOSITE(isin, 1, .aten = {"isin.Tensor_Tensor"}, .keeps_sizes = true) {
   constexpr std::int64_t kFewCandidates = 16;
   op.ignore({"assume_unique"});
   const Value x = op.promoted("elements");

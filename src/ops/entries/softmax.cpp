@@ -24,7 +24,7 @@ Splits keeps_dim(const Call& call) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}, .splits = keeps_dim) {
+WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}, .keeps_sizes = true, .splits = keeps_dim) {
   op.ignore({"half_to_float"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -33,7 +33,8 @@ WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}, .splits = keeps_dim) {
 }
 
 // As softmax, but a row of -inf gives zeros.
-WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}, .splits = keeps_dim) {
+WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}, .keeps_sizes = true,
+                  .splits = keeps_dim) {
   op.ignore({"dtype"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -41,7 +42,8 @@ WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}, .splits = keeps_di
   return e / nonzero(sum(e, dims, true));
 }
 
-WHOLEOP_COMPOSITE(softmax_backward, 1, .aten = {"_softmax_backward_data"}, .splits = keeps_dim) {
+WHOLEOP_COMPOSITE(softmax_backward, 1, .aten = {"_softmax_backward_data"}, .keeps_sizes = true,
+                  .splits = keeps_dim) {
   op.ignore({"input_dtype"});
   const Value grad = op.tensor("grad_output");
   const Value y = op.tensor("output");
@@ -66,7 +68,8 @@ WHOLEOP_COMPOSITE(masked_softmax_backward, 1, .aten = {"_masked_softmax_backward
                 y * (grad - sum(select(mask, 0, grad * y), given_or_last_dim(op, y), true)));
 }
 
-WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}, .splits = keeps_dim) {
+WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}, .keeps_sizes = true,
+                  .splits = keeps_dim) {
   op.ignore({"half_to_float"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -75,7 +78,7 @@ WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}, .splits = keeps_dim)
 }
 
 WHOLEOP_COMPOSITE(log_softmax_backward, 1, .aten = {"_log_softmax_backward_data"},
-                  .splits = keeps_dim) {
+                  .keeps_sizes = true, .splits = keeps_dim) {
   op.ignore({"input_dtype"});
   const Value grad = op.tensor("grad_output");
   const Value y = op.tensor("output");

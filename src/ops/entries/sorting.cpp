@@ -41,29 +41,29 @@ bool has_a_median(const Call& call) { return has_elements(call) || gives_floats(
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(argmax, 1, .range = place_range) {
+WHOLEOP_COMPOSITE(argmax, 1, .keeps_sizes = true, .range = place_range) {
   return place_of_extreme(self_lines(op), "maximum");
 }
 
-WHOLEOP_COMPOSITE(argmin, 1, .range = place_range) {
+WHOLEOP_COMPOSITE(argmin, 1, .keeps_sizes = true, .range = place_range) {
   return place_of_extreme(self_lines(op), "minimum");
 }
 
-WHOLEOP_COMPOSITE(max_dim, 1, .aten = {"max.dim"}, .range = place_range) {
+WHOLEOP_COMPOSITE(max_dim, 1, .aten = {"max.dim"}, .keeps_sizes = true, .range = place_range) {
   return extreme(op, "maximum");
 }
 
-WHOLEOP_COMPOSITE(min_dim, 1, .aten = {"min.dim"}, .range = place_range) {
+WHOLEOP_COMPOSITE(min_dim, 1, .aten = {"min.dim"}, .keeps_sizes = true, .range = place_range) {
   return extreme(op, "minimum");
 }
 
-WHOLEOP_COMPOSITE(sort, 1, .aten = {"sort.stable"}, .range = place_range) {
+WHOLEOP_COMPOSITE(sort, 1, .aten = {"sort.stable"}, .keeps_sizes = true, .range = place_range) {
   op.ignore({"stable"});
   const auto [values, places] = sorted_lines(self_lines(op), op.flag("descending"));
   return {values, places};
 }
 
-WHOLEOP_COMPOSITE(topk, 1, .range = place_range) {
+WHOLEOP_COMPOSITE(topk, 1, .keeps_sizes = true, .range = place_range) {
   op.ignore({"sorted"});
   const Lines lines = self_lines(op);
   // A tensor without dimensions gives its element even for a `k` of 0.

@@ -28,16 +28,11 @@ void before_compile(ir::Module& module) {
   keep_denormals(module, kernel_for("composite.keep_denormals"));
 }
 
-std::shared_ptr<const targets::Uncompiled> without_compile(const ir::Module& module) {
-  return module.distribution.mesh == nullptr ? interpreter::prepare(module) : nullptr;
-}
-
 targets::CompileOptions compile_options() {
   return {
       // The algebraic simplifier changes values: it makes 41 / 41 less than 1 by multiplying with a
       // reciprocal, regroups constants, and cancels log(exp(x)). Without it to clean up, the
-      // reshape
-      // mover never ends, and can add so many ops that the compiler overflows its stack.
+      // reshape mover never ends, and can add so many ops that the compiler overflows its stack.
       {"xla_disable_hlo_passes", "algsimp,reshape-mover"},
       // The library's reductions, which are on by default, drop NaN from a maximum.
       {"xla_cpu_experimental_ynn_fusion_type",
@@ -59,7 +54,7 @@ const targets::Registration kTarget("cpu", [] {
                          .packs_scalars = false,
                          .after_kernels = &after_kernels,
                          .before_compile = &before_compile,
-                         .without_compile = &without_compile};
+                         .interpret = &interpreter::prepare};
 });
 
 }  // namespace

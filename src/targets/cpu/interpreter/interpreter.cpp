@@ -1,89 +1,263 @@
 #include "targets/cpu/interpreter/interpreter.h"
 
-#include <ATen/ops/from_blob.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <algorithm>
+#include <array>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 
-#include "targets/cpu/interpreter/memory.h"
-#include "targets/cpu/interpreter/routine.h"
+#include "compiler/finish.h"
+#include "targets/cpu/interpreter/forecast.h"
+#include "targets/cpu/interpreter/program.h"
 
 namespace wholeop::interpreter {
 namespace {
 
-class Prepared final : public targets::Uncompiled {
+using compiler::Graph;
+using compiler::Treatment;
+
+double size_of(const ir::Type& type) {
+  return static_cast<double>(type.elements()) * static_cast<double>(byte_width(type.dtype));
+}
+
+Step step_for(const ops::Call& call, bool may_use_kernel) {
+  Step step = may_use_kernel ? kernel_step(call) : Step();
+  if (step.run) return step;
+  std::string declined = std::move(step.declined);
+  for (const auto make : {moving_step, small_step, original_step, decomposed_step}) {
+    step = make(call);
+    if (step.run) break;
+  }
+  step.declined = std::move(declined);
+  return step;
+}
+
+/// Its step is empty if only XLA can run the call.
+const std::shared_ptr<Prepared>& prepared_for(const ops::CallRef& call, bool may_use_kernel) {
+  constexpr size_t kMostCalls = 8192;
+  static auto& known =
+      *new std::unordered_map<const ops::Call*, std::array<std::shared_ptr<Prepared>, 2>>;
+  if (known.size() >= kMostCalls) known.clear();
+  std::shared_ptr<Prepared>& prepared = known[call.get()].at(may_use_kernel ? 1 : 0);
+  if (prepared) return prepared;
+  prepared = std::make_shared<Prepared>(call, step_for(*call, may_use_kernel));
+  for (const ops::Operand& operand : call->operands) prepared->bytes += size_of(operand.type);
+  for (const ops::Result& result : call->results) prepared->bytes += size_of(result.type);
+  return prepared;
+}
+
+/// Other processes, a mesh and users' kernels are XLA's to deal with.
+bool needs_xla(const Graph& graph, const compiler::Destination& destination) {
+  if (graph.mesh != nullptr || destination.compares) return true;
+  const auto is_collective = [](const Graph::Node& node) {
+    return node.call->entry->traits.collective;
+  };
+  const auto may_be_used = [&](const ir::Kernel& kernel) {
+    return kernel.is_users && std::ranges::any_of(graph.nodes, [&](const Graph::Node& node) {
+             return node.treatment == Treatment::Kernel &&
+                    node.call->entry->composite_name() == kernel.composite;
+           });
+  };
+  return std::ranges::any_of(graph.nodes, is_collective) ||
+         std::ranges::any_of(destination.kernels, may_be_used);
+}
+
+class Assembler {
  public:
-  Prepared(Library library, const ir::Function& main)
-      : routine_(library, main, main.body),
-        arguments_(main.types_of(main.body.arguments)),
-        results_(main.types_of(main.body.results)),
-        peak_bytes_(main.donations.empty() ? 0 : peak_bytes(*library.module)) {
-    for (const auto& [argument, result] : main.donations) donated_.push_back(argument);
-  }
+  /// Numbers from `literals` on among the graph's values are fixed.
+  Assembler(const Graph& graph, size_t literals, compiler::Interpreted& made)
+      : graph_(graph), literals_(literals), made_(made), values_(graph.values.size()) {}
 
-  [[nodiscard]] std::vector<std::size_t> donors() const override {
-    return can_allocate({peak_bytes_}) ? donated_ : std::vector<std::size_t>();
-  }
-
-  [[nodiscard]] std::vector<Result> run(const std::vector<void*>& addresses,
-                                        const std::vector<std::size_t>& given) const override {
-    // Nothing of the caller's applies: not autograd, autocast or a dispatch mode.
-    const c10::impl::ForceDispatchKeyGuard plain(
-        c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-    Tensors arguments;
-    Tensors lent;  // A second owner keeps steps from writing to these.
-    std::unordered_map<const void*, std::size_t> donors;
-    for (std::size_t i = 0; i < addresses.size(); ++i) {
-      const ir::Type& type = arguments_[i];
-      if (type.elements() == 0) {
-        arguments.push_back(allocate(type));
-        continue;
-      }
-      arguments.push_back(at::from_blob(addresses[i], type.shape, at::dtype(held_as(type.dtype))));
-      if (std::ranges::binary_search(given, i)) {
-        donors[addresses[i]] = i;
-      } else {
-        lent.push_back(arguments.back());
-      }
+  /// Gives false if a node needs XLA.
+  bool run(bool has_kernels) {
+    program_->instructions.reserve(graph_.nodes.size());
+    for (size_t i = 0; i < graph_.nodes.size(); ++i) {
+      if (!add_instruction(i, has_kernels)) return false;
     }
-
-    Tensors tensors = routine_(std::move(arguments));
-    std::vector<Result> results;
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      Tensor tensor = writable(std::move(tensors[i]));
-      if (const auto donor = donors.find(tensor.const_data_ptr()); donor != donors.end()) {
-        if (arguments_[donor->second] == results_[i]) {
-          results.push_back({.type = results_[i], .argument = donor->second});
-          continue;
-        }
-        tensor = tensor.clone();
-      }
-      const auto owner = std::make_shared<Tensor>(std::move(tensor));
-      results.push_back({results_[i], Memory(owner, owner->mutable_data_ptr())});
-    }
-    return results;
+    if (!add_outputs()) return false;
+    place_inputs();
+    link();
+    count_outcomes();
+    made_.forecast = forecast(graph_, *program_);
+    made_.program = std::move(program_);
+    return true;
   }
 
  private:
-  Routine routine_;
-  std::vector<ir::Type> arguments_;
-  std::vector<ir::Type> results_;
-  double peak_bytes_;
-  /// Sorted.
-  std::vector<std::size_t> donated_;
+  struct Value {
+    /// Null until an instruction gives or reads it.
+    const ir::Type* type = nullptr;
+    /// The order that a view of it wants.
+    const ir::Dims* order = nullptr;
+    double bytes = 0;
+    std::uint32_t slot = 0;
+    std::uint32_t reads_left = 0;
+    bool is_input = false;
+  };
+
+  bool add_instruction(size_t index, bool has_kernels) {
+    const Graph::Node& node = graph_.nodes[index];
+    const std::shared_ptr<Prepared> prepared =
+        prepared_for(node.call, has_kernels && node.treatment == Treatment::Kernel);
+    if (!prepared->step.run) return false;
+    if (node.checked_at != nullptr) {
+      const Checker& checker = prepared->checker
+                                   ? *prepared->checker
+                                   : prepared->checker.emplace(checker_for(*node.call));
+      if (!checker.run) return false;
+      for (const ops::Check& check : checker.checks) made_.checks.push_back({index, check});
+      program_->flags.shape[0] = 2 * std::ssize(made_.checks);
+    }
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      Value& value = values_[node.operands[i]];
+      ++value.reads_left;
+      if (value.type == nullptr)
+        value = {.type = &node.call->operands[i].type, .reads_left = 1, .is_input = true};
+    }
+    if (!prepared->step.base_order.empty())
+      values_[node.operands[0]].order = &prepared->step.base_order;
+    for (size_t i = 0; i < node.results.size(); ++i)
+      values_[node.results[i]].type = &node.call->results[i].type;
+    program_->instructions.push_back(
+        {.prepared = prepared, .is_checked = node.checked_at != nullptr});
+    return true;
+  }
+
+  /// Gives false if one is an input that no op reads.
+  bool add_outputs() {
+    for (const size_t output : graph_.outputs) {
+      ++values_[output].reads_left;
+      program_->outputs.push_back(values_[output].type);
+    }
+    return std::ranges::count(program_->outputs, nullptr) == 0;
+  }
+
+  void place_inputs() {
+    std::vector<size_t> scalars;
+    for (size_t i = 0; i < values_.size(); ++i) {
+      if (!values_[i].is_input) continue;
+      if (graph_.values[i].number) {
+        scalars.push_back(i);
+        continue;
+      }
+      values_[i].slot = program_->slots++;
+      made_.arguments.push_back(i);
+      program_->arguments.push_back({values_[i].type, graph_.donations.contains(i)});
+    }
+    for (const size_t index : scalars) {
+      values_[index].slot = program_->slots++;
+      program_->scalar_dtypes.push_back(values_[index].type->dtype);
+      if (index < literals_) {
+        made_.numbers.push_back(index);
+      } else {
+        program_->literals.push_back(graph_.values[index].number.value_or(false));
+      }
+    }
+  }
+
+  void link() {
+    for (size_t i = 0; i < graph_.nodes.size(); ++i) {
+      const Graph::Node& node = graph_.nodes[i];
+      Program::Instruction& instruction = program_->instructions[i];
+      const Prepared& prepared = *instruction.prepared;
+      const bool is_view = prepared.step.kind == Step::Kind::View;
+      // One op may widen or copy each of its operands and results.
+      program_->peak =
+          std::max(program_->peak, living_ + 2 * prepared.bytes + prepared.step.working_bytes);
+      if (prepared.step.kind == Step::Kind::Kernel) instruction.wishes = wishes_for(node);
+      // A view keeps its base alive.
+      const double kept = is_view && !node.operands.empty() ? values_[node.operands[0]].bytes : 0;
+      for (const size_t operand : node.operands) read(values_[operand]);
+      for (const size_t result : node.results) give(values_[result], kept);
+    }
+    double copied = 0;
+    for (const size_t output : graph_.outputs) copied += values_[output].bytes;
+    program_->peak = std::max(program_->peak, living_ + copied);
+    for (const size_t output : graph_.outputs) read(values_[output]);
+  }
+
+  void read(Value& value) {
+    const bool is_last = --value.reads_left == 0;
+    program_->links.push_back({value.slot, is_last});
+    if (!is_last) return;
+    free_slots_.push_back(value.slot);
+    living_ -= value.bytes;
+  }
+
+  void give(Value& value, double least_bytes) {
+    if (value.reads_left > 0) {
+      if (free_slots_.empty()) free_slots_.push_back(program_->slots++);
+      value.slot = free_slots_.back();
+      free_slots_.pop_back();
+      value.bytes = std::max(size_of(*value.type), least_bytes);
+      living_ += value.bytes;
+    }
+    program_->links.push_back({value.slot, value.reads_left == 0});
+  }
+
+  [[nodiscard]] std::unique_ptr<Wishes> wishes_for(const Graph::Node& node) const {
+    const auto has_wish = [&](size_t result) {
+      return values_[result].order != nullptr || values_[result].reads_left == 0;
+    };
+    if (std::ranges::none_of(node.results, has_wish)) return nullptr;
+    auto wishes = std::make_unique<Wishes>();
+    for (const size_t result : node.results) {
+      const Value& value = values_[result];
+      if (value.reads_left == 0) wishes->unread.push_back(std::ssize(wishes->orders));
+      wishes->orders.push_back(value.order != nullptr ? *value.order : ir::Dims());
+    }
+    return wishes;
+  }
+
+  void count_outcomes() {
+    std::unordered_map<const Prepared*, std::pair<std::int64_t, Treatment>> counts;
+    for (size_t i = 0; i < graph_.nodes.size(); ++i) {
+      if (graph_.nodes[i].treatment == Treatment::Inline) continue;
+      auto& [count, treatment] = counts[program_->instructions[i].prepared.get()];
+      ++count;
+      treatment = graph_.nodes[i].treatment;
+    }
+    for (const auto& [prepared, counted] : counts) {
+      const bool has_kernel = prepared->step.kind == Step::Kind::Kernel;
+      std::string reason =
+          counted.second == Treatment::Keep ? compiler::kLeftOut : prepared->step.declined;
+      if (reason.empty() && !has_kernel) reason = compiler::kNoKernel;
+      made_.outcomes.add({.name = prepared->call->entry->name,
+                          .fate = has_kernel ? compiler::Fate::Kernel : compiler::Fate::Kept,
+                          .reason = std::move(reason)},
+                         counted.first);
+    }
+  }
+
+  const Graph& graph_;
+  size_t literals_;
+  compiler::Interpreted& made_;
+  std::shared_ptr<Program> program_ = std::make_shared<Program>();
+  std::vector<Value> values_;
+  std::vector<std::uint32_t> free_slots_;
+  double living_ = 0;
 };
 
 }  // namespace
 
-std::shared_ptr<const targets::Uncompiled> prepare(const ir::Module& module) {
-  try {
-    return std::make_shared<const Prepared>(Library{&module}, module.main);
-  } catch (const Unsupported&) {
-    return nullptr;
+std::unique_ptr<compiler::Interpreted> prepare(const Graph& graph,
+                                               const compiler::Destination& destination) {
+  auto made = std::make_unique<compiler::Interpreted>();
+  std::optional<compiler::Expanded> expanded;
+  if (std::ranges::any_of(graph.nodes, [](const Graph::Node& node) {
+        return node.call->body && node.call->entry->is_users();
+      })) {
+    std::vector<compiler::Use> uses;
+    expanded = expand_for(graph, destination, uses);
+    for (const compiler::Use& use : uses) made->outcomes.add(use);
   }
+  const Graph& plain = expanded ? expanded->graph : graph;
+  if (needs_xla(plain, destination) ||
+      !Assembler(plain, graph.values.size(), *made).run(destination.target().is_host()))
+    return nullptr;
+  for (compiler::NodeCheck& check : made->checks)
+    check.node = expanded ? expanded->sources[check.node] : check.node;
+  return made;
 }
 
 }  // namespace wholeop::interpreter

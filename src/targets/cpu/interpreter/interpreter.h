@@ -1,16 +1,17 @@
-// Runs a finished module op by op in host memory, with no compile: kernels directly, and the small
-// ops between them by ATen. This header includes nothing from torch.
+// Runs a graph call by call in host memory, with no lowering and no compile: by a kernel where one
+// takes the call, and otherwise by ATen. This header includes nothing from torch.
 #pragma once
 
 #include <memory>
 
-#include "ir/module.h"
-#include "targets/target.h"
+#include "compiler/graph.h"
+#include "compiler/interpreted.h"
+#include "compiler/select/choice.h"
 
 namespace wholeop::interpreter {
 
-/// For a module that the Builder made, and that calls no kernel but the built-in ones. Null if it
-/// has an op or a type that only XLA takes.
-std::shared_ptr<const targets::Uncompiled> prepare(const ir::Module& module);
+/// Null if the graph needs XLA. The caller holds the engine's lock, here and in each run.
+std::unique_ptr<compiler::Interpreted> prepare(const compiler::Graph& graph,
+                                               const compiler::Destination& destination);
 
 }  // namespace wholeop::interpreter

@@ -7,7 +7,7 @@
 
 namespace wholeop::interpreter {
 
-/// No less than interpreting its main function allocates at once, in bytes.
+/// No less than interpreting a module's main function allocates at once, in bytes.
 double peak_bytes(const ir::Module& module);
 
 /// Whether malloc gives blocks of all these sizes at once. They are freed untouched.

@@ -1,6 +1,8 @@
 #include "targets/cpu/kernels/direct_call.h"
 
+#include <algorithm>
 #include <atomic>
+#include <stdexcept>
 #include <string>
 
 #include "targets/cpu/kernels/definition.h"
@@ -10,36 +12,31 @@
 #include "targets/cpu/kernels/variants.h"
 
 namespace wholeop::kernels {
-namespace {
 
-class DirectCall final : public Call {
+class Direct::Call final : public kernels::Call {
  public:
-  DirectCall(const ir::Attributes& config, std::span<const Output> operands,
-             std::span<const Output> results, Workers workers)
-      : config_(config), operands_(operands), results_(results), workers_(workers) {}
+  Call(const Direct& use, std::span<const Output> operands, std::span<const Output> results,
+       Workers workers)
+      : use_(use), operands_(operands), results_(results), workers_(workers) {}
 
-  [[nodiscard]] bool flag(std::string_view name) const override {
-    return ir::get(config_, name).as<bool>();
-  }
+  [[nodiscard]] bool flag(std::string_view name) const override { return get(name).as<bool>(); }
   [[nodiscard]] std::int64_t integer(std::string_view name) const override {
-    return ir::get(config_, name).as<std::int64_t>();
+    return get(name).as<std::int64_t>();
   }
-  [[nodiscard]] double real(std::string_view name) const override {
-    return ir::get(config_, name).as<double>();
-  }
+  [[nodiscard]] double real(std::string_view name) const override { return get(name).as<double>(); }
   [[nodiscard]] std::span<const std::int64_t> integers(std::string_view name) const override {
-    return ir::get(config_, name).as<ir::DenseArray>().values;
+    return get(name).as<ir::DenseArray>().values;
   }
   [[nodiscard]] std::int64_t threads() const override { return workers_.count; }
 
   [[nodiscard]] Input input(std::string_view name) const override {
-    const ir::Attribute* const found = ir::find(config_, operand_key(name));
+    const ir::Attribute* const found = find(use_.operands_, name);
     if (found == nullptr) return {};
     const auto& place = found->as<ir::DenseArray>().values;
     return operands_[place[0]] + place[1];
   }
   [[nodiscard]] Output output(std::string_view name) const override {
-    const ir::Attribute* const found = ir::find(config_, result_key(name));
+    const ir::Attribute* const found = find(use_.results_, name);
     return found == nullptr ? Output() : results_[found->as<std::int64_t>()];
   }
 
@@ -60,21 +57,40 @@ class DirectCall final : public Call {
   }
 
  private:
-  const ir::Attributes& config_;
+  static const ir::Attribute* find(const Entries& entries, std::string_view name) {
+    const auto found = std::ranges::find(entries, name, &Entries::value_type::first);
+    return found == entries.end() ? nullptr : found->second;
+  }
+
+  [[nodiscard]] const ir::Attribute& get(std::string_view name) const {
+    if (const ir::Attribute* const found = find(use_.others_, name)) return *found;
+    throw std::logic_error("the kernel's plan has not set " + std::string(name));
+  }
+
+  const Direct& use_;
   std::span<const Output> operands_;
   std::span<const Output> results_;
   Workers workers_;
   unsigned callers_mode_ = float_mode();
 };
 
-}  // namespace
+Direct::Direct(const ir::Attributes& config)
+    : kernel_(ir::get(config, kKernelAttribute).as<std::string>()) {
+  const std::string operand = operand_key("");
+  const std::string result = result_key("");
+  for (const auto& [key, value] : config) {
+    const std::string_view name = key;
+    if (name.starts_with(operand)) operands_.emplace_back(name.substr(operand.size()), &value);
+    if (name.starts_with(result)) results_.emplace_back(name.substr(result.size()), &value);
+    // A result that is named "result" has its strides under such a key too.
+    if (!name.starts_with(operand)) others_.emplace_back(name, &value);
+  }
+}
 
-void call_directly(const ir::Attributes& config, std::span<const Output> operands,
-                   std::span<const Output> results, Workers workers) {
-  const auto& name = ir::get(config, kKernelAttribute).as<std::string>();
-  const DirectCall call(config, operands, results, workers);
-  const Stopwatch stopwatch(name);
-  active_definitions().at(name).run(call);
+void Direct::operator()(std::span<const Output> operands, std::span<const Output> results,
+                        Workers workers) const {
+  const Stopwatch stopwatch(kernel_);
+  active_definitions().at(kernel_).run(Call(*this, operands, results, workers));
 }
 
 }  // namespace wholeop::kernels

@@ -4,6 +4,9 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "ir/attribute.h"
 #include "targets/cpu/kernels/array.h"
@@ -16,8 +19,24 @@ struct Workers {
   void (*run)(std::int64_t count, const std::function<void()>& work);
 };
 
-/// `config` is that of the custom call.
-void call_directly(const ir::Attributes& config, std::span<const Output> operands,
-                   std::span<const Output> results, Workers workers);
+/// One use of a kernel, ready to be run many times.
+class Direct {
+ public:
+  /// `config` is that of the custom call, and must outlive this.
+  explicit Direct(const ir::Attributes& config);
+
+  void operator()(std::span<const Output> operands, std::span<const Output> results,
+                  Workers workers) const;
+
+ private:
+  class Call;
+  /// The config's entries of one kind, without the prefix that tells the kind.
+  using Entries = std::vector<std::pair<std::string_view, const ir::Attribute*>>;
+
+  std::string_view kernel_;
+  Entries operands_;
+  Entries results_;
+  Entries others_;
+};
 
 }  // namespace wholeop::kernels

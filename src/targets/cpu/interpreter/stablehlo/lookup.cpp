@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "ir/stablehlo.h"
-#include "targets/cpu/interpreter/routine.h"
+#include "targets/cpu/interpreter/stablehlo/routine.h"
 
-namespace wholeop::interpreter {
+namespace wholeop::interpreter::stablehlo {
 namespace {
 
 /// The indexed dimensions, and then the others.
@@ -87,4 +87,4 @@ Step lookup_step(const Site& site) {
   return site.name == "scatter" ? scatter_step(site) : Step();
 }
 
-}  // namespace wholeop::interpreter
+}  // namespace wholeop::interpreter::stablehlo

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "targets/cpu/interpreter/routine.h"
+#include "targets/cpu/interpreter/stablehlo/routine.h"
 
-namespace wholeop::interpreter {
+namespace wholeop::interpreter::stablehlo {
 namespace {
 
 template <typename Function>
@@ -112,4 +112,4 @@ Step shaping_step(const Site& site) {
   return name == "dynamic_update_slice" ? update_window : Step();
 }
 
-}  // namespace wholeop::interpreter
+}  // namespace wholeop::interpreter::stablehlo

@@ -8,9 +8,9 @@
 #include <cstring>
 #include <utility>
 
-#include "targets/cpu/interpreter/routine.h"
+#include "targets/cpu/interpreter/stablehlo/routine.h"
 
-namespace wholeop::interpreter {
+namespace wholeop::interpreter::stablehlo {
 namespace {
 
 using ir::DType;
@@ -197,4 +197,4 @@ Step elementwise_step(const Site& site) {
   };
 }
 
-}  // namespace wholeop::interpreter
+}  // namespace wholeop::interpreter::stablehlo

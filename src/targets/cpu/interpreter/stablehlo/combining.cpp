@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "ir/stablehlo.h"
-#include "targets/cpu/interpreter/routine.h"
+#include "targets/cpu/interpreter/stablehlo/routine.h"
 
-namespace wholeop::interpreter {
+namespace wholeop::interpreter::stablehlo {
 namespace {
 
 template <typename Function>
@@ -208,4 +208,4 @@ Step combining_step(const Site& site) {
   };
 }
 
-}  // namespace wholeop::interpreter
+}  // namespace wholeop::interpreter::stablehlo

@@ -1,4 +1,4 @@
-#include "targets/cpu/interpreter/routine.h"
+#include "targets/cpu/interpreter/stablehlo/routine.h"
 
 #include <ATen/EmptyTensor.h>
 
@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
-namespace wholeop::interpreter {
+namespace wholeop::interpreter::stablehlo {
 namespace {
 
 Step loop_step(const Site& site) {
@@ -65,7 +65,7 @@ Step Routine::step_for(Library& library, const ir::Function& function, const ir:
                   std::string_view(op.name).substr(op.name.find('.') + 1)};
   if (Step step = elementwise_step(site)) return step;
   is_elementwise_ = false;
-  for (const auto make : {kernel_step, shaping_step, combining_step, lookup_step, loop_step}) {
+  for (const auto make : {shaping_step, combining_step, lookup_step, loop_step}) {
     if (Step step = make(site)) return step;
   }
   throw Unsupported();
@@ -155,4 +155,4 @@ ir::Dims integers_in(std::string_view text, std::string_view field, char end) {
   return integers;
 }
 
-}  // namespace wholeop::interpreter
+}  // namespace wholeop::interpreter::stablehlo

@@ -1,4 +1,4 @@
-// A block as a list of steps on ATen tensors, and what the makers of steps share.
+// A block of StableHLO as a list of steps on ATen tensors, and what the makers of steps share.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,7 +14,7 @@
 
 #include "ir/module.h"
 
-namespace wholeop::interpreter {
+namespace wholeop::interpreter::stablehlo {
 
 using at::Tensor;
 /// They may be views, with any strides.
@@ -104,7 +104,6 @@ Step elementwise_step(const Site& site);
 Step shaping_step(const Site& site);
 Step combining_step(const Site& site);
 Step lookup_step(const Site& site);
-Step kernel_step(const Site& site);
 
 /// ATen has few ops on unsigned integers of over 8 bits, so signed ones hold their bits.
 at::ScalarType held_as(ir::DType dtype);
@@ -124,4 +123,4 @@ Tensor padded(const Tensor& x, const Tensor& padding, const ir::Dims& low, const
 /// The integers in an attribute's text, from `field` up to `end`.
 ir::Dims integers_in(std::string_view text, std::string_view field, char end = ']');
 
-}  // namespace wholeop::interpreter
+}  // namespace wholeop::interpreter::stablehlo

@@ -1,0 +1,170 @@
+#include "targets/cpu/interpreter/array.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <utility>
+
+#include "eager/dtypes.h"
+#include "ops/layout.h"
+
+namespace wholeop::interpreter {
+namespace {
+
+/// For memory that the program does not own. The context is the argument, if that was donated.
+void leave(void* /*context*/) {}
+
+c10::Storage storage_at(void* data, std::int64_t bytes, void* context, c10::DeleterFnPtr release) {
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
+          c10::DataPtr(data, context, release, c10::kCPU)};
+}
+
+bool is_dense(const Array& array, const ir::Shape& shape) {
+  if (array.strides.empty()) return true;
+  const ops::Layout layout{{ir::DType::U8, shape}, {array.strides.begin(), array.strides.end()}};
+  return layout.covers(layout.bytes_needed());
+}
+
+template <typename Element>
+void copy_rows(const Array& source, const Array& target, const ir::Shape& shape) {
+  const std::array strides{strides_of(source, shape), strides_of(target, shape)};
+  const std::int64_t count = shape.back();
+  const std::int64_t from_step = strides[0].back();
+  const std::int64_t to_step = strides[1].back();
+  for_each_row(shape, strides, [&](const auto& offsets) {
+    const Element* const from = source.as<Element>() + offsets[0];
+    Element* const to = target.as<Element>() + offsets[1];
+    if (from_step == 1 && to_step == 1) {
+      std::copy_n(from, count, to);
+    } else {
+      for (std::int64_t i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+    }
+  });
+}
+
+}  // namespace
+
+Strides simplified(at::IntArrayRef shape, at::IntArrayRef strides) {
+  Strides result(strides.begin(), strides.end());
+  bool is_row_major = true;
+  std::int64_t expected = 1;
+  for (size_t dim = shape.size(); dim-- > 0; expected *= shape[dim]) {
+    if (shape[dim] == 1) result[dim] = expected;
+    is_row_major = is_row_major && result[dim] == expected;
+  }
+  if (is_row_major || expected == 0) result.clear();
+  return result;
+}
+
+Strides strides_of(const Array& array, const ir::Shape& shape) {
+  Strides strides = array.strides;
+  if (!strides.empty()) return strides;
+  strides.resize(shape.size());
+  std::int64_t stride = 1;
+  for (size_t dim = shape.size(); dim-- > 0; stride *= std::max<std::int64_t>(shape[dim], 1))
+    strides[dim] = stride;
+  return strides;
+}
+
+Strides broadcast_strides(const Array& array, const ir::Shape& shape, const ir::Shape& wider) {
+  const Strides own = strides_of(array, shape);
+  Strides strides(wider.size(), 0);
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] != 1) strides[wider.size() - shape.size() + dim] = own[dim];
+  }
+  return strides;
+}
+
+Array allocate(const ir::Type& type, const Strides& strides) {
+  // An aligned `new` is slower, and leaves fragments.
+  constexpr std::uintptr_t kLine = 64;
+  const std::int64_t bytes = bytes_of(type);
+  auto* const block = static_cast<std::byte*>(::operator new(static_cast<size_t>(bytes) + kLine));
+  std::byte* const data = block + (kLine - reinterpret_cast<std::uintptr_t>(block) % kLine);
+  return {storage_at(data, bytes, block, [](void* each) { ::operator delete(each); }), data,
+          strides};
+}
+
+Array donated(compiler::Uncompiled::Argument& argument, const ir::Type& type) {
+  return {storage_at(argument.address, bytes_of(type), &argument, &leave),
+          static_cast<std::byte*>(argument.address)};
+}
+
+compiler::Uncompiled::Argument* donor_of(const Array& array) {
+  if (!array.memory) return nullptr;
+  return array.memory.data_ptr().cast_context<compiler::Uncompiled::Argument>(&leave);
+}
+
+bool claim(const Array& array, const ir::Type& type) {
+  if (!array.memory || array.memory.use_count() > 1 || !is_dense(array, type.shape)) return false;
+  if (auto* const donor = donor_of(array)) donor->is_overwritten = true;
+  return true;
+}
+
+void copy(const Array& source, const Array& target, const ir::Type& type) {
+  // Past this, ATen's threads and blocked transposes make up for the cost of calling it.
+  constexpr std::int64_t kMostElements = 8192;
+  const std::int64_t elements = type.elements();
+  const std::int64_t width = byte_width(type.dtype);
+  if (elements == 0) return;
+  if (elements <= 8 * kMostElements && source.strides.empty() && target.strides.empty()) {
+    std::memcpy(target.data, source.data, elements * width);
+  } else if (elements <= kMostElements && width == 4) {
+    copy_rows<std::uint32_t>(source, target, type.shape);
+  } else if (elements <= kMostElements && width == 8) {
+    copy_rows<std::uint64_t>(source, target, type.shape);
+  } else {
+    // As bytes, bools keep any bits that a view of another type may read.
+    const at::ScalarType dtype = width == 1 ? at::kByte : eager::scalar_type_of(type.dtype);
+    tensor_of(target, type.shape, dtype).copy_(tensor_of(source, type.shape, dtype));
+  }
+}
+
+void arrange(Array& array, const ir::Type& type, const Strides& strides) {
+  if (array.strides == strides) return;
+  Array arranged = allocate(type, strides);
+  copy(array, arranged, type);
+  array = std::move(arranged);
+}
+
+void make_writable(Array& array, const ir::Type& type, const Strides& strides) {
+  if (array.strides == strides && claim(array, type)) return;
+  Array fresh = allocate(type, strides);
+  copy(array, fresh, type);
+  array = std::move(fresh);
+}
+
+at::Tensor tensor_of(const Array& array, const ir::Shape& shape, at::ScalarType dtype) {
+  const Strides strides = strides_of(array, shape);
+  const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
+  c10::Storage memory = array.memory;
+  if (!memory) {
+    std::int64_t last = 0;
+    for (size_t dim = 0; dim < shape.size(); ++dim)
+      last += std::max<std::int64_t>(shape[dim] - 1, 0) * strides[dim];
+    memory = storage_at(array.data, (last + 1) * width, nullptr, &leave);
+  }
+  const std::int64_t offset = (array.data - static_cast<const std::byte*>(memory.data())) / width;
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(memory), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(shape), strides, offset);
+  return tensor;
+}
+
+at::Tensor tensor_of(const Array& array, const ir::Type& type) {
+  return tensor_of(array, type.shape, eager::scalar_type_of(type.dtype));
+}
+
+Array array_of(const at::Tensor& tensor) {
+  const c10::Storage& memory = tensor.storage();
+  const bool is_lent =
+      memory.data_ptr().get_deleter() == &leave && memory.data_ptr().get_context() == nullptr;
+  auto* const start = static_cast<std::byte*>(memory.mutable_data());
+  return {is_lent ? c10::Storage() : memory,
+          tensor.numel() == 0 ? start : start + tensor.storage_offset() * tensor.element_size(),
+          simplified(tensor.sizes(), tensor.strides())};
+}
+
+}  // namespace wholeop::interpreter

@@ -1,0 +1,186 @@
+// Views, copies and counting. Most cost no more than a change of strides.
+#include <ATen/ops/conj_physical.h>
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "eager/dtypes.h"
+#include "ops/catalogue.h"
+#include "ops/layout.h"
+#include "targets/cpu/interpreter/memory.h"
+#include "targets/cpu/interpreter/step.h"
+
+namespace wholeop::interpreter {
+namespace {
+
+const ir::Dims& strides_named(const ops::Call& call, const char* name) {
+  return get(call.attributes, name).as<ir::DenseArray>().values;
+}
+
+std::int64_t integer_in(const Array& scalar) { return *scalar.as<std::int64_t>(); }
+
+/// Whether all its elements are one and the same.
+bool is_uniform(const Array& array, const ir::Shape& shape) {
+  for (size_t dim = 0; dim < array.strides.size(); ++dim) {
+    if (shape[dim] > 1 && array.strides[dim] != 0) return false;
+  }
+  return !array.strides.empty();
+}
+
+/// The shape without what these strides repeat.
+ir::Shape distinct(ir::Shape shape, at::IntArrayRef strides) {
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (strides[dim] == 0) shape[dim] = std::min<std::int64_t>(shape[dim], 1);
+  }
+  return shape;
+}
+
+/// A view, and the storage that its strides count in.
+struct View {
+  View(const ops::Call& call, const ir::Type& type)
+      : base(call.operands[0].type),
+        type(type),
+        base_strides(simplified(base.shape, strides_named(call, "base_strides"))),
+        strides(simplified(type.shape, strides_named(call, "strides"))),
+        has_offset(call.find("offset").has_value()) {}
+
+  /// `storage` lies as `base_strides` say.
+  [[nodiscard]] Array in(Array storage, const Arrays& operands) const {
+    const std::int64_t offset = has_offset ? integer_in(operands.back()) : 0;
+    return {std::move(storage.memory), storage.data + offset * byte_width(type.dtype), strides};
+  }
+
+  [[nodiscard]] ir::Dims base_order() const {
+    return base_strides.empty() ? ir::Dims()
+                                : ops::memory_order({base_strides.begin(), base_strides.end()});
+  }
+
+  const ir::Type& base;
+  const ir::Type& type;
+  Strides base_strides;
+  Strides strides;
+  bool has_offset;
+};
+
+/// For a view that only reorders or repeats the dimensions of its base: the one that each of its
+/// own is, or -1. Such a view needs no copy, however the base lies.
+std::optional<ir::Dims> dimensions_shown(const ops::Call& call) {
+  const ir::Type& base = call.operands[0].type;
+  const ir::Type& view = call.result();
+  if (call.operands.size() > 1 || base.dtype != view.dtype) return std::nullopt;
+  const ir::Dims& base_strides = strides_named(call, "base_strides");
+  const ir::Dims& strides = strides_named(call, "strides");
+  ir::Dims shown(view.rank(), -1);
+  for (std::int64_t dim = 0; dim < view.rank(); ++dim) {
+    if (view.shape[dim] == 1 || strides[dim] == 0) continue;
+    for (std::int64_t each = 0; each < base.rank(); ++each) {
+      if (base.shape[each] == view.shape[dim] && base_strides[each] == strides[dim])
+        shown[dim] = each;
+    }
+    if (shown[dim] < 0) return std::nullopt;
+  }
+  return shown;
+}
+
+Step read_view(const ops::Call& call) {
+  const View view(call, call.result());
+  const auto run = [view, shown = dimensions_shown(call)](Arrays& operands, Arrays& results,
+                                                          const Wishes&) {
+    Array& base = operands[0];
+    const bool is_same_type = view.base.dtype == view.type.dtype;
+    if (base.strides != view.base_strides && is_same_type &&
+        (shown || is_uniform(base, view.base.shape))) {
+      const Strides own = strides_of(base, view.base.shape);
+      Strides strides(view.type.rank(), 0);
+      for (size_t dim = 0; shown && dim < strides.size(); ++dim)
+        strides[dim] = (*shown)[dim] < 0 ? 0 : own[(*shown)[dim]];
+      results.push_back({std::move(base.memory), base.data, simplified(view.type.shape, strides)});
+      return;
+    }
+    arrange(base, view.base, view.base_strides);
+    if (!is_same_type &&
+        reinterpret_cast<std::uintptr_t>(base.data) % byte_width(view.type.dtype) != 0) {
+      const Array misaligned = std::exchange(base, allocate(view.base, view.base_strides));
+      copy(misaligned, base, view.base);
+    }
+    results.push_back(view.in(std::move(base), operands));
+  };
+  return {.run = run, .base_order = view.base_order()};
+}
+
+Step write_view(const ops::Call& call) {
+  const View view(call, call.operands[1].type);
+  if (view.type.dtype != view.base.dtype) return {};
+  // Along a stride of 0, the first element is the one written.
+  const ir::Type written{view.type.dtype, distinct(view.type.shape, view.strides)};
+  const auto run = [view, written](Arrays& operands, Arrays& results, const Wishes&) {
+    make_writable(operands[0], view.base, view.base_strides);
+    Array target = view.in(operands[0], operands);
+    for (Array* each : {&operands[1], &target})
+      each->strides = simplified(written.shape, strides_of(*each, view.type.shape));
+    copy(operands[1], target, written);
+    results.push_back(std::move(operands[0]));
+  };
+  return {.run = run, .base_order = view.base_order()};
+}
+
+/// It converts each distinct element once.
+Array cast(const Array& source, const ir::Type& from, ir::DType dtype) {
+  const Strides strides = strides_of(source, from.shape);
+  const ir::Type compact{from.dtype, distinct(from.shape, strides)};
+  Array converted = array_of(
+      tensor_of({source.memory, source.data, strides}, compact).to(eager::scalar_type_of(dtype)));
+  converted.strides =
+      simplified(from.shape, broadcast_strides(converted, compact.shape, from.shape));
+  return converted;
+}
+
+Step convert(const ops::Call& call) {
+  const ir::Type& from = call.operands[0].type;
+  const ir::Type& to = call.result();
+  const auto run = [&from, &to](Arrays& operands, Arrays& results, const Wishes&) {
+    Array& result = results.emplace_back(
+        from.dtype == to.dtype ? std::move(operands[0]) : cast(operands[0], from, to.dtype));
+    result.number = nullptr;
+    if (from.shape == to.shape) return;
+    if (from.elements() == to.elements()) return arrange(result, {to.dtype, from.shape});
+    // Nothing is filled, so a size that eager refuses at once would be worked through instead.
+    constexpr std::int64_t kSurelyThere = 1L << 30U;
+    if (bytes_of(to) > kSurelyThere && !can_allocate({static_cast<double>(bytes_of(to))}))
+      throw std::bad_alloc();
+    result.strides = simplified(to.shape, broadcast_strides(result, from.shape, to.shape));
+  };
+  return {.run = run,
+          .kind = from.dtype == to.dtype || from.elements() == 1 ? Step::Kind::View
+                                                                 : Step::Kind::Pointwise};
+}
+
+Step arange(const ops::Call& call) {
+  if (call.result().dtype != ir::DType::I64) return {};
+  return {[&type = call.result()](Arrays& operands, Arrays& results, const Wishes&) {
+    auto* const numbers = results.emplace_back(allocate(type)).as<std::uint64_t>();
+    const auto start = static_cast<std::uint64_t>(integer_in(operands[0]));
+    const auto step = static_cast<std::uint64_t>(integer_in(operands[1]));
+    for (std::int64_t i = 0, count = type.elements(); i < count; ++i) numbers[i] = start + step * i;
+  }};
+}
+
+Step conjugate(const ops::Call& call) {
+  return {[&type = call.result()](Arrays& operands, Arrays& results, const Wishes&) {
+    results.push_back(array_of(at::conj_physical(tensor_of(operands[0], type))));
+  }};
+}
+
+}  // namespace
+
+Step moving_step(const ops::Call& call) {
+  const std::string& name = call.entry->name;
+  if (name == "read_view") return read_view(call);
+  if (name == "write_view") return write_view(call);
+  if (name == "convert") return convert(call);
+  if (name == "arange") return arange(call);
+  return name == "conjugate_view" ? conjugate(call) : Step();
+}
+
+}  // namespace wholeop::interpreter

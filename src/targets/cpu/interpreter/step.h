@@ -1,0 +1,65 @@
+// The ways in which the interpreter runs one call. A step is made once, and serves every program
+// that has the call.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/call.h"
+#include "ops/checks.h"
+#include "targets/cpu/interpreter/array.h"
+
+namespace wholeop::interpreter {
+
+/// What the readers of a step's results would like. A step may ignore it.
+struct Wishes {
+  /// For each result, its dimensions from the largest stride to the smallest, or none.
+  std::vector<ir::Dims> orders;
+  std::vector<std::int64_t> unread;
+
+  bool operator==(const Wishes&) const = default;
+};
+
+struct Step {
+  enum class Kind : std::uint8_t { View, Small, Pointwise, Aten, Kernel, Decomposition };
+
+  /// An operand that nothing reads later is handed over, so that the step may claim it.
+  using Run = std::function<void(Arrays& operands, Arrays& results, const Wishes& wishes)>;
+
+  /// Empty if the maker does not take the call.
+  Run run;
+  Kind kind = Kind::View;
+  /// Why the kernel of that name does not.
+  std::string declined;
+  /// For a view, the order that its base must have if it is not to be copied.
+  ir::Dims base_order;
+  /// For a decomposition.
+  std::int64_t ops = 0;
+  double working_bytes = 0;
+};
+
+// They are tried in this order. The step keeps a reference to the call, which must outlive it.
+Step kernel_step(const ops::Call& call);
+/// Views, copies and counting.
+Step moving_step(const ops::Call& call);
+/// Float32 arithmetic on so few elements that calling ATen would take longer.
+Step small_step(const ops::Call& call);
+/// The ATen op that the call was planned from.
+Step original_step(const ops::Call& call);
+Step decomposed_step(const ops::Call& call);
+
+/// Tests a call's operands for values that eager refuses.
+struct Checker {
+  std::vector<ops::Check> checks;
+  /// Writes a flag for each, as ops::EmittedCheck describes it. Empty if only XLA can.
+  std::function<void(const Arrays& operands, std::int64_t* flags)> run;
+};
+
+Checker checker_for(const ops::Call& call);
+
+/// Calls `work` on up to that many of PyTorch's threads at once.
+void on_threads(std::int64_t count, const std::function<void()>& work);
+
+}  // namespace wholeop::interpreter
