@@ -32,7 +32,17 @@ void require_transferable(const ir::Type& type) {
 template <typename T>
 ops::IndexRange range_of(const void* data, std::int64_t count) {
   ops::IndexRange range;
-  for (const T value : std::span(static_cast<const T*>(data), count)) range.add(value);
+  if (count == 0) return range;
+  const std::span values(static_cast<const T*>(data), count);
+  T lowest = values[0];
+  T highest = values[0];
+  for (const T value : values) {
+    lowest = std::min(lowest, value);
+    highest = std::max(highest, value);
+  }
+  range.add(lowest);
+  range.add(highest);
+  for (const T value : lowest < 0 ? values : values.first(0)) range.add(value);
   return range;
 }
 

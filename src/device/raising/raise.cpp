@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -97,16 +98,22 @@ struct Found {
 };
 
 std::optional<Found> find(const at::Tensor& result) {
-  const auto& chosen = trace::recording().options->raising;
   const Use use{.tensor = Snapshot(result)};
+  const Step* const last = step_of(use.tensor.id);
+  const auto may_end = [&](const Spelling& each) {
+    return each.signs == 0 || (each.signs & last->ancestry) != 0;
+  };
+  if (last == nullptr || std::ranges::none_of(spellings(), may_end)) return std::nullopt;
+  const auto& chosen = trace::recording().options->raising;
   const torch::autograd::Edge edge(result.grad_fn(), result.output_nr());
   // Checkpointing needs its two runs to save the same tensors, whatever else changes between them.
   const bool must_save = edge.is_valid() && has_saved_tensor_hooks();
-  for (const auto& [whole, pattern] : spellings()) {
+  for (const Spelling& spelling : spellings() | std::views::filter(may_end)) {
+    const Whole* const whole = spelling.whole;
     const bool is_chosen = chosen.contains(whole->idiom);
     if (!is_chosen && !must_save) continue;
-    std::optional<Match> match =
-        find_match(pattern, whole->allows_reshapes, use, edge, [whole](const Match& candidate) {
+    std::optional<Match> match = find_match(
+        spelling.pattern, whole->allows_reshapes, use, edge, [whole](const Match& candidate) {
           return has_fitting_dtypes(candidate) && whole->fits(candidate);
         });
     if (!match) continue;
@@ -162,7 +169,9 @@ at::Tensor raise(const at::Tensor& result) {
     const Unwatched unwatched;
     recorded = record(*found, result);
     raised = empty_strided(result.sizes(), result.strides(), result.scalar_type());
-    if (raised.is_contiguous()) {
+    if (raised.sizes() == recorded.output.sizes()) {
+      locked([&] { write(raised, read(recorded.output)); });
+    } else if (raised.is_contiguous()) {
       // The storage keeps the composite's own shape, so that a kernel sees how it is read.
       raised.view(recorded.output.sizes()).copy_(recorded.output);
     } else {

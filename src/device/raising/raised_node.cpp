@@ -16,6 +16,14 @@ namespace wholeop::device::raising {
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
+namespace {
+
+at::Tensor shaped(const at::Tensor& tensor, at::IntArrayRef shape) {
+  return tensor.sizes() == shape ? tensor : tensor.reshape(shape);
+}
+
+}  // namespace
+
 RaisedNode::RaisedNode(const Whole& whole, const Match& match, torch::autograd::Edge small_ops,
                        const Recorded& recorded, Premises premises,
                        std::vector<SavedVariable> saved)
@@ -68,13 +76,13 @@ variable_list RaisedNode::through_composite(const at::Tensor& gradient) {
     wanted.at(operands_[i].first) = task_should_compute_output(i);
   const BelowAutograd below;
   const Tensors found =
-      backward_(gradient.reshape(output_.shape).to(scalar_type_of(output_.dtype)), saved, wanted);
+      backward_(shaped(gradient, output_.shape).to(scalar_type_of(output_.dtype)), saved, wanted);
   variable_list gradients;
   for (const auto& [name, shape] : operands_) {
     const at::Tensor& given = found.at(name);
     if (wanted.at(name) && !given.defined()) return {};
     const bool is_reshaped = wanted.at(name) && given.numel() == ir::element_count(shape);
-    gradients.push_back(is_reshaped       ? given.reshape(shape)
+    gradients.push_back(is_reshaped       ? shaped(given, shape)
                         : wanted.at(name) ? given
                                           : at::Tensor());
   }

@@ -87,6 +87,23 @@ Pattern attention() {
 
 }  // namespace
 
+Ops signs_of(const Pattern& pattern, bool is_end) {
+  if (pattern->kind == Kind::Operation) {
+    const Op op = pattern->op;
+    const bool multiplies = op == Op::Matmul || op == Op::AddMatmul;
+    if (multiplies && !is_end) return 0;
+    if (!multiplies && op != Op::Add && op != Op::Power) return bit_of(op);
+  }
+  const bool is_choice = pattern->kind == Kind::Either;
+  Ops signs = 0;
+  for (const Pattern& child : pattern->children) {
+    const Ops found = signs_of(child, is_end && is_choice);
+    if (is_choice == (found == 0)) return found;
+    signs |= found;
+  }
+  return signs;
+}
+
 const std::vector<Spelling>& spellings() {
   static const auto& all = *new std::vector<Spelling>{
       {&kTanhGelu, tanh_gelu()},

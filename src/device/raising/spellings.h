@@ -8,9 +8,15 @@
 
 namespace wholeop::device::raising {
 
+/// Rare ops, one of which any match has, with no product of matrices between that and its end.
+/// None if there are no such.
+Ops signs_of(const Pattern& pattern, bool is_end);
+
 struct Spelling {
   const Whole* whole;
   Pattern pattern;
+  /// A step whose ancestry has none of these cannot end it. That spares most searches.
+  Ops signs = signs_of(pattern, true);
 };
 
 /// In the order in which they are tried.

@@ -24,7 +24,9 @@ constexpr size_t kMostSteps = 512;
 class Recent {
  public:
   void add(std::uint64_t id, Step&& step) {
-    auto place = std::ranges::lower_bound(living(), id, {}, &Entry::id);
+    const bool is_latest = entries_.empty() || id > entries_.back().id;
+    const auto place =
+        is_latest ? living().end() : std::ranges::lower_bound(living(), id, {}, &Entry::id);
     if (place != living().end() && place->id == id) {
       steps_[place->slot] = std::move(step);
       return;
@@ -45,8 +47,13 @@ class Recent {
   }
 
   [[nodiscard]] const Step* find(std::uint64_t id) const {
-    const auto found = std::ranges::lower_bound(living(), id, {}, &Entry::id);
-    return found != living().end() && found->id == id ? &steps_[found->slot] : nullptr;
+    if (entries_.empty() || id < living().front().id || id > entries_.back().id) return nullptr;
+    // Most are of the last few ops.
+    constexpr size_t kNear = 8;
+    const std::span<const Entry> near = living().last(std::min(kNear, living().size()));
+    const auto found =
+        std::ranges::lower_bound(id >= near.front().id ? near : living(), id, {}, &Entry::id);
+    return found->id == id ? &steps_[found->slot] : nullptr;
   }
 
  private:
@@ -146,7 +153,15 @@ void Step::set_result(const at::Tensor& tensor) {
   node_number = tensor.grad_fn()->sequence_nr();
 }
 
-void remember(Step&& step) { recent.add(step.result.lock()->id, std::move(step)); }
+void remember(Step&& step) {
+  step.ancestry |= bit_of(step.op);
+  for (const Use& operand : step.operands) {
+    const Step* const source = step_of(operand.tensor.id);
+    if (source != nullptr && source->op != Op::Matmul && source->op != Op::AddMatmul)
+      step.ancestry |= source->ancestry;
+  }
+  recent.add(step.result.lock()->id, std::move(step));
+}
 
 const Step* step_of(std::uint64_t id) { return recent.find(id); }
 

@@ -42,6 +42,10 @@ enum class Op : std::uint8_t {
   FillUnless,  ///< The same where it is false.
 };
 
+/// One bit for each op.
+using Ops = std::uint32_t;
+constexpr Ops bit_of(Op op) { return 1U << static_cast<unsigned>(op); }
+
 /// The values that a tensor had at one time.
 struct Snapshot {
   Snapshot() = default;
@@ -129,6 +133,8 @@ struct Step {
   c10::SmallVector<Kept, 2> kept;
   /// Its result is an idiom's. The op's own node is then behind that node's last edge.
   bool is_raised = false;
+  /// Its own op and those that lead to it, as far back as a product of matrices.
+  Ops ancestry = 0;
 
   [[nodiscard]] const ir::Type& type() const { return layout.type(); }
   void set_result(const at::Tensor& tensor);

@@ -66,7 +66,7 @@ bool is_norm(const Match& match) {
 }
 
 at::Tensor row(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.reshape({-1}) : tensor;
+  return tensor.defined() && tensor.dim() != 1 ? tensor.reshape({-1}) : tensor;
 }
 
 std::optional<at::Tensor> if_any(const at::Tensor& tensor) {

@@ -67,6 +67,13 @@ Strides strides_of(const Array& array, const ir::Shape& shape) {
   return strides;
 }
 
+bool is_uniform(const Array& array, const ir::Shape& shape) {
+  for (size_t dim = 0; dim < array.strides.size(); ++dim) {
+    if (shape[dim] > 1 && array.strides[dim] != 0) return false;
+  }
+  return !array.strides.empty();
+}
+
 Strides broadcast_strides(const Array& array, const ir::Shape& shape, const ir::Shape& wider) {
   const Strides own = strides_of(array, shape);
   Strides strides(wider.size(), 0);

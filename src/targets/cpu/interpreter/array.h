@@ -40,6 +40,8 @@ inline std::int64_t bytes_of(const ir::Type& type) {
 Strides simplified(at::IntArrayRef shape, at::IntArrayRef strides);
 /// One for each dimension.
 Strides strides_of(const Array& array, const ir::Shape& shape);
+/// Whether its strides repeat one element.
+bool is_uniform(const Array& array, const ir::Shape& shape);
 /// The strides that show the array as it broadcasts to `wider`.
 Strides broadcast_strides(const Array& array, const ir::Shape& shape, const ir::Shape& wider);
 

@@ -20,14 +20,6 @@ const ir::Dims& strides_named(const ops::Call& call, const char* name) {
 
 std::int64_t integer_in(const Array& scalar) { return *scalar.as<std::int64_t>(); }
 
-/// Whether all its elements are one and the same.
-bool is_uniform(const Array& array, const ir::Shape& shape) {
-  for (size_t dim = 0; dim < array.strides.size(); ++dim) {
-    if (shape[dim] > 1 && array.strides[dim] != 0) return false;
-  }
-  return !array.strides.empty();
-}
-
 /// The shape without what these strides repeat.
 ir::Shape distinct(ir::Shape shape, at::IntArrayRef strides) {
   for (size_t dim = 0; dim < strides.size(); ++dim) {

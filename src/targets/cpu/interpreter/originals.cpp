@@ -43,9 +43,14 @@ class OriginalRun {
         may_overwrite_(original_.in_place && original_.updated.empty() && !call.operands.empty() &&
                        original_.places[0].argument == 0 && !original_.places[0].element &&
                        original_.places[0].form == Form::Tensor &&
-                       call.operands[0].type == call.result()) {}
+                       call.operands[0].type == call.result()),
+        may_trap_(is_integer(call.result().dtype) && call.entry->traits.requirements != nullptr &&
+                  call.find("other")),
+        is_pointwise_(original_.op.hasTag(at::Tag::pointwise)) {}
 
   void operator()(Arrays& operands, Arrays& results, const Wishes& wishes) {
+    if (may_trap_ && divides_by_minus_one(operands)) return decompose(operands, results, wishes);
+    if (is_pointwise_ && call_once_for_all(operands, results)) return;
     if (may_overwrite_ && claim(operands[0], call_.result())) {
       // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `may_overwrite_` says so.
       call(*original_.in_place, operands, results);
@@ -56,14 +61,51 @@ class OriginalRun {
     } catch (const c10::Error& error) {
       // Some ops refuse values, such as NaN, for which a compiled program gives a result.
       if (error.msg().find("can't allocate memory") != std::string::npos) throw;
-      if (!decomposed_.run) decomposed_ = decomposed_step(call_);
-      if (!decomposed_.run) throw;
       results.clear();
-      decomposed_.run(operands, results, wishes);
+      decompose(operands, results, wishes, std::current_exception());
     }
   }
 
  private:
+  void decompose(Arrays& operands, Arrays& results, const Wishes& wishes,
+                 const std::exception_ptr& refusal = nullptr) {
+    if (!decomposed_.run) decomposed_ = decomposed_step(call_);
+    if (!decomposed_.run && refusal) std::rethrow_exception(refusal);
+    decomposed_.run(operands, results, wishes);
+  }
+
+  /// The processor then ends the process, if the dividend is the lowest integer.
+  [[nodiscard]] bool divides_by_minus_one(const Arrays& operands) const {
+    const size_t divisor = call_.index_of("other");
+    if (const ir::Number* const number = operands[divisor].number)
+      return static_cast<std::int32_t>(ir::number_as<std::int64_t>(*number)) == -1;
+    return tensor_of(operands[divisor], call_.operands[divisor].type)
+        .to(at::kInt)
+        .eq(-1)
+        .any()
+        .item<bool>();
+  }
+
+  /// If each operand repeats one element, as in the gradient of a mean, so does the result.
+  bool call_once_for_all(const Arrays& operands, Arrays& results) const {
+    const ir::Type& type = call_.result();
+    if (type.elements() <= 1 || call_.results.size() > 1) return false;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const ir::Type& own = call_.operands[i].type;
+      if (own.elements() > 1 && !is_uniform(operands[i], own.shape)) return false;
+    }
+    torch::jit::Stack stack = stack_for(operands, {});
+    for (c10::IValue& argument : stack) {
+      if (!argument.isTensor() || !argument.toTensor().defined() || argument.toTensor().dim() == 0)
+        continue;
+      argument = argument.toTensor().as_strided({1}, {1});
+    }
+    original_.op.callBoxed(stack);
+    Array& result = results.emplace_back(result_of(stack[0], {type.dtype, {1}}));
+    result.strides = simplified(type.shape, Strides(type.rank(), 0));
+    return true;
+  }
+
   void call(const c10::OperatorHandle& op, const Arrays& operands, Arrays& results) const {
     Arrays updated;
     for (const size_t index : original_.updated)
@@ -111,6 +153,9 @@ class OriginalRun {
   const ops::Call& call_;
   const eager::Original& original_;
   bool may_overwrite_;
+  /// Whether it divides integers.
+  bool may_trap_;
+  bool is_pointwise_;
   Step decomposed_;
 };
 
