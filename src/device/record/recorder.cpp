@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "device/aten/sync_points.h"
+#include "device/aten/wide_cat.h"
 #include "device/backend/profiling.h"
 #include "device/backend/tensor.h"
 #include "device/record/arguments.h"
@@ -136,7 +137,14 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
       return;
     }
   }
-  record_into(binding, *plan, arguments, targets);
+  if (const at::Tensor joined = cat_in_groups(*plan, arguments); joined.defined()) {
+    locked([&] {
+      admit(&joined, targets);
+      write(targets[0], read(joined));
+    });
+  } else {
+    record_into(binding, *plan, arguments, targets);
+  }
 
   torch::jit::drop(*stack, all.size());
   auto* target = targets.begin();

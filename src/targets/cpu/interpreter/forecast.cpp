@@ -18,7 +18,9 @@ constexpr double kKernelCall = 1e-6;
 constexpr double kPassesLost = 4;
 
 constexpr double kCompileStart = 40e-3;
-constexpr double kCompileCall = 0.3e-3;
+constexpr double kCompileCall = 0.2e-3;
+/// Some of XLA's passes are quadratic.
+constexpr double kCallsThatDoubleIt = 10'000;
 /// Each loop that XLA fuses goes through LLVM.
 constexpr double kCompileLoop = 2e-3;
 
@@ -62,6 +64,7 @@ compiler::Forecast forecast(const compiler::Graph& graph, const Program& program
     if (kind == Step::Kind::Pointwise) continue;
     for (const size_t operand : graph.nodes[i].operands) is_fused[operand] = false;
   }
+  total.seconds_to_compile *= 1 + static_cast<double>(graph.nodes.size()) / kCallsThatDoubleIt;
   for (const size_t output : graph.outputs) is_fused[output] = false;
   for (size_t i = 0; i < is_fused.size(); ++i) {
     if (is_fused[i])
