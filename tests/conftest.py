@@ -34,23 +34,39 @@ if platform in ("simulated", "h100"):
     importlib.import_module(f"gpu.{platform}").install()
 
 
+# These are about what is lowered, which by default would never run.
+COMPILED_FOLDERS = {"kernels", "models", "ops", "passes"}
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_ways") and not platform:
+        metafunc.fixturenames.append("way")
+        metafunc.parametrize("way", ["compiled", "interpreted"])
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """A hook and no fixture, so that it also holds for the fixtures of a whole module."""
-    # Otherwise what a test interprets would depend on the tests before it.
+    # Otherwise what a test is warned of would depend on the tests before it.
     _native.forget_variants()
-    if item.get_closest_marker("compiled") is None:
+    is_marked = item.get_closest_marker("compiled") is not None
+    way = item.callspec.params.get("way") if hasattr(item, "callspec") else None
+    if way == "interpreted":
+        with interpreting("always"):
+            return (yield)
+    if not (is_marked or way or platform or item.path.parent.name in COMPILED_FOLDERS):
         return (yield)
     with pytest.MonkeyPatch.context() as patch, interpreting("never"):
-        patch.setenv("WHOLEOP_CACHE", "0")
         patch.setenv("WHOLEOP_INTERPRET", "0")
-        patch.setattr(cache, "current", None)
+        if is_marked:
+            patch.setenv("WHOLEOP_CACHE", "0")
+            patch.setattr(cache, "current", None)
         return (yield)
 
 
 @pytest.fixture(autouse=True)
 def programs():
-    """The text of each program that the test compiles, all of which upstream StableHLO accepts."""
+    """The text of each program that the test makes, all of which upstream StableHLO accepts."""
     torch.manual_seed(0)
     wholeop.reset_metrics()
     texts = []

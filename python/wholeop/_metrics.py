@@ -8,6 +8,7 @@ from wholeop._kernels import callbacks
 
 _earlier_fallbacks: Counter[str] = Counter()
 _earlier_sync_points: Counter[str] = Counter()
+_earlier_executions = 0
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Metrics:
     cache_hits: int = 0
     """Programs that were read from the cache on disk. They are not in ``compiles``."""
     interpreted: int = 0
-    """Of the executions, those that ran with no compile, since the program keeps changing."""
+    """Of the executions, those that ran with no compile."""
     compile_seconds: float = 0.0
-    """Time spent lowering programs, and compiling or reading them."""
+    """Time spent preparing programs for the interpreter, or lowering and compiling them."""
 
     def profile(self) -> str:
         """A table of the kernels, from the one that took longest."""
@@ -64,9 +65,16 @@ def host_work() -> tuple[Counter[str], Counter[str]]:
     return _earlier_fallbacks + now.fallbacks, _earlier_sync_points + now.sync_points
 
 
+def programs_run() -> int:
+    """Since the process began."""
+    return _earlier_executions + metrics().executions
+
+
 def reset_metrics() -> None:
     """Sets all counts to zero. Compiled programs stay cached."""
+    global _earlier_executions
     now = metrics()
+    _earlier_executions += now.executions
     _earlier_fallbacks.update(now.fallbacks)
     _earlier_sync_points.update(now.sync_points)
     _native.reset_metrics()

@@ -219,7 +219,8 @@ class PythonEngine final : public runtime::Engine {
     } catch (const std::exception& error) {
       for (size_t i = 0; i < given.size(); ++i)
         held_by(arguments[i]).is_spoiled |= given[i].is_overwritten;
-      throw failed_run(first_line(error.what()));
+      const std::string cause = first_line(error.what());
+      throw failed_run(tells_of_no_memory(cause) ? "out of memory (" + cause + ')' : cause);
     }
     Run run;
     run.results.reserve(results.size());

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# An entry's samples are variants of one program, so XLA would otherwise get only the first three.
+# XLA would otherwise get none of the programs.
 os.environ.update(WHOLEOP_INTERPRET="0", WHOLEOP_CACHE="0")
 
 import known
@@ -38,6 +38,7 @@ def parse_arguments():
     parser.add_argument("--dtypes", type=names, help=f"some of {','.join(suites.DTYPES)}")
     parser.add_argument("--checks", type=names, help="such as forward,backward,errors")
     parser.add_argument("--samples", type=int, help="take at most this many samples of each entry")
+    parser.add_argument("--interpreted", action="store_true", help="in place of XLA")
     parser.add_argument("--failed", action="store_true", help="only what failed when it last ran")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, default=HERE.parents[1] / "build/conformance.jsonl")
@@ -46,7 +47,7 @@ def parse_arguments():
 
 def fingerprint(arguments):
     """Of all that a result depends on."""
-    digest = hashlib.sha256(repr(arguments.samples).encode())
+    digest = hashlib.sha256(repr([arguments.samples, arguments.interpreted]).encode())
     sources = [*Path(wholeop.__file__).parent.rglob("*.py"), *HERE.glob("*.py")]
     for path in sorted([*sources, *Path(_native.__file__).parent.glob("*.so")]):
         digest.update(path.read_bytes())
@@ -62,6 +63,9 @@ def stored(path):
 def main():
     arguments = parse_arguments()
     torch.set_num_threads(1)
+    if arguments.interpreted:
+        _native.set_interpreting("always")
+        arguments.results = arguments.results.with_suffix(".interpreted.jsonl")
     everything = suites.all_cases()
     code, results, listed = fingerprint(arguments), stored(arguments.results), known.failures()
 
@@ -92,11 +96,15 @@ def main():
 
     rows = [results[case.key] for case in chosen]
     surprises = [known.surprise(row["key"], row["status"], row["detail"], listed) for row in rows]
+    if arguments.interpreted:
+        # ATen has none of the faults that the list has for XLA.
+        surprises = [x for x, row in zip(surprises, rows, strict=True) if row["status"] != "pass"]
     for line in filter(None, surprises):
         print(line)
     print(", ".join(f"{n} {status}" for status, n in Counter(r["status"] for r in rows).items()))
     whole = {key: row["status"] for key, row in results.items() if not row["samples"]}
-    if (chosen == everything or arguments.failed) and all(case.key in whole for case in everything):
+    is_whole = (chosen == everything or arguments.failed) and not arguments.interpreted
+    if is_whole and all(case.key in whole for case in everything):
         table.write(everything, whole)
     return int(any(surprises))
 

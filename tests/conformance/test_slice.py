@@ -31,6 +31,12 @@ def test_a_case_ends_as_the_list_says(case):
     assert known.surprise(case.key, *case.run(), KNOWN) is None
 
 
+@pytest.mark.parametrize("case", chosen(), ids=lambda case: case.key)
+def test_a_case_does_no_worse_when_it_is_interpreted(case):
+    status, detail = case.run()
+    assert status == "pass" or known.surprise(case.key, status, detail, KNOWN) is None
+
+
 def test_the_list_names_real_cases_with_reasons():
     assert KNOWN.keys() <= {case.key for case in EVERYTHING}
     assert all(reason and status != "crash" for status, reason in KNOWN.values())

@@ -7,6 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 import wholeop
 from support import DEVICE
 
+pytestmark = pytest.mark.both_ways
+
 KERNELS = {"scaled_dot_product_attention", "scaled_dot_product_attention_backward"}
 
 

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from support import INF, NAN, sample
 
+pytestmark = pytest.mark.both_ways
+
 ROPE = {"rope", "rope_backward"}
 SWIGLU = {"swiglu", "swiglu_backward"}
 

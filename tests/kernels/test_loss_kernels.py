@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+pytestmark = pytest.mark.both_ways
+
 KERNELS = {"cross_entropy", "cross_entropy_backward"}
 SETTINGS = [
     {},

@@ -3,6 +3,8 @@ from math import inf, nan
 import pytest
 import torch
 
+pytestmark = pytest.mark.both_ways
+
 
 def train(kind=torch.optim.AdamW, **settings):
     """Takes one step for each gradient, and gives the parameter and the optimizer's state."""

@@ -9,6 +9,8 @@ from torch.nn import functional
 import wholeop
 from support import DEVICE
 
+pytestmark = pytest.mark.both_ways
+
 # Rows, depth and columns: single lines, ragged tiles and panels, and several blocks of each.
 SIZES = [
     (1, 1, 1),

@@ -11,7 +11,7 @@ from torch import nn
 import wholeop
 from support import DEVICE, sample
 
-pytestmark = pytest.mark.compiled
+pytestmark = [pytest.mark.compiled, pytest.mark.both_ways]
 
 STEPS = 3
 VOCABULARY = 23

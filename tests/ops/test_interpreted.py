@@ -6,15 +6,12 @@ from op_cases import CASES, DIFFERENTIABLE, prepare
 from torch import nn
 
 import wholeop
-from support import DEVICE, assert_parity, interpreting, outputs_and_gradients, sample
+from support import DEVICE, assert_parity, interpreting, outputs_and_gradients, rotating, sample
 
 pytestmark = pytest.mark.compiled
 
-# Convolutions, complex numbers, a sort of plain floats, and division of wide unsigned integers.
-ONLY_FOR_XLA = {
-    *("convolution", "other_convolutions", "polar", "fourier", "spectra", "lstsq"),
-    *("certain_random_values", "random_supports"),
-}
+# Random ops that divide wide unsigned integers, or give complex numbers.
+ONLY_FOR_XLA = {"certain_random_values", "random_supports", "spectra", "lstsq"}
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +23,26 @@ def always():
 @pytest.mark.parametrize("name", CASES)
 def test_each_case(name):
     function, inputs = prepare(name)
-    with wholeop.options(kernels=False):
-        assert_parity(function, *inputs, differentiate=name in DIFFERENTIABLE)
+    for kernels in (True, False):
+        with wholeop.options(kernels=kernels):
+            assert_parity(function, *inputs, differentiate=name in DIFFERENTIABLE)
     assert (wholeop.metrics().compiles > 0) == (name in ONLY_FOR_XLA)
+
+
+@pytest.mark.parametrize(
+    "ways", [("never", "always"), ("always", "never")], ids=["xla first", "aten first"]
+)
+@pytest.mark.parametrize("name", rotating(DIFFERENTIABLE, "mixed"))
+def test_one_way_saves_what_the_others_gradient_reads(name, ways):
+    def apart(*leaves):
+        with interpreting(ways[0]):
+            outputs = function(*leaves)
+            wholeop.sync()
+        return outputs
+
+    function, inputs = prepare(name)
+    with interpreting(ways[1]):
+        assert_parity(apart, *inputs)
 
 
 def both_ways(function, *inputs, differentiate=False):
@@ -72,10 +86,12 @@ def test_ties_and_nan_are_ordered_as_when_compiled():
     x = torch.tensor([0.0, float("nan"), -0.0, 2, 2, -float("inf"), -float("nan"), 2]).repeat(2, 1)
 
     def order(x):
-        sorts = (x.sort(descending=True), x.sort(), x.topk(5), x.topk(5, largest=False))
-        return [*(result.indices for result in (*sorts, x.cummax(1), x.max(1))), x.argmin(1)]
+        sorts = (x.sort(descending=True), x.sort(), x.cummax(1), x.max(1))
+        # Eager's topk leaves the order of ties open.
+        best = [x.topk(5, largest=largest).values for largest in (True, False)]
+        return [*(result.indices for result in sorts), x.argmin(1), *best]
 
-    torch.testing.assert_close(*both_ways(order, x))
+    torch.testing.assert_close(*both_ways(order, x), equal_nan=True)
 
 
 def test_the_last_write_to_a_place_wins():
@@ -136,6 +152,24 @@ def test_the_callers_autocast_and_modes_do_not_reach_in():
     assert wholeop.metrics().interpreted == 1
 
 
+def test_sums_into_one_place_repeat_exactly():
+    x, places = sample(200_000).to(DEVICE), torch.randint(3, (200_000,)).to(DEVICE)
+    sums = {tuple(x.new_zeros(3).index_put((places,), x, True).tolist()) for _ in range(10)}
+    assert len(sums) == 1
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (7,), (3, 1), (2, 3, 7), (90, 100)])
+def test_small_arithmetic_in_any_layout(shape):
+    def compute(a, b):
+        b = b.mT if b.dim() == 2 else b
+        pairs = [(a, b), (b, a), (a, a.flip(-1)), (a[..., :1], b)] if a.dim() else [(a, b)]
+        results = [[x + y, x.sub(y, alpha=3), x * y, x / y, 2 - x, x / 3] for x, y in pairs]
+        return [*(each for row in results for each in row), (-a).relu(), a.tanh(), a.sigmoid()]
+
+    last = shape[-1] if shape else 4
+    assert_parity(compute, sample(*shape), 4 + torch.rand(last, 1), rtol=1e-5, atol=1e-4)
+
+
 def test_a_bad_index_is_still_reported():
     x = sample(4).to(DEVICE)
     with pytest.raises(IndexError, match="out of range"):
@@ -144,7 +178,7 @@ def test_a_bad_index_is_still_reported():
 
 
 def test_what_only_xla_takes_is_compiled():
-    assert_parity(lambda x: torch.fft.rfft(x).abs(), sample(12), differentiate=False)
+    assert torch.randn(3, dtype=torch.complex64, device=DEVICE).cpu().isfinite().all()
     kernel = wholeop.kernel("composite.gelu")(lambda x, approximate: x + 1)
     try:
         assert nn.GELU()(torch.zeros(2).to(DEVICE)).tolist() == [1, 1]

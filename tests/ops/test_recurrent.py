@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import wholeop
 from support import DEVICE, assert_parity, composites, sample
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+pytestmark = [pytest.mark.filterwarnings("ignore:LSTM with projections"), pytest.mark.both_ways]
 
 LAYERS = {
     "packed_lstm": lambda: nn.LSTM(3, 4, proj_size=2, bidirectional=True),
@@ -17,6 +17,10 @@ LAYERS = {
     # Dropping everything is the one mask that both devices draw alike.
     "gru": lambda: nn.GRU(3, 4, 2, dropout=1.0),
     "packed_gru_without_bias": lambda: nn.GRU(3, 4, bias=False),
+    "packed_lstm_both_ways": lambda: nn.LSTM(3, 4, 2, bidirectional=True),
+    "packed_gru_both_ways": lambda: nn.GRU(3, 4, 2, bidirectional=True, batch_first=True),
+    "packed_rnn": lambda: nn.RNN(3, 4, bidirectional=True),
+    "lstm_batch_first": lambda: nn.LSTM(3, 4, 2, batch_first=True),
     "rnn": lambda: nn.RNN(3, 4, nonlinearity="relu"),
 }
 
@@ -29,12 +33,12 @@ def test_layers(name):
 
     def run(x, *weights):
         if packs:
-            x = pack_padded_sequence(x, torch.tensor([1, 2]), enforce_sorted=False)
+            x = pack_padded_sequence(x, torch.tensor([1, 5, 3]), enforce_sorted=False)
         y, state = functional_call(layer, dict(zip(parameters, weights, strict=True)), (x,))
         states = state if isinstance(state, tuple) else [state]
         return [pad_packed_sequence(y)[0] if packs else y, *states]
 
-    assert_parity(run, sample(2, 2, 3), *parameters.values())
+    assert_parity(run, sample(5, 3, 3), *parameters.values())
 
 
 @pytest.mark.parametrize(("kind", "name"), [(nn.LSTMCell, "lstm_cell"), (nn.GRUCell, "gru_cell")])
@@ -50,3 +54,52 @@ def test_second_derivatives():
         return torch.autograd.grad(y.sum(), (x, w), create_graph=True)
 
     assert_parity(run, sample(2, 3), sample(12, 3))
+
+
+KINDS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_layer_is_one_loop_each_way_however_long(name):
+    def emitted(length):
+        layer = KINDS[name](3, 4).to(DEVICE)
+        layer(sample(length, 2, 3).to(DEVICE))[0].sum().backward()
+        return wholeop.stablehlo([weight.grad for weight in layer.parameters()])
+
+    short, long = emitted(5), emitted(500)
+    assert composites(long) == [name, f"{name}_backward"]
+    assert long.count("stablehlo.while") == 2
+    assert len(long.splitlines()) == len(short.splitlines())
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_second_derivatives_of_a_layer_that_is_called_twice(name):
+    layer = KINDS[name](3, 4)
+    names = [name for name, _ in layer.named_parameters()]
+
+    def run(x, *weights):
+        named = dict(zip(names, weights, strict=True))
+        packed = pack_padded_sequence(x, torch.tensor([3, 2]))
+        y = functional_call(layer, named, (packed, functional_call(layer, named, (x,))[1]))[0]
+        return torch.autograd.grad(y.data.square().sum(), (x, *weights), create_graph=True)
+
+    assert_parity(run, sample(3, 2, 3), *layer.parameters(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_saves_nothing(mode):
+    layer, x = nn.LSTM(3, 4), sample(6, 3)
+    with mode():
+        expected = layer(x)
+    layer.to(DEVICE)
+    with mode():
+        found = layer(x.to(DEVICE))
+        assert '"workspace"' not in wholeop.stablehlo(found[0])
+    torch.testing.assert_close(found, expected, check_device=False)
+    assert wholeop.metrics().composites["lstm"] == 1
+
+
+def test_weights_of_the_wrong_shape_get_eagers_error():
+    x, h, w = (sample(*shape).to(DEVICE) for shape in ((5, 2, 3), (1, 2, 4), (12, 4)))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        torch.gru(x, h, [w, w], False, 1, 0.0, False, False, False)

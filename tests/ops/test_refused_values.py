@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 from support import DEVICE, INF, NAN, assert_parity, sample
 
+pytestmark = pytest.mark.both_ways
+
 
 def assert_both_raise(kind, message, function, *inputs):
     for device in ("cpu", DEVICE):

@@ -1,14 +1,16 @@
 """Run by test_generic_target.py, on the generic target over XLA's CPU client."""
 
 import copy
+import warnings
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholeop
-from support import DEVICE, assert_parity, sample
+from support import DEVICE, assert_parity, interpreting, sample
 from wholeop import _native
 from wholeop.engine import xla
 
@@ -29,7 +31,7 @@ def modules(monkeypatch):
 
 def test_no_pass_or_option_of_the_cpus_applies(modules):
     assert _native.platform() == "generic"
-    assert not _native.compile_options("generic")
+    assert _native.compile_options("generic") == {"xla_disable_hlo_passes": "constant_folding"}
     assert_parity(lambda a, b: (a * b + a).exp().softmax(0), sample(3, 5), sample(3, 5))
     assert modules
     for module in modules:
@@ -38,10 +40,52 @@ def test_no_pass_or_option_of_the_cpus_applies(modules):
     assert "for the platform cpu, not generic" in wholeop.metrics().declined["softmax"]
 
 
-def test_changing_shapes_are_compiled():
-    for size in range(2, 8):
-        assert_parity(torch.tanh, sample(size), differentiate=False)
-    assert wholeop.metrics().interpreted == 0
+def test_only_light_programs_of_changing_shapes_run_on_the_host():
+    with interpreting("until earned"):
+        for size in range(2, 8):
+            assert_parity(lambda x: x @ x, sample(size, size), differentiate=False)
+        assert wholeop.metrics().interpreted == 0
+        for size in range(2, 8):
+            assert_parity(lambda x: x.tanh().cosh(), sample(size), differentiate=False)
+        assert wholeop.metrics().interpreted == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}], ids=["greedy", "penalty"])
+def test_decoding_with_a_static_cache_reuses_its_programs(options, modules):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, pad_token_id=0, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    ids, mask = torch.randint(3, 64, (2, 5)), (torch.arange(5) >= torch.tensor([[0], [2]])).long()
+    compiled = []
+
+    def count(*_, **__):
+        compiled.append(len(modules))
+        return False
+
+    def generate(device):
+        compiled.clear()
+        return (
+            model.to(device)
+            .generate(
+                ids.to(device),
+                attention_mask=mask.to(device),
+                min_new_tokens=30,
+                max_new_tokens=30,
+                cache_implementation="static",
+                stopping_criteria=[count],
+                **options,
+            )
+            .cpu()
+        )
+
+    expected = generate("cpu")
+    vars(model).pop("_cache", None)
+    with interpreting("until earned"), wholeop.options(strict=True), warnings.catch_warnings():
+        warnings.simplefilter("error", wholeop.RecompileWarning)
+        torch.testing.assert_close(generate(DEVICE), expected)
+    assert 0 < compiled[6] == compiled[-1], compiled
+    # The model itself runs on the device for each token.
+    assert wholeop.metrics().executions - wholeop.metrics().interpreted >= 30
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

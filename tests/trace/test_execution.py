@@ -1,9 +1,9 @@
 """Cuts, the program cache and donation."""
 
+import ctypes
 import gc
 import signal
 import threading
-import weakref
 
 import pytest
 import torch
@@ -90,22 +90,24 @@ def test_the_host_and_the_device_share_no_memory():
     assert (x.cpu().unique().tolist(), copy.unique().tolist()) == ([2], [5])
 
 
-def test_buffers_are_freed(monkeypatch):
-    buffers = []
-    upload = xla.Engine.upload
+@pytest.mark.both_ways
+def test_buffers_are_freed():
+    def allocated():
+        class Totals(ctypes.Structure):
+            _fields_ = [("bytes", ctypes.c_size_t * 10)]
 
-    def watched(*arguments):
-        buffer = upload(*arguments)
-        buffers.append(weakref.ref(buffer))
-        return buffer
+        count = ctypes.CDLL(None).mallinfo2
+        count.restype = Totals
+        gc.collect()
+        totals = count().bytes
+        return totals[4] + totals[7]  # Mapped, and in use on the heap.
 
-    monkeypatch.setattr(xla.Engine, "upload", watched)
-    total = (sample(3).to(DEVICE) * 2).sum()
-    gc.collect()
-    assert buffers[0]() is not None
+    size = 2**26
+    x = torch.ones(size // 4)
+    total = (x.to(DEVICE) * 2).sum()
+    before = allocated()
     total.item()
-    gc.collect()
-    assert buffers[0]() is None
+    assert allocated() < before - size / 2
 
 
 @pytest.mark.compiled

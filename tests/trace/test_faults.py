@@ -15,6 +15,7 @@ from support import DEVICE, interrupt_at, run_python, sample
 from wholeop.engine import xla
 
 
+@pytest.mark.compiled
 def test_ctrl_c_anywhere_in_a_run_or_a_read_loses_nothing():
     x = torch.zeros(7, 1, 3).to(DEVICE)
     x.add_(1).cpu()
@@ -124,8 +125,10 @@ def work_on_the_cpu():
 
 
 @pytest.mark.parametrize("is_busy", [False, True])
+@pytest.mark.compiled
 def test_a_forked_child_may_use_the_cpu_alone(is_busy, monkeypatch):
-    x = sample(3).to(DEVICE)
+    x = sample(3).to(DEVICE) + 1
+    wholeop.sync()
     inside, forked = threading.Event(), threading.Event()
     download = xla.Engine.download
 

@@ -283,6 +283,7 @@ def living_buffers(length):
     return sum(array.shape == (length,) for array in arrays)
 
 
+@pytest.mark.compiled
 def test_a_tensor_that_is_always_pending_is_still_updated_in_place():
     weight = torch.ones(123).to(DEVICE).requires_grad_()
     for _ in range(8):
@@ -390,6 +391,7 @@ def test_a_compiler_that_always_fails_costs_no_earlier_change(monkeypatch):
     assert (weight.tolist(), weight.grad) == ([0.5] * 11, None)
 
 
+@pytest.mark.both_ways
 @pytest.mark.parametrize("reason", ["nothing", "check", "kernel"])
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
 def test_weights_are_updated_in_place_whatever_could_fail(kind, reason):
@@ -402,14 +404,15 @@ def test_weights_are_updated_in_place_whatever_could_fail(kind, reason):
     with contextlib.ExitStack() as stack:
         if reason == "kernel":
             stack.enter_context(wholeop.kernel("composite.silu")(lambda x: F.silu(x)))
-        for _ in range(3):
+        for step in range(4):
             x = sample(6, 4).to(DEVICE)
             wholeop.reset_metrics()
             loss = LOSSES["label"](model, x, False) if reason == "check" else F.silu(model(x)).sum()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            assert wholeop.metrics().executions == (1 if reason == "nothing" else 2)
+            # The first step also fills the optimizer's state.
+            assert wholeop.metrics().executions == (1 if reason == "nothing" else 2) + (step == 0)
             addresses.add(address_of(model.weight))
     assert len(addresses) == 1
 
@@ -450,6 +453,7 @@ def test_a_read_of_a_tensor_that_another_thread_has_spoiled_gets_its_old_value()
         wholeop.sync()
 
 
+@pytest.mark.compiled
 def test_what_one_thread_writes_and_another_computes_is_freed():
     state = torch.zeros(127).to(DEVICE)
     with ThreadPoolExecutor(1) as other:

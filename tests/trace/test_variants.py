@@ -1,24 +1,21 @@
-"""Programs whose shapes or scalars keep changing: what is compiled, and what the user is told."""
+"""Programs whose shapes or scalars keep changing, where each is compiled: what the user is told."""
 
 import inspect
 import warnings
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import wholeop
-from support import DEVICE, interpreting, sample
+from support import DEVICE, sample
 
 pytestmark = pytest.mark.compiled
 
 
 @pytest.fixture(autouse=True)
-def as_by_default():
+def _nothing_pending():
     wholeop.sync()  # What earlier tests left pending would join the first program.
-    with interpreting("until earned"):
-        yield
 
 
 def this_line():
@@ -119,67 +116,18 @@ def test_a_warning_that_is_raised_loses_nothing():
         torch.testing.assert_close(results[-1].cpu(), torch.ones(8))
 
 
-def test_new_shapes_are_interpreted_until_one_settles():
-    def compiles_for(size):
-        wholeop.reset_metrics()
-        x = sample(size)
-        torch.testing.assert_close(x.to(DEVICE).sinh().asinh().cosh().cpu(), x.cosh())
-        return wholeop.metrics().compiles, wholeop.metrics().interpreted
-
-    compiled, interpreted, reused = (1, 0), (0, 1), (0, 0)
-    assert [compiles_for(size) for size in (1, 1)] == [compiled, reused]
-    assert [compiles_for(size) for size in (2, 3, 4, 5)] == [compiled] * 2 + [interpreted] * 2
-    assert [compiles_for(size) for size in (4, 1, 4, 4)] == [
-        interpreted,
-        reused,
-        *[interpreted] * 2,
-    ]
-    assert [compiles_for(size) for size in (4, 4, 5)] == [compiled, reused, interpreted]
-    alternating = [compiles_for(size) for size in (6, 1) * 110][::2]
-    assert alternating == [interpreted] * 99 + [compiled] + [reused] * 10
-
-
-def test_shapes_that_come_once_each_cost_one_compile():
-    for size in range(1, 6):
-        x = sample(size)
-        torch.testing.assert_close(x.to(DEVICE).asinh().sinh().cosh().cpu(), x.cosh())
-    assert (wholeop.metrics().compiles, wholeop.metrics().interpreted) == (1, 4)
-
-
-@pytest.mark.filterwarnings("ignore::wholeop.RecompileWarning")
-def test_dynamic_padding_and_generation_match_eager_with_few_compiles():
-    config = transformers.LlamaConfig(
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        pad_token_id=0,
-    )
-
-    def run(device):
-        torch.manual_seed(0)
-        model = transformers.LlamaForCausalLM(config).to(device)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4)
-        losses = []
-        for width in range(5, 20):
-            mask = (torch.arange(width) >= torch.tensor([[0], [2]])).long().to(device)
-            ids = torch.randint(1, 64, (2, width)).to(device)
-            loss = model(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-            if width == 10:
-                wholeop.reset_metrics()
-        compiles = wholeop.metrics().compiles
-        tokens = model.generate(ids, attention_mask=mask, min_new_tokens=40, max_new_tokens=40)
-        return compiles, [losses, tokens.cpu(), [p.detach().cpu() for p in model.parameters()]]
-
-    _, expected = run("cpu")
-    with wholeop.options(strict=True):
-        compiles_in_training, found = run(DEVICE)
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
-    assert compiles_in_training == 0
-    assert wholeop.metrics().compiles < 25 < 40 < wholeop.metrics().interpreted
-    assert wholeop.metrics().kernels["adamw"] > 0
+def test_the_line_is_the_users_and_not_a_librarys(tmp_path):
+    library = {"__file__": str(tmp_path / "dist-packages/library.py")}
+    for file in (library["__file__"], "<string>"):
+        exec(compile("def read(x): return x.cosh().tanh().tolist()", file, "exec"), library)
+        assert library["read"].__code__.co_filename == file
+        wholeop._native.forget_variants()
+        with pytest.warns(wholeop.RecompileWarning) as caught:
+            exec(
+                compile("[read(x) for x in xs]", f"train_{len(file)}.py", "exec"),
+                {
+                    "read": library["read"],
+                    "xs": [sample(len(file), n).to(DEVICE) for n in range(2, 11)],
+                },
+            )
+        assert caught[0].filename == f"train_{len(file)}.py"

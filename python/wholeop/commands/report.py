@@ -171,23 +171,23 @@ def _brief(types: list[str]) -> str:
 
 def _table(report: dict[str, Any]) -> str:
     rows = report["composites"]
-    width = max((len(_printable(row["name"])) for row in rows), default=0) + 2
+    width = max((len(printable(row["name"])) for row in rows), default=0) + 2
     lines = [
         f"{'Composite':<{width}}{'Count':>7}  {'Fate':<12}Reason" if rows else "No composites."
     ]
     for row in rows:
-        name, reason = _printable(row["name"]), _printable(row["reason"])
+        name, reason = printable(row["name"]), printable(row["reason"])
         lines.append(f"{name:<{width}}{row['count']:>7}  {row['fate']:<12}{reason}")
         lines += [f"  {count:>5} x {shapes}" for shapes, count in row["shapes"].items()]
     lines += ["", "Fallbacks to the CPU:" + ("" if report["fallbacks"] else " none")]
     lines += [f"  {count:>5} x {op}" for op, count in report["fallbacks"].items()]
     lines += ["Syncs:" + ("" if report["syncs"] else " none")]
     for each in report["syncs"]:
-        where = f", at {_printable(each['line'])}" if each["line"] else ""
+        where = f", at {printable(each['line'])}" if each["line"] else ""
         lines.append(f"  {each['count']:>5} x {each['cause']}{where}")
     return "\n".join(lines) + "\n"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A name from a file must not drive the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

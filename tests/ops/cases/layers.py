@@ -40,6 +40,14 @@ def cells(x, h, w, b):
     ]
 
 
+def recurrent_layers(x, h, w, b):
+    def layer(run, gates, state):
+        weights = [w[:gates], w[-gates:].flip(0), b[:gates], b[-gates:] * 2]
+        return run(x, state, weights * 2, True, 1, 0.0, True, True, False)
+
+    return [*layer(torch.lstm, 12, (h, -h)), *layer(torch.gru, 9, h), *layer(torch.rnn_tanh, 3, h)]
+
+
 def pointwise_losses(x, y):
     p, weight = y.detach().sigmoid(), y.detach().abs()
     return [
@@ -125,6 +133,7 @@ FORWARD = {
     "pointwise_losses": (with_gradient(pointwise_losses), (3, 4), (3, 4)),
     "activations": (with_gradient(activations), KINKS),
     "recurrent_cells": (with_gradient(cells), (2, 3), (2, 3), (12, 3), (12,)),
+    "recurrent_layers": (with_gradient(recurrent_layers), (4, 2, 3), (2, 2, 3), (12, 3), (12,)),
     "special_activations": (activations, SPECIAL),
     "sure_binary_cross_entropy": (
         with_gradient(

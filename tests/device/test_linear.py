@@ -1,0 +1,52 @@
+"""A linear layer has one autograd node, and behaves as eager's four do."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import DEVICE, assert_parity, sample
+
+
+@pytest.mark.parametrize("shape", [(3,), (5, 3), (2, 5, 3), (1, 1, 2, 3)], ids=str)
+def test_values_and_gradients_in_any_layout(shape):
+    def run(x, w, b):
+        flipped = x.transpose(0, -2) if x.dim() > 2 else x
+        plain = [F.linear(x, w), F.linear(x, w, b).relu_(), F.linear(x, w.detach(), b)]
+        return [
+            *plain,
+            F.linear(flipped, w.T.contiguous().T, b),
+            F.linear(x.detach(), w[1:]).mT if x.dim() > 1 else b,
+        ]
+
+    assert_parity(run, sample(*shape), sample(4, 3), sample(4))
+
+
+def test_second_and_batched_derivatives():
+    def run(x, w, b):
+        y = F.linear(x, w, b).square()
+        seeds = torch.stack([torch.ones_like(y), y.detach()])
+        batched = torch.autograd.grad(y, (x, w, b), seeds, True, is_grads_batched=True)
+        return [*batched, *torch.autograd.grad(y.sum(), (x, w, b), create_graph=True)]
+
+    assert_parity(run, sample(2, 5, 3), sample(4, 3), sample(4), rtol=1e-4, atol=1e-4)
+
+
+def test_it_saves_what_eager_saves():
+    x, w = sample(2, 5, 3).to(DEVICE), sample(4, 3).to(DEVICE).requires_grad_()
+    y = F.linear(x, w)
+    with torch.no_grad():
+        w.add_(1)
+    y.sum().backward(retain_graph=True)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_an_update_between_the_passes_is_noticed(kind):
+    x, w = (sample(3, 3).to(DEVICE).requires_grad_() for _ in range(2))
+    y = F.linear(x, w).sum()
+    y.backward(retain_graph=True)
+    kind([w]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
