@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "trace/collectives.h"
+#include "trace/cut.h"
 #include "trace/execute.h"
 #include "trace/lane.h"
+#include "trace/launch.h"
 #include "trace/record.h"
 #include "trace/recovery.h"
 #include "trace/sink.h"
@@ -13,9 +15,19 @@
 namespace wholeop::trace {
 namespace {
 
-/// Then only the step's own program can tell how its state is to be split.
-bool is_sharded(const std::vector<ValueRef>& values) {
-  return std::ranges::any_of(values, ir::is_split, &Value::sharding);
+/// Left as constants, an optimizer's new state would give the first step a program of its own.
+void fill_new_state(Lane& own) {
+  const std::vector<ValueRef> state = own.journal.new_state();
+  // With a mesh, only the step's own program can tell how its state is to be split.
+  if (state.empty() || std::ranges::any_of(pending_values(), ir::is_split, &Value::sharding))
+    return;
+  const EngineLock engine;
+  if (own.failure) return;
+  if (std::optional<Failure> failure = attempt(state, {}, Cause::Sync)) {
+    failure->unrun = ancestors(pending_values());
+    note_failure(std::move(*failure));
+  }
+  own.journal.follow_new_state();
 }
 
 }  // namespace
@@ -67,13 +79,8 @@ void begin_step(std::function<void()> undo) {
 void end_step() {
   Lane& own = lane();
   if (is_live() && own.steps.size() == 1) {
-    // As constants, they would give the first step a program of its own.
-    if (const std::vector<ValueRef> state = own.journal.new_state();
-        !state.empty() && !is_sharded(pending_values())) {
-      run(state, Cause::Sync);
-      own.journal.follow_new_state();
-    }
     own.steps.front().is_ending = true;
+    fill_new_state(own);
     // Without checks the run gives all of the update or none, so it may overwrite the old values.
     if (own.checks.empty()) own.steps.front().savepoint.reset();
   }

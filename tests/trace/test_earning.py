@@ -98,7 +98,8 @@ def test_a_step_that_recurs_is_found_without_fusing():
     def events():
         with torch.profiler.profile() as profile:
             x, labels = sample(6, 8).to(DEVICE), torch.arange(6).to(DEVICE)
-            F.cross_entropy(model(x), labels).backward()
+            loss = F.cross_entropy(model(x), labels)
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         return {event.name for event in profile.events()}

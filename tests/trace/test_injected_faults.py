@@ -87,6 +87,7 @@ def interrupted(function, count):
     try:
         sys.setprofile(interrupt_at(count))
         function()
+        sys.setprofile(None)
     except KeyboardInterrupt:
         torch.set_grad_enabled(True)  # PyTorch's own guard can be cut short too.
         return True
