@@ -24,6 +24,8 @@ struct Original : ops::Original {
     std::optional<std::size_t> element;
     Form form = Form::Tensor;
     c10::ScalarType dtype = c10::kFloat;
+    /// Those that a dense tensor had. Some kernels count on their callers for a layout.
+    std::optional<ir::Dims> strides;
   };
 
   c10::OperatorHandle op;

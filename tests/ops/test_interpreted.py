@@ -170,6 +170,15 @@ def test_small_arithmetic_in_any_layout(shape):
     assert_parity(compute, sample(*shape), 4 + torch.rand(last, 1), rtol=1e-5, atol=1e-4)
 
 
+def test_an_op_gets_the_layout_that_eager_gave_it():
+    """This op reads its indices as if they were dense, and its caller's copy records no op."""
+
+    def run(table, indices):
+        return nn.functional.embedding_bag(indices[::2], table, indices[:2] * 0, mode="mean")
+
+    assert_parity(run, sample(10, 3), torch.arange(10))
+
+
 def test_a_bad_index_is_still_reported():
     x = sample(4).to(DEVICE)
     with pytest.raises(IndexError, match="out of range"):

@@ -42,7 +42,15 @@ std::shared_ptr<const ops::Original> make_original(const Binding& binding, Argum
     const at::ScalarType dtype =
         operand.isTensor() ? operand.toTensor().scalar_type() : operand.toScalar().type();
     original.places.push_back({source.argument, source.element, form, dtype});
-    identity.add(form, dtype);
+    const bool keeps_layout = form == Form::Tensor && !binding.op.hasTag(at::Tag::pointwise) &&
+                              operand.toTensor().is_non_overlapping_and_dense();
+    identity.add(form, dtype, keeps_layout);
+    if (!keeps_layout) continue;
+    const at::Tensor& tensor = operand.toTensor();
+    // Those of a dimension of size 1 say nothing.
+    identity.add_range(original.places.back().strides.emplace(
+        tensor.is_contiguous() ? ir::row_major_strides(tensor.sizes().vec())
+                               : tensor.strides().vec()));
   }
   for (const size_t argument : plan.updated) {
     original.updated.push_back(std::ranges::find(plan.sources, argument, &Plan::Source::argument) -

@@ -51,6 +51,11 @@ class OriginalRun {
   void operator()(Arrays& operands, Arrays& results, const Wishes& wishes) {
     if (may_trap_ && divides_by_minus_one(operands)) return decompose(operands, results, wishes);
     if (is_pointwise_ && call_once_for_all(operands, results)) return;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const ir::Type& type = call_.operands[i].type;
+      if (const auto& strides = original_.places[i].strides)
+        arrange(operands[i], type, simplified(type.shape, *strides));
+    }
     if (may_overwrite_ && claim(operands[0], call_.result())) {
       // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `may_overwrite_` says so.
       call(*original_.in_place, operands, results);
