@@ -18,7 +18,7 @@ Source = Shape | Callable[[], torch.Tensor]
 # A run calls a kernel on separate inputs up to this size, as a step does. Starting a program has a
 # fixed cost that would otherwise hide the small kernels.
 ELEMENTS_IN_A_RUN = 2**22
-# One process runs all rows, and those of one op are variants that would be interpreted.
+# Without kernels, the interpreter would time ATen, and not the decompositions.
 ENVIRONMENT = {"WHOLEOP_INTERPRET": "0", "WHOLEOP_CACHE": "0"}
 
 

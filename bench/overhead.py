@@ -4,15 +4,14 @@ import resource
 import statistics
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import wholeop
 from contenders import CONTENDERS
 from models import gpt2, training_step
 from timing import seconds
-from wholeop.engine import xla
 
 # So small that eager's time is Python, autograd and dispatch, with next to no arithmetic.
 TINY = {"shape": (1, 2), "n_layer": 6, "n_embd": 2, "n_head": 1, "vocab_size": 4, "n_positions": 2}
@@ -41,14 +40,11 @@ def report_recording(rounds: int = 200) -> None:
     with OpCounter() as counter:
         ours()
 
-    run, in_xla = xla.Engine.run, []
-    timed_run = lambda *arguments: in_xla.append(seconds(lambda: run(*arguments)))  # noqa: E731
     host, excess = [], []
-    with mock.patch.object(xla.Engine, "run", timed_run):
-        for _ in range(rounds):
-            in_xla.clear()
-            host.append(seconds(ours) - sum(in_xla))
-            excess.append(host[-1] - seconds(eager))
+    for _ in range(rounds):
+        wholeop.reset_metrics()
+        host.append(seconds(ours) - wholeop.metrics().execution_seconds)
+        excess.append(host[-1] - seconds(eager))
     each, extra = (1e6 * statistics.median(times) / counter.count for times in (host, excess))
     print(
         f"\nRecording a cached step of {counter.count} ops: {extra:+.1f} us an op over eager on "

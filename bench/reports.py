@@ -95,7 +95,7 @@ def steps(arguments: Namespace) -> None:
 
 
 def print_profiles(profiles: dict[str, Any]) -> None:
-    print_head("Profile", "Workload", "Largest kernels, as shares of the time in XLA")
+    print_head("Profile", "Workload", "Largest kernels, as shares of the time in programs")
     for name, metrics in profiles.items():
         largest = sorted(metrics.kernel_seconds.items(), key=lambda item: -item[1])[:5]
         print_row(

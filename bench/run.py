@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+import irregular
 import ops
 import ranks
 import reports
 import varying
+import warm_up
 
 
 def main() -> None:
@@ -22,6 +24,9 @@ def main() -> None:
         "steps": reports.steps,
         "bfloat16": reports.bfloat16,
         "long": reports.long,
+        "irregular": irregular.table,
+        "growth": warm_up.growth,
+        "warm-up": warm_up.full_depth,
         "shapes": varying.shapes,
         "cache": varying.second_process,
         "ranks": ranks.data_parallel,
@@ -33,6 +38,7 @@ def main() -> None:
     }
     # A row may be named alone, and then chooses its tables.
     rows = dict.fromkeys(reports.TIMED, "steps") | dict.fromkeys(ops.OPS, "kernels")
+    rows |= dict.fromkeys(irregular.WORKLOADS, "irregular")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(

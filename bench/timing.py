@@ -17,7 +17,7 @@ import torch
 
 from contenders import CONTENDERS, Contender, Run
 
-# wholeop compiles in its first two steps, and grows its heap in the third.
+# wholeop plans its calls in the first step, knows the step from the third, and grows its heap.
 WARM_UP_RUNS = 3
 SHORTEST_ROUND = 0.1
 # Idle thread pools spin for a while, and would slow the next contender.

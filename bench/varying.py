@@ -83,28 +83,21 @@ def begin(session: Session, name: str) -> None:
 def shapes(arguments: Namespace) -> None:
     print_head(
         "Changing shapes, as eager's time over ours",
-        *("Workload", "Eager, s", "First run", "Later runs", "Later, never interpreted"),
+        "Workload",
+        "Eager, s",
+        "First run",
+        "Later runs",
     )
     for name in WORKLOADS:
-        with (
-            workers(["wholeop", "eager"]) as started,
-            mock.patch.dict(os.environ, WHOLEOP_INTERPRET="0"),
-            workers(["wholeop"]) as compiling,
-        ):
-            contenders = [started["eager"], started["wholeop"], compiling["wholeop"]]
-            for worker in contenders:
+        with workers(["eager", "wholeop"]) as started:
+            for worker in started.values():
                 worker(begin, name)
-            first = [worker(Session.time_once) for worker in contenders]
-            second = [worker(Session.time_once) for worker in contenders]
-            later = [
-                [w(Session.time_once) for w in contenders[:2]] for _ in range(arguments.rounds - 1)
-            ]
+            first, *later = (
+                [worker(Session.time_once) for worker in started.values()]
+                for _ in range(arguments.rounds + 1)
+            )
         print_row(
-            name,
-            second[0],
-            first[0] / first[1],
-            statistics.median(times[0] / times[1] for times in [second, *later]),
-            second[0] / second[2],
+            name, later[0][0], first[0] / first[1], statistics.median(a / b for a, b in later)
         )
 
 
@@ -116,6 +109,7 @@ def first_steps(session: Session, name: str) -> tuple[float, float, int]:
     return total, wholeop.metrics().compile_seconds, wholeop.metrics().compiles
 
 
+@mock.patch.dict(os.environ, WHOLEOP_INTERPRET="0")
 def second_process(_: Namespace) -> None:
     print_head("The cache on disk", "Workload", "Process", "Two steps, s", "Compile, s", "Compiles")
     for name in ("gpt2", "llama"):

@@ -39,7 +39,8 @@ COMPILED_FOLDERS = {"kernels", "models", "ops", "passes"}
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.definition.get_closest_marker("both_ways") and not platform:
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "both_ways" in marks and "compiled" not in marks and not platform:
         metafunc.fixturenames.append("way")
         metafunc.parametrize("way", ["compiled", "interpreted"])
 

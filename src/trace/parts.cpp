@@ -34,17 +34,19 @@ std::optional<std::vector<Part>> divide(const compiler::Graph& graph,
   }
   if (std::ranges::count(parts, kRecurring) == 0) return std::nullopt;
 
-  // Only what a changed op needs has to come before.
-  std::vector<bool> is_needed(graph.values.size());
+  // What has not changed and needs nothing heavy goes with the first part that reads it.
+  std::vector<std::optional<Part>> first_reader(graph.values.size());
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     const compiler::Graph::Node& node = graph.nodes[i];
-    if (parts[node.results.front()] != kBefore) continue;
-    if (changed[i] ||
-        std::ranges::any_of(node.results, [&](size_t each) { return is_needed[each]; })) {
-      for (const size_t operand : node.operands) is_needed[operand] = true;
-    } else {
-      for (const size_t result : node.results) parts[result] = kRecurring;
+    Part part = parts[node.results.front()];
+    if (part == kBefore && !changed[i]) {
+      part = kAfter;
+      for (const size_t result : node.results)
+        part = std::min(part, first_reader[result].value_or(kRecurring));
+      for (const size_t result : node.results) parts[result] = part;
     }
+    for (const size_t operand : node.operands)
+      first_reader[operand] = std::min(part, first_reader[operand].value_or(part));
   }
   return parts;
 }

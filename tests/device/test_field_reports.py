@@ -5,9 +5,14 @@ import torch
 from field_reports import REPORTS
 
 import wholeop
-from support import DEVICE
+from support import DEVICE, interpreting
 
-MODES = {"kernels": {}, "no_kernels": {"kernels": False}, "no_composites": {"composites": False}}
+MODES = {
+    "interpreted": {},
+    "kernels": {},
+    "no_kernels": {"kernels": False},
+    "no_composites": {"composites": False},
+}
 
 
 def run(name, device):
@@ -20,7 +25,8 @@ def run(name, device):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", REPORTS)
 def test_gives_what_eager_gives(name, mode):
-    with wholeop.options(strict=True, **MODES[mode]):
+    when = "until earned" if mode == "interpreted" else "never"
+    with interpreting(when), wholeop.options(strict=True, **MODES[mode]):
         found = run(name, DEVICE)
     torch.testing.assert_close(found, run(name, "cpu"), equal_nan=True)
 

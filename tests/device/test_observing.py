@@ -36,20 +36,20 @@ def test_the_profiler_shows_each_stage_and_each_kernel(when, width, tmp_path):
     counts = Counter({event.key: event.count for event in profile.key_averages()})
     metrics = wholeop.metrics()
     assert counts["wholeop::run"] == metrics.executions
-    # With a user's kernel, the update is a program of its own.
-    assert counts["wholeop::compile"] == metrics.compiles == (2 if kernel else 0)
+    # With a user's kernel, the update is a program of its own. Another fills its state.
+    assert counts["wholeop::compile"] == metrics.compiles == (3 if kernel else 0)
     assert counts["wholeop::record"] > 50
-    assert all(counts[f"wholeop::{stage}"] for stage in ("plan", "lower", "upload", "download"))
+    stages = ("plan", "cut", "fuse", "lower" if kernel else "prepare", "upload", "download")
+    assert all(counts[f"wholeop::{stage}"] for stage in stages)
     kernels = {k.rpartition(":")[2]: n for k, n in counts.items() if "wholeop::kernel::" in k}
-    # The built-in silu runs inside the product before it.
-    assert kernels == metrics.kernels - Counter({} if kernel else {"silu": 4})
+    assert kernels == metrics.kernels
     assert "adamw" in kernels
 
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     runs = [event for event in events if event.get("name") == "wholeop::run"]
     starts = [event["ts"] for event in events if "wholeop::kernel::" in event.get("name", "")]
-    assert len(runs) == (2 if kernel else 1)
+    assert len(runs) == (3 if kernel else 2)
     assert starts
     assert all(any(0 <= start - run["ts"] <= run["dur"] for run in runs) for start in starts)
 

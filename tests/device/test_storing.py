@@ -171,10 +171,17 @@ SHOWN = {
 }
 
 
+def in_xla(x):
+    """An upload stays in host memory until XLA needs it, and is read there without Python."""
+    moved = x.to(DEVICE)
+    wholeop._native.read_shards(moved._cdata, id)
+    return moved
+
+
 @pytest.mark.parametrize("name", SHOWN)
 def test_showing_reads_the_device_once(name, monkeypatch):
     x = SHOWN[name]()
-    moved = x.to(DEVICE)
+    moved = in_xla(x)
     reads = []
     download = xla.Engine.download
     monkeypatch.setattr(xla.Engine, "download", lambda *a: reads.append(download(*a)))
@@ -194,7 +201,7 @@ def test_a_save_that_cannot_read_a_tensor_leaves_the_file_as_it_was(tmp_path, zi
     def fail(*_):
         raise KeyboardInterrupt
 
-    x = torch.ones(2).to(DEVICE)
+    x = in_xla(torch.ones(2))
     (tmp_path / "link").symlink_to("last.pt")
     save(x, "last.pt")
     (tmp_path / "last.pt").chmod(0o640)

@@ -43,6 +43,14 @@ def stepped(optimizer, **settings):
     return step
 
 
+def recurrent(layer):
+    def run(x, h, w, b):
+        state = (h, h) if layer is torch.lstm else h
+        return layer(x, state, [w, w, b, b], True, 1, 0.0, True, False, False)
+
+    return run
+
+
 CASES = {
     "layer_norm": Case(
         lambda x, w, b: F.layer_norm(x, [8], w, b), ["a4 b6 8", "8", "8"], "layer_norm+"
@@ -107,6 +115,15 @@ CASES = {
         lambda q, k, v, mask: (q @ k.mT).masked_fill(mask > 0, -1e9).softmax(-1) @ v,
         [*["a2 4 6 8"] * 3, "a2 1 6 6"],
         "scaled_dot_product_attention+",
+    ),
+    "lstm": Case(recurrent(torch.lstm), ["3 a4 2", "1 a4 2", "8 2", "8"], "lstm+"),
+    "gru": Case(recurrent(torch.gru), ["3 a4 2", "1 a4 2", "6 2", "6"], "gru+"),
+    "rnn": Case(recurrent(torch.rnn_tanh), ["3 a4 2", "1 a4 2", "2 2", "2"], "rnn+"),
+    "lstm_cell": Case(
+        lambda x, w, b: torch.lstm_cell(x, (x, x), w, w, b, b), ["a4 2", "8 2", "8"], "lstm_cell+"
+    ),
+    "gru_cell": Case(
+        lambda x, w, b: torch.gru_cell(x, x, w, w, b, b), ["a4 2", "6 2", "6"], "gru_cell+"
     ),
     "adamw": Case(stepped(torch.optim.AdamW), ["a4 b6"] * 2, "adamw"),
     "adam": Case(stepped(torch.optim.Adam, amsgrad=True), ["a4 b6"] * 2, "adam"),

@@ -78,7 +78,8 @@ def test_a_whole_step_with_its_optimizer(device):
     with wholeop.options(strict=True):
         assert_close(run(device, compiled), expected, rtol=1e-5, atol=1e-5)
     if device == DEVICE:
-        assert (wholeop.metrics().kernels["adamw"], wholeop.metrics().executions) == (3, 3)
+        # One program fills the optimizer's state.
+        assert (wholeop.metrics().kernels["adamw"], wholeop.metrics().executions) == (3, 4)
 
 
 @wholeop.composite("compiled.gate")

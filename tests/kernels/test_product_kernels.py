@@ -126,6 +126,7 @@ def test_extreme_values_stay_in_their_rows_and_columns(rows, size, dtype, check_
     ],
 )
 @pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.compiled
 def test_bias_and_activation_are_one_call(rows, name, activation, dtype, check_accuracy):
     def layer(x, weight, bias):
         linear = functional.linear(x, weight, bias)

@@ -63,7 +63,8 @@ def train(model, device, padded=False, clip=False, steps=STEPS):
         schedule.step()
         losses.append(loss.item())
         metrics.append(wholeop.metrics())
-        assert metrics[-1].executions - before == (device == DEVICE)
+        # In the first step, one more fills the optimizer's state.
+        assert metrics[-1].executions - before == (device == DEVICE) * (1 + (step == 0))
     return model, losses, metrics
 
 

@@ -89,3 +89,8 @@ with contextlib.suppress(SystemExit):
 report("after export", start)
 importlib.import_module("torch_xla")
 report("torch_xla", start)
+trial = importlib.import_module("wholeop.commands.trial")
+start = snapshot()
+trial.on_eager.install()
+trial._Watch(2, Path("never written"), True)
+report("compare", start)

@@ -17,6 +17,7 @@ STAGES = {
     "export": ("during wholeop.export",),
     "after export": (),
     "torch_xla": ("once the stand-in for torch_xla is imported",),
+    "compare": ("under wholeop compare", "in the eager run of wholeop compare"),
 }
 
 
@@ -37,12 +38,12 @@ def test_the_table_is_just_what_is_replaced(tmp_path):
 
 
 def test_what_is_not_listed_cannot_be_patched():
-    original = torch.load
-    with pytest.raises(LookupError, match=r"torch:load is not in table\.toml"):
-        _patches.around("torch:load")(print)
-    with pytest.raises(LookupError), _patches.temporarily("torch:load", print):
+    original = torch.cat
+    with pytest.raises(LookupError, match=r"torch:cat is not in table\.toml"):
+        _patches.around("torch:cat")(print)
+    with pytest.raises(LookupError), _patches.temporarily("torch:cat", print):
         pass
-    assert torch.load is original
+    assert torch.cat is original
 
 
 def test_what_is_patched_has_not_changed_upstream():
@@ -50,7 +51,7 @@ def test_what_is_patched_has_not_changed_upstream():
     accepted = json.loads(upstream.ACCEPTED.read_text())
     binding = {*accepted["releases"], *(ROOT / "requirements.txt").read_text().split()}
     failures = []
-    for patch in _patches.TABLE:
+    for patch in upstream.PATCHES:
         for target in patch.targets:
             code, release = upstream.code_of_target(target), upstream.release_of(target)
             if (code or patch.is_optional) and upstream.digest(code) in accepted.get(target, ()):

@@ -16,7 +16,9 @@ from pathlib import Path
 from wholeop import _patches, _versions
 
 ACCEPTED = Path(__file__).with_suffix(".json")
-TARGETS = sorted({target for patch in _patches.TABLE for target in patch.targets})
+# The others only pass their arguments on, whatever the code behind them.
+PATCHES = [patch for patch in _patches.TABLE if "eager run" not in patch.when]
+TARGETS = sorted({target for patch in PATCHES for target in patch.targets})
 DISTRIBUTIONS = dict.fromkeys(["lightning_fabric", "pytorch_lightning"], "pytorch-lightning")
 DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 

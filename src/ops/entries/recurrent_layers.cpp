@@ -184,13 +184,34 @@ Results backward(Context& op, Cell cell) {
   return results;
 }
 
+Splits by_sequence(const Call& call) {
+  // Over time, or of one state. The weights' gradients are summed.
+  std::vector<std::string_view> results;
+  for (const std::string& name : call.entry->traits.result_names) {
+    const bool is_state = name.ends_with('x') || name.ends_with('y');
+    const bool is_sum = name.starts_with("grad_weight") || name.starts_with("grad_bias");
+    results.emplace_back(is_sum ? "" : is_state ? "b" : ".b");
+  }
+  return split_by_letters(call,
+                          {{"input", ".b"},
+                           {"grad_output", ".b"},
+                           {"workspace", ".b"},
+                           {"hx", "b"},
+                           {"cx", "b"},
+                           {"grad_hy", "b"},
+                           {"grad_cy", "b"},
+                           {"lengths", "b"}},
+                          results);
+}
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(lstm, 1,
                   .signature =
                       "(input, hx, cx, weight_ih, weight_hh, bias_ih?, bias_hh?, "
                       "lengths?){reverse: bool} -> (output, hy, cy, workspace)",
-                  .result_names = {"output", "hy", "cy", "workspace"}, .multiplies = true) {
+                  .result_names = {"output", "hy", "cy", "workspace"}, .multiplies = true,
+                  .splits = by_sequence) {
   return forward(op, Cell::Lstm);
 }
 
@@ -201,7 +222,7 @@ WHOLEOP_COMPOSITE(lstm_backward, 1,
                       "grad_weight_hh, grad_bias_ih, grad_bias_hh)",
                   .result_names = {"grad_input", "grad_hx", "grad_cx", "grad_weight_ih",
                                    "grad_weight_hh", "grad_bias_ih", "grad_bias_hh"},
-                  .multiplies = true) {
+                  .multiplies = true, .splits = by_sequence) {
   return backward(op, Cell::Lstm);
 }
 
@@ -209,7 +230,8 @@ WHOLEOP_COMPOSITE(gru, 1,
                   .signature =
                       "(input, hx, weight_ih, weight_hh, bias_ih?, bias_hh?, lengths?){reverse: "
                       "bool} -> (output, hy, workspace)",
-                  .result_names = {"output", "hy", "workspace"}, .multiplies = true) {
+                  .result_names = {"output", "hy", "workspace"}, .multiplies = true,
+                  .splits = by_sequence) {
   return forward(op, Cell::Gru);
 }
 
@@ -220,7 +242,7 @@ WHOLEOP_COMPOSITE(
         "-> (grad_input, grad_hx, grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh)",
     .result_names = {"grad_input", "grad_hx", "grad_weight_ih", "grad_weight_hh", "grad_bias_ih",
                      "grad_bias_hh"},
-    .multiplies = true) {
+    .multiplies = true, .splits = by_sequence) {
   return backward(op, Cell::Gru);
 }
 
@@ -229,7 +251,8 @@ WHOLEOP_COMPOSITE(rnn, 1,
                   .signature =
                       "(input, hx, weight_ih, weight_hh, bias_ih?, bias_hh?, lengths?){reverse: "
                       "bool, nonlinearity: string} -> (output, hy, workspace)",
-                  .result_names = {"output", "hy", "workspace"}, .multiplies = true) {
+                  .result_names = {"output", "hy", "workspace"}, .multiplies = true,
+                  .splits = by_sequence) {
   return forward(op, plain_cell(op));
 }
 
@@ -240,7 +263,7 @@ WHOLEOP_COMPOSITE(rnn_backward, 1,
                       "grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh)",
                   .result_names = {"grad_input", "grad_hx", "grad_weight_ih", "grad_weight_hh",
                                    "grad_bias_ih", "grad_bias_hh"},
-                  .multiplies = true) {
+                  .multiplies = true, .splits = by_sequence) {
   return backward(op, plain_cell(op));
 }
 
