@@ -83,7 +83,8 @@ def test_decoding_with_a_static_cache_reuses_its_programs(options, modules):
     with interpreting("until earned"), wholeop.options(strict=True), warnings.catch_warnings():
         warnings.simplefilter("error", wholeop.RecompileWarning)
         torch.testing.assert_close(generate(DEVICE), expected)
-    assert 0 < compiled[6] == compiled[-1], compiled
+    # Each part that grows is found, and then compiled twice, during the first tokens.
+    assert 0 < compiled[9] == compiled[-1], compiled
     # The model itself runs on the device for each token.
     assert wholeop.metrics().executions - wholeop.metrics().interpreted >= 30
 
