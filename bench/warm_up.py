@@ -46,14 +46,14 @@ GROWING: dict[str, tuple[Callable[..., irregular.Step], int]] = {
 
 
 def first_step(session: Session) -> tuple[float, float]:
-    """The seconds spent on making programs, and the MiB that the step adds to the peak."""
+    """Its seconds, and the MiB that it adds to the peak."""
     before = session.peak_mib()
-    return session.metrics().compile_seconds, session.peak_mib() - before
+    return session.time_once(), session.peak_mib() - before
 
 
 def growth(_: Namespace) -> None:
     columns = (f"{way}, {unit}" for way in WAYS for unit in ("s", "MiB"))
-    print_head("Making the first step's programs", "Workload", "Length", *columns)
+    print_head("The first step of longer programs", "Workload", "Length", *columns)
     for name, (maker, usual) in GROWING.items():
         for length in (usual, 10 * usual):
             cells: list[object] = []

@@ -8,6 +8,7 @@
 
 #include "eager/dtypes.h"
 #include "ops/layout.h"
+#include "targets/cpu/interpreter/blocks.h"
 
 namespace wholeop::interpreter {
 namespace {
@@ -87,7 +88,8 @@ Array allocate(const ir::Type& type, const Strides& strides) {
   // An aligned `new` is slower, and leaves fragments.
   constexpr std::uintptr_t kLine = 64;
   const std::int64_t bytes = bytes_of(type);
-  auto* const block = static_cast<std::byte*>(::operator new(static_cast<size_t>(bytes) + kLine));
+  auto* const block =
+      static_cast<std::byte*>(::operator new(block_size(static_cast<size_t>(bytes)) + kLine));
   std::byte* const data = block + (kLine - reinterpret_cast<std::uintptr_t>(block) % kLine);
   return {storage_at(data, bytes, block, [](void* each) { ::operator delete(each); }), data,
           strides};

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "targets/cpu/interpreter/blocks.h"
 #include "targets/cpu/interpreter/memory.h"
 
 namespace wholeop::interpreter {
@@ -30,7 +31,7 @@ class Run {
         bits_(program.scalar_dtypes.size()) {
     may_donate = may_donate &&
                  std::ranges::any_of(program.arguments, &Program::Input::is_donated) &&
-                 can_allocate({program.peak});
+                 can_allocate({kMostRounding * program.peak});
     for (size_t i = 0; i < arguments.size(); ++i) {
       const auto [type, is_donated] = program.arguments[i];
       slots_[i].data = static_cast<std::byte*>(arguments[i].address);
@@ -134,6 +135,7 @@ class Run {
 
 std::vector<Result> Program::run(std::span<Argument> given, std::span<const ir::Number> numbers,
                                  bool may_donate) const {
+  const RoundingScope rounding;
   // Nothing of the caller's applies: not autograd, autocast or a dispatch mode.
   const c10::impl::ForceDispatchKeyGuard plain(
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
