@@ -48,9 +48,31 @@ def test_a_script_is_compared(tmp_path):
     assert not saved.exists()
 
 
+def test_the_eager_run_takes_any_factory_and_leaves_them_as_they_are():
+    script = """import sys, torch
+from wholeop.commands import on_eager
+on_eager.install()
+x = torch.ones(2)
+made = [
+    x.new_zeros(2, device="wholeop"),
+    torch.hann_window(4, device="wholeop"),
+    torch.tensor([1], device="wholeop"),
+    torch.randn_like(x, device="wholeop"),
+    torch.arange(3, device="wholeop:0"),
+    torch.nn.Linear(2, 2, device="wholeop").weight,
+]
+with torch.device("meta"):
+    made.append(torch.nn.Linear(2, 2).weight)
+print(*(each.device.type for each in made), type(torch.zeros).__name__, "jax" in sys.modules)
+"""
+    result = run_python("-c", script)
+    expected = [*["cpu"] * 6, "meta", "builtin_function_or_method", "False"]
+    assert result.stdout.split() == expected, result.stderr
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("print(1)", "never used the wholeop device"), ("1 / 0", "the script failed on wholeop")],
+    [("print(1)", "ran nothing on the wholeop device"), ("1 / 0", "the script failed on wholeop")],
 )
 def test_a_script_that_cannot_be_compared(text, message, tmp_path, capfd):
     (tmp_path / "train.py").write_text(text)

@@ -50,3 +50,27 @@ def test_an_update_between_the_passes_is_noticed(kind):
     kind([w]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("shape", [(5, 3), (2, 5, 3)], ids=str)
+def test_data_that_is_replaced_between_the_passes(shape, create_graph):
+    def run(device):
+        x, w = (each.to(device).requires_grad_() for each in (given.clone(), weight.clone()))
+        y = F.linear(x, w).square().sum()
+        x.data, w.data = x.data * 2, w.data * 3
+        first = torch.autograd.grad(y, (x, w), create_graph=create_graph)
+        if create_graph:
+            first += torch.autograd.grad(sum(each.square().sum() for each in first), (x, w))
+        return [each.cpu() for each in first]
+
+    given, weight = sample(*shape), sample(4, 3)
+    torch.testing.assert_close(run(DEVICE), run("cpu"), rtol=1e-4, atol=1e-3)
+
+
+def test_a_transposed_operand_has_a_transposed_gradient():
+    def strides(device):
+        x, w = (torch.ones(3, 4, device=device).T.requires_grad_() for _ in range(2))
+        return [each.stride() for each in torch.autograd.grad(F.linear(x, w).sum(), (x, w))]
+
+    assert strides(DEVICE) == strides("cpu")

@@ -142,3 +142,29 @@ def test_clipping(extreme, foreach):
     expected = clipped("cpu")
     with wholeop.options(strict=True):
         torch.testing.assert_close(clipped(DEVICE), expected, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+@pytest.mark.parametrize(("copies", "grad_dtype"), [(2, torch.float32), (1, torch.bfloat16)])
+def test_parameters_that_a_fused_update_cannot_take(kind, copies, grad_dtype):
+    def run(device):
+        weight = torch.nn.Parameter(torch.ones(2, device=device))
+        weight.grad_dtype = grad_dtype
+        weight.grad = torch.ones(2, dtype=grad_dtype, device=device)
+        kind([weight] * copies, lr=0.1, weight_decay=0.25).step()
+        return weight.cpu()
+
+    torch.testing.assert_close(run(DEVICE), run("cpu"))
+
+
+def test_betas_may_be_tensors():
+    def run(device):
+        weight = torch.nn.Parameter(torch.ones(2, device=device))
+        optimizer = torch.optim.AdamW([weight], betas=(torch.tensor(0.9), torch.tensor(0.99)))
+        for step in range(3):
+            weight.grad = torch.full_like(weight, step - 0.5)
+            optimizer.step()
+        return weight.cpu()
+
+    torch.testing.assert_close(run(DEVICE), run("cpu"))

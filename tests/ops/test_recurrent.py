@@ -1,5 +1,7 @@
 """Recurrent layers against eager."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -103,3 +105,21 @@ def test_weights_of_the_wrong_shape_get_eagers_error():
     x, h, w = (sample(*shape).to(DEVICE) for shape in ((5, 2, 3), (1, 2, 4), (12, 4)))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         torch.gru(x, h, [w, w], False, 1, 0.0, False, False, False)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_what_may_change_between_the_passes_is_as_in_eager(kind, is_frozen):
+    def run(device):
+        model = copy.deepcopy(layer).to(device).requires_grad_(not is_frozen)
+        x = given.clone().to(device).requires_grad_()
+        loss = model(x)[0].sum()
+        model.weight_hh_l0.data = model.weight_hh_l0.data * 3
+        if is_frozen and kind is not nn.LSTM:
+            with torch.no_grad():
+                x.mul_(2)
+        loss.backward()
+        return x.grad.cpu()
+
+    layer, given = kind(3, 4), sample(5, 2, 3)
+    torch.testing.assert_close(run(DEVICE), run("cpu"))

@@ -18,9 +18,25 @@ _OTHER_PATHS = ("capturable", "differentiable", "has_complex", "has_sparse_grad"
 _LEFT_OPEN = ("foreach", "fused", "grad_scale", "found_inf")
 
 
+def _is_on_device(params: Sequence[Tensor]) -> bool:
+    return bool(params) and params[0].device.type == "wholeop"
+
+
+def _has_repeats(params: Sequence[Tensor]) -> bool:
+    return len(set(map(id, params))) < len(params)
+
+
+def _as_on_the_cpu(lists: Sequence[Any], given: dict[str, Any]) -> dict[str, Any]:
+    """An accelerator gets foreach, which refuses betas in tensors and updates repeats otherwise."""
+    if not lists or given.get("foreach") is not None or not _is_on_device(lists[0]):
+        return given
+    has_tensors = Tensor in (type(given.get("beta1")), type(given.get("beta2")))
+    return given | {"foreach": False} if has_tensors or _has_repeats(lists[0]) else given
+
+
 # It leaves no generator unfinished, since Ctrl-C is lost while Python closes one.
 def _can_fuse(params: Sequence[Tensor], grads: Sequence[Tensor], given: dict[str, Any]) -> bool:
-    if not params or params[0].device.type != "wholeop" or not _native.is_live():
+    if not _is_on_device(params) or not _native.is_live():
         return False
     if any(map(given.get, _OTHER_PATHS)) or [x for x in _LEFT_OPEN if given.get(x) is not None]:
         return False
@@ -29,7 +45,9 @@ def _can_fuse(params: Sequence[Tensor], grads: Sequence[Tensor], given: dict[str
         True not in [isinstance(value, Tensor) for value in given.values()]
         and set(map(type, tensors)) <= {Tensor, nn.Parameter}
         and {tensor.device for tensor in params} == {params[0].device}
-        and False not in [dtype.is_floating_point for dtype in {x.dtype for x in params}]
+        and not _has_repeats(params)
+        and (dtypes := [x.dtype for x in params]) == [x.dtype for x in grads]
+        and False not in [dtype.is_floating_point for dtype in set(dtypes)]
     )
 
 
@@ -37,7 +55,7 @@ def _can_fuse(params: Sequence[Tensor], grads: Sequence[Tensor], given: dict[str
 def _adam(adam: _patches.Original, *lists: Any, **given: Any) -> None:
     """The counts of steps stay on the host, where checkpoints have them."""
     if len(lists) != 6 or not _can_fuse(*lists[:2], given):
-        adam(*lists, **given)
+        adam(*lists, **_as_on_the_cpu(lists, given))
         return
     adam(*lists, **given | {"fused": True})
     torch.autograd.graph.increment_version(lists[0])
@@ -47,7 +65,7 @@ def _adam(adam: _patches.Original, *lists: Any, **given: Any) -> None:
 @_patches.around("torch.optim.sgd:sgd")
 def _sgd(sgd: _patches.Original, *lists: Any, **given: Any) -> None:
     if len(lists) != 3 or not _can_fuse(*lists[:2], given):
-        sgd(*lists, **given)
+        sgd(*lists, **_as_on_the_cpu(lists, given))
         return
     params, grads, buffers = lists
     is_new = [buffer is None for buffer in buffers]

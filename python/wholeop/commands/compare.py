@@ -29,14 +29,14 @@ def perform(arguments: argparse.Namespace) -> None:
     ours = _run("wholeop", arguments)
     if not ours.programs:
         sys.exit(
-            "wholeop compare: the script never used the wholeop device. Move the model and its "
+            "wholeop compare: the script ran nothing on the wholeop device. Move the model and its "
             'batches with .to("wholeop"). The eager run takes that name for the CPU.'
         )
     eager = _run("eager", arguments)
     if eager.programs:
         sys.exit(
-            "wholeop compare: the script reached the device in the eager run too. Have it choose "
-            'its device with .to("wholeop") or device="wholeop".'
+            "wholeop compare: the script reached the device in the eager run too. Have it move "
+            'its model and batches with .to("wholeop").'
         )
     print("\n".join(summary(eager, ours)))
 
@@ -108,5 +108,6 @@ def _agreement(eager: Trial, ours: Trial) -> str:
     a, b = pairs[apart[0]]
     text = f"The losses differ from step {apart[0] + 1} on: {a:.5g} in eager, and {b:.5g}."
     if ours.draws:
-        text += " The device draws other random numbers, so compare them without dropout."
+        text += " The device draws other random numbers, so make weights and data on the CPU,"
+        text += " and turn dropout off."
     return text

@@ -12,6 +12,7 @@
 
 #include "device/autograd/make_node.h"
 #include "device/autograd/saved_tensor_hooks.h"
+#include "device/autograd/saving.h"
 #include "device/backend/tensor.h"
 #include "device/record/pacing.h"
 
@@ -56,8 +57,8 @@ class LinearBackward final : public torch::autograd::Node {
   LinearBackward(const Tensor& input, const Tensor& weight, const Tensor& bias)
       : Node(torch::autograd::collect_next_edges(input, weight, bias)),
         shape_(input.sizes()),
-        input_(weight.requires_grad() ? input : Tensor(), false),
-        weight_(input.requires_grad() ? weight : Tensor(), false) {}
+        input_(weight.requires_grad() ? as_saved(input) : Tensor(), false),
+        weight_(input.requires_grad() ? as_viewed(weight) : Tensor(), false) {}
 
   [[nodiscard]] std::string name() const override { return "LinearBackward0"; }
 
@@ -68,6 +69,9 @@ class LinearBackward final : public torch::autograd::Node {
   }
 
  private:
+  /// Eager folds any input but a matrix into a view.
+  static Tensor as_saved(const Tensor& x) { return x.dim() == 2 ? x : as_viewed(x); }
+
   variable_list apply(variable_list&& grads) override {
     const std::scoped_lock lock(mutex_);
     const Tensor input = input_.unpack();
@@ -78,8 +82,10 @@ class LinearBackward final : public torch::autograd::Node {
     if (at::GradMode::is_enabled() || !is_plain(grads[0]) || !is_usual(input) ||
         !is_usual(weight)) {
       const Tensor rows = grads[0].reshape({-1, grads[0].size(-1)});
-      if (task_should_compute_output(1)) found[1] = rows.t().mm(input.reshape({-1, shape_.back()}));
-      if (task_should_compute_output(0)) found[0] = rows.mm(weight).view(shape_);
+      if (task_should_compute_output(1))
+        found[1] = rows.t().mm(with_history(input, next_edge(0)).reshape({-1, shape_.back()}));
+      if (task_should_compute_output(0))
+        found[0] = rows.mm(with_history(weight, next_edge(1))).view(shape_);
       if (task_should_compute_output(2)) found[2] = rows.sum(0);
       return found;
     }
@@ -107,6 +113,9 @@ bool is_one_product(const Tensor& input, const Tensor& weight, const Tensor& bia
       (input.dim() > 2 && !input.is_contiguous()))
     return false;
   if (bias.defined() && (!is_fit(bias) || bias.sizes() != weight.sizes().slice(0, 1))) return false;
+  // Eager gives a transposed operand a transposed gradient.
+  if (input.requires_grad() && !input.is_contiguous()) return false;
+  if (weight.requires_grad() && !weight.is_contiguous()) return false;
   // Hooks must see the tensors that eager saves.
   return !at::GradMode::is_enabled() || !has_saved_tensor_hooks();
 }

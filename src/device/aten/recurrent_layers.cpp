@@ -100,10 +100,7 @@ class LayerBackward final : public torch::autograd::Node {
   LayerBackward(const Layer& layer, const Tensors& operands, const Tensor& workspace)
       : Node(torch::autograd::collect_next_edges(operands)), layer_(layer) {
     saved_.reserve(operands.size() + 1);
-    // Eager's gradient does not read the biases, so they may change meanwhile.
-    for (size_t i = 0; i < operands.size(); ++i)
-      saved_.emplace_back(i == kBiasIh || i == kBiasHh ? unshared(operands[i]) : operands[i],
-                          false);
+    for (size_t i = 0; i < operands.size(); ++i) saved_.emplace_back(as_saved(operands, i), false);
     saved_.emplace_back(workspace, false);
   }
 
@@ -117,6 +114,18 @@ class LayerBackward final : public torch::autograd::Node {
   }
 
  private:
+  /// An operand that eager's gradient does not read may change meanwhile.
+  [[nodiscard]] Tensor as_saved(const Tensors& x, size_t i) const {
+    if (i == kBiasIh || i == kBiasHh) return unshared(x[i]);
+    // For these eager has one op too, from oneDNN.
+    if (layer_.cell->has_cx() && !x[kLengths].defined() && x[kInput].scalar_type() == at::kFloat)
+      return x[i];
+    const bool is_unread = (i == kInput && !x[kWeightIh].requires_grad()) ||
+                           (i == kWeightIh && !x[kInput].requires_grad()) ||
+                           (i == kHx && !x[kWeightHh].requires_grad());
+    return is_unread ? unshared(x[i]) : as_viewed(x[i]);
+  }
+
   Tensors apply(Tensors&& grads) override {
     const std::scoped_lock lock(mutex_);
     if (std::ranges::none_of(grads, &Tensor::defined)) return Tensors(num_outputs());
@@ -153,6 +162,7 @@ class LayerBackward final : public torch::autograd::Node {
     // The gradients stop at these, and so count no path from one operand to another.
     Tensors ends;
     for (size_t i = 0; i < kLengths; ++i) {
+      operands[i] = with_history(operands[i], next_edge(i));
       if (task_should_compute_output(i)) ends.push_back(operands[i] = operands[i].alias());
     }
     const Tensors all = layer_.unrolled(operands);

@@ -80,6 +80,11 @@ Tensor unshared(const Tensor& tensor) {
   return copy;
 }
 
+Tensor with_history(const Tensor& saved, const torch::autograd::Edge& operand) {
+  if (!saved.defined() || saved.requires_grad() || !operand.is_valid()) return saved;
+  return torch::autograd::make_variable(saved.tensor_data(), operand);
+}
+
 void amend_if_changed(const Tensor& output, const Tensor& saved, at::TensorList others,
                       Amendment amendment) {
   if (!output.grad_fn() || !is_plain(saved)) return;

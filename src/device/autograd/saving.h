@@ -7,12 +7,25 @@
 #include <functional>
 #include <vector>
 
+namespace torch::autograd {
+struct Edge;
+}  // namespace torch::autograd
+
 namespace wholeop::device {
 
 /// The same values, strides and gradient history in a storage of its own, which no later write to
 /// `tensor` reaches. It records no op. A tensor that is undefined or not plain is returned as it
 /// is.
 at::Tensor unshared(const at::Tensor& tensor);
+
+/// What eager saves where it saves a view: writes to `tensor` reach it, but assigning to `.data`
+/// does not. It has no gradient history.
+inline at::Tensor as_viewed(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.tensor_data() : tensor;
+}
+
+/// Gives such a tensor the history of a node's operand, for a gradient of the gradient.
+at::Tensor with_history(const at::Tensor& saved, const torch::autograd::Edge& operand);
 
 /// A saved tensor that has been written through `.data` since the forward pass.
 struct Changed {
