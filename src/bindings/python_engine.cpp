@@ -225,9 +225,8 @@ class PythonEngine final : public runtime::Engine {
     Run run;
     run.results.reserve(results.size());
     for (auto& [memory, argument] : results) {
-      run.results.push_back(
-          argument ? arguments[*argument]
-                   : handle_for(std::move(memory), program.result_type(run.results.size())));
+      run.results.push_back(argument ? arguments[*argument]
+                                     : handle_for(memory, program.result_type(run.results.size())));
     }
     return run;
   }

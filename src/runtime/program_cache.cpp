@@ -21,7 +21,7 @@ constexpr size_t kMostCompiled = 256;
 constexpr size_t kMostInterpreted = 64;
 /// Off the host, a light program is interpreted once its family has had this many variants.
 constexpr std::int64_t kCompiledVariants = 2;
-constexpr std::int64_t kLargestLightTensor = 1L << 22U;
+constexpr std::int64_t kLargestLightTensor = 1U << 22U;
 
 /// A scalar's index among the graph's values, and what it has always been.
 using Constant = std::pair<size_t, ir::Number>;

@@ -231,9 +231,10 @@ runtime::Trace Cut::trace() const {
   key.add_range(runtime::current_settings());
   key.add(runtime::interpreting(), options.get(), nodes.size());
   for (const auto& node : nodes) {
-    const auto marks = static_cast<std::uintptr_t>(
-        16 * static_cast<int>(stage_of(*node)) + 4 * static_cast<int>(node->optimizer) +
-        2 * int{node->adam != nullptr} + int{node->checked_at.has_value()});
+    const std::uintptr_t marks = 16 * static_cast<std::uintptr_t>(stage_of(*node)) +
+                                 4 * static_cast<std::uintptr_t>(node->optimizer) +
+                                 2 * std::uintptr_t{node->adam != nullptr} +
+                                 std::uintptr_t{node->checked_at.has_value()};
     const std::array words{std::bit_cast<std::uintptr_t>(node->call.get()),
                            std::bit_cast<std::uintptr_t>(node->options.get()), marks};
     key.bytes.append(reinterpret_cast<const char*>(words.data()), sizeof(words));

@@ -350,16 +350,16 @@ class Network {
   double dropout_;
 };
 
-template <const Cell& kCell>
+template <const Cell* kCell>
 void network(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Network called(kCell, op.schema(), arguments_of(op, *stack));
+  const Network called(*kCell, op.schema(), arguments_of(op, *stack));
   if (!called.is_whole())
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
   torch::jit::drop(*stack, op.schema().arguments().size());
   std::ranges::move(called.run(), std::back_inserter(*stack));
 }
 
-template <const Cell& kCell>
+template <const Cell* kCell>
 void add(torch::Library& library, const std::string& name) {
   for (const char* overload : {".input", ".data"})
     library.impl((name + overload).c_str(),
@@ -367,10 +367,10 @@ void add(torch::Library& library, const std::string& name) {
 }
 
 void add_all(torch::Library& library) {
-  add<kLstm>(library, "lstm");
-  add<kGru>(library, "gru");
-  add<kTanh>(library, "rnn_tanh");
-  add<kRelu>(library, "rnn_relu");
+  add<&kLstm>(library, "lstm");
+  add<&kGru>(library, "gru");
+  add<&kTanh>(library, "rnn_tanh");
+  add<&kRelu>(library, "rnn_relu");
 }
 
 }  // namespace

@@ -270,7 +270,7 @@ Results eager_results(const Binding& binding, Arguments arguments, bool sizes_va
   const Trial trial(binding, arguments);
   const bool cpu_has_it = binding.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
   const bool is_tried =
-      cpu_has_it && is_small(binding.op, arguments, sizes_vary ? limit >> 4U : limit.load());
+      cpu_has_it && is_small(binding.op, arguments, sizes_vary ? limit / 16 : limit.load());
   if (!is_tried && cpu_has_it && !binding.entry.traits.any_dtype)
     return large_results(binding, arguments);
   const Stack results = is_tried ? trial.on_cpu() : trial.on_meta();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 #include <unordered_map>
 
 #include "device/record/signature.h"
@@ -39,11 +40,11 @@ std::optional<Plan::Result> resized(const Plan::Result& old, const Ranks& before
   ir::Dims old_strides{1};
   ir::Dims new_strides{1};
   const ir::Dims order = ops::memory_order(old.strides);
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    if (old.sizes[*dim] == 1) continue;
-    if (old.strides[*dim] != old_strides.back()) return std::nullopt;
-    old_strides.push_back(old_strides.back() * old.sizes[*dim]);
-    new_strides.push_back(new_strides.back() * result.sizes[*dim]);
+  for (const std::int64_t dim : std::views::reverse(order)) {
+    if (old.sizes[dim] == 1) continue;
+    if (old.strides[dim] != old_strides.back()) return std::nullopt;
+    old_strides.push_back(old_strides.back() * old.sizes[dim]);
+    new_strides.push_back(new_strides.back() * result.sizes[dim]);
   }
   for (std::int64_t& stride : result.strides) {
     const auto found = std::ranges::find(old_strides, stride);

@@ -109,7 +109,7 @@ Value tensor_if(Context& op, std::string_view name) {
   return op.has(name) ? wide(op.raw(name)) : Value();
 }
 
-Value zeros(Context& op, DType dtype, const Shape& shape) {
+Value zeros(const Context& op, DType dtype, const Shape& shape) {
   return constant(op.builder(), {dtype, shape}, 0.0);
 }
 

@@ -74,7 +74,7 @@ class RoundingAllocator final : public c10::Allocator {
 size_t block_size(size_t bytes) {
   if (!is_rounded(bytes)) return bytes;
   const size_t step = std::bit_floor(bytes) / 8;
-  return (bytes + step - 1) / step * step;
+  return (bytes + step - 1) & ~(step - 1);
 }
 
 RoundingScope::RoundingScope() {

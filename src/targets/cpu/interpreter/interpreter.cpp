@@ -217,7 +217,11 @@ class Assembler {
       ++count;
       treatment = graph_.nodes[i].treatment;
     }
-    for (const auto& [prepared, counted] : counts) {
+    for (const auto& instruction : program_->instructions) {
+      const auto first = counts.extract(instruction.prepared.get());
+      if (first.empty()) continue;
+      const Prepared* const prepared = first.key();
+      const auto& counted = first.mapped();
       const bool has_kernel = prepared->step.kind == Step::Kind::Kernel;
       std::string reason =
           counted.second == Treatment::Keep ? compiler::kLeftOut : prepared->step.declined;

@@ -138,7 +138,7 @@ Step convert(const ops::Call& call) {
     if (from.shape == to.shape) return;
     if (from.elements() == to.elements()) return arrange(result, {to.dtype, from.shape});
     // Nothing is filled, so a size that eager refuses at once would be worked through instead.
-    constexpr std::int64_t kSurelyThere = 1L << 30U;
+    constexpr std::int64_t kSurelyThere = 1U << 30U;
     if (bytes_of(to) > kSurelyThere && !can_allocate({static_cast<double>(bytes_of(to))}))
       throw std::bad_alloc();
     result.strides = simplified(to.shape, broadcast_strides(result, from.shape, to.shape));

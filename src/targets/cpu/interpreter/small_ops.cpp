@@ -46,7 +46,7 @@ Step elementwise(const ops::Call& call, auto formula) {
       is_flat = is_flat && (elements == 1 || (elements == count && operand.strides.empty()));
     }
     const auto pair = [&, third = numbers[2]](float a, float b) { return formula(a, b, third); };
-    float* next = results.emplace_back(allocate(type)).as<float>();
+    auto* next = results.emplace_back(allocate(type)).as<float>();
     if (is_flat) return each_of(next, count, sources[0], steps[0], sources[1], steps[1], pair);
 
     const auto strides_at = [&](size_t i) {
@@ -81,7 +81,7 @@ Step product(const ops::Call& call) {
     const Strides bias =
         left > 0 ? broadcast_strides(operands[0], call.operands[0].type.shape, type.shape)
                  : Strides();
-    float* next = results.emplace_back(allocate(type)).as<float>();
+    auto* next = results.emplace_back(allocate(type)).as<float>();
     for (std::int64_t row = 0; row < type.shape[0]; ++row) {
       const float* const x = operands[left].as<float>() + row * a[0];
       for (std::int64_t column = 0; column < type.shape[1]; ++column) {

@@ -157,9 +157,9 @@ class Layer {
   /// A turn needs all units of the one before, but only of its own sequences.
   void run(std::int64_t turns, const std::function<void(const Piece&)>& step) const {
     // Up to here the weights stay in a core's own cache, and a turn is too short to share.
-    constexpr std::int64_t kCachedWeights = 1L << 18U;
+    constexpr std::int64_t kCachedWeights = 1U << 18U;
     constexpr std::int64_t kRowsThatHideLoading = 24;
-    constexpr std::int64_t kLeastWork = 1L << 20U;
+    constexpr std::int64_t kLeastWork = 1U << 20U;
     const std::int64_t weights = n.gates * n.hidden;
     const std::int64_t threads = weights * n.rows() < kLeastWork ? 1 : call_.threads();
     const std::int64_t share = divide_up(n.batch, threads);
