@@ -62,7 +62,14 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+list(FILTER binding_sources EXCLUDE REGEX "/recycling\\.cpp$")
 Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
+# The sanitizer must see each block die.
+if(NOT WHOLEOP_SANITIZE)
+  target_sources(_native PRIVATE src/bindings/recycling.cpp)
+  target_link_options(_native PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/bindings/recycling.map)
+endif()
 target_include_directories(_native PRIVATE src)
 get_property(layers GLOBAL PROPERTY WHOLEOP_LAYERS)
 target_link_libraries(_native PRIVATE ${layers} torch_libraries xla_ffi_headers)

@@ -1,6 +1,5 @@
 #include "trace/layout.h"
 
-#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -28,9 +27,7 @@ Layout::Layout(ir::DType dtype, Dims shape, Dims strides, std::int64_t offset) :
            0x9E37'79B9'7F4A'7C15;
   }
   std::shared_ptr<const Form>& slot = recent.at(shape.empty() ? hash : hash >> (64 - kBits));
-  if (!slot || slot->plain.type.dtype != dtype ||
-      !std::ranges::equal(slot->plain.type.shape, shape) ||
-      !std::ranges::equal(slot->plain.strides, strides)) {
+  if (!slot || !slot->is(dtype, shape, strides)) {
     slot = std::make_shared<const Form>(
         ops::Layout{{dtype, {shape.begin(), shape.end()}}, {strides.begin(), strides.end()}});
   }

@@ -36,6 +36,10 @@ class Layout {
     return offset_ == other.offset_ &&
            (form_ == other.form_ || form_->plain.matches(other.form_->plain));
   }
+  /// Whether it was made of just these.
+  [[nodiscard]] bool is(ir::DType dtype, Dims shape, Dims strides, std::int64_t offset) const {
+    return offset_ == offset && form_->is(dtype, shape, strides);
+  }
   [[nodiscard]] bool is_row_major() const { return offset_ == 0 && form_->is_row_major; }
   /// Whether it holds each byte of a storage of that size exactly once.
   [[nodiscard]] bool covers(std::int64_t bytes) const {
@@ -49,6 +53,14 @@ class Layout {
  private:
   struct Form {
     explicit Form(ops::Layout given);
+
+    [[nodiscard]] bool is(ir::DType dtype, Dims shape, Dims strides) const {
+      if (plain.type.dtype != dtype || plain.type.shape.size() != shape.size()) return false;
+      for (std::size_t i = 0; i < shape.size(); ++i) {
+        if (plain.type.shape[i] != shape[i] || plain.strides[i] != strides[i]) return false;
+      }
+      return true;
+    }
 
     /// At the offset 0.
     ops::Layout plain;

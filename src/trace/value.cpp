@@ -8,6 +8,7 @@
 namespace wholeop::trace {
 namespace {
 
+/// Any thread may read it, but only the holder of the Lock advances it.
 std::atomic<std::uint64_t> next_id{1};
 
 }  // namespace
@@ -15,9 +16,9 @@ std::atomic<std::uint64_t> next_id{1};
 Value::Value(ir::Type type) : Value(std::make_shared<const ir::Type>(std::move(type))) {}
 
 Value::Value(const ir::Type& type, std::shared_ptr<const void> keeper)
-    : type(type), keeper(std::move(keeper)), id(next_id++) {}
+    : type(type), keeper(std::move(keeper)), id(take_id()) {}
 
-Node::Node(std::shared_ptr<NodeCount> owner) : owner(std::move(owner)), sequence(next_id++) {
+Node::Node(std::shared_ptr<NodeCount> owner) : owner(std::move(owner)), sequence(take_id()) {
   ++*this->owner;
 }
 
@@ -56,6 +57,11 @@ bool is_constant(const Value& value) {
 }
 
 std::uint64_t next_value_id() { return next_id; }
-std::uint64_t take_id() { return next_id++; }
+
+std::uint64_t take_id() {
+  const std::uint64_t id = next_id.load(std::memory_order_relaxed);
+  next_id.store(id + 1, std::memory_order_relaxed);
+  return id;
+}
 
 }  // namespace wholeop::trace

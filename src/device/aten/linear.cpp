@@ -15,6 +15,7 @@
 #include "device/autograd/saving.h"
 #include "device/backend/tensor.h"
 #include "device/record/pacing.h"
+#include "eager/recycled.h"
 
 namespace wholeop::device {
 namespace {
@@ -25,8 +26,8 @@ using torch::autograd::variable_list;
 /// A view that autograd knows nothing of.
 Tensor matrix_in(const Tensor& tensor, std::array<std::int64_t, 2> sizes,
                  std::array<std::int64_t, 2> strides) {
-  Tensor view = at::detail::make_tensor<c10::TensorImpl>(
-      c10::TensorImpl::VIEW, c10::Storage(tensor.storage()), tensor.key_set(), tensor.dtype());
+  Tensor view = eager::make_tensor(c10::TensorImpl::VIEW, c10::Storage(tensor.storage()),
+                                   tensor.key_set(), tensor.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(sizes), strides,
                                                     tensor.storage_offset());
   return view;

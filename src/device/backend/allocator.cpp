@@ -15,32 +15,40 @@ namespace {
 class Counter {
  public:
   void add(std::int64_t amount) {
-    added_ += amount;
-    const std::int64_t now = current_ += amount;
+    const std::int64_t now = (added_ += amount) - removed_;
     std::int64_t peak = peak_;
     while (now > peak && !peak_.compare_exchange_weak(peak, now)) continue;
   }
 
-  void remove(std::int64_t amount) {
-    removed_ += amount;
-    current_ -= amount;
-  }
+  void remove(std::int64_t amount) { removed_ += amount; }
 
-  void reset_peak() { peak_ = current_.load(); }
-  void reset_totals() { added_ = removed_ = 0; }
+  void reset_peak() { peak_ = current(); }
+  void reset_totals() {
+    added_before_ = added_.load();
+    removed_before_ = removed_.load();
+  }
 
   [[nodiscard]] c10::CachingAllocator::StatArray stats() const {
     c10::CachingAllocator::StatArray pools;
     pools[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)] = {
-        .current = current_, .peak = peak_, .allocated = added_, .freed = removed_};
+        .current = current(),
+        .peak = peak_,
+        .allocated = added_ - added_before_,
+        .freed = removed_ - removed_before_};
     return pools;
   }
 
  private:
-  std::atomic<std::int64_t> current_ = 0;
+  [[nodiscard]] std::int64_t current() const {
+    const std::int64_t removed = removed_;
+    return added_ - removed;
+  }
+
   std::atomic<std::int64_t> peak_ = 0;
   std::atomic<std::int64_t> added_ = 0;
   std::atomic<std::int64_t> removed_ = 0;
+  std::atomic<std::int64_t> added_before_ = 0;
+  std::atomic<std::int64_t> removed_before_ = 0;
 };
 
 // Of the living storages, computed or pending. They stand in where the device tells nothing.

@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <limits>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -55,8 +56,14 @@ std::vector<Gradient> gradients_of_task() {
 trace::Lane& lane_for(const std::shared_ptr<trace::Lane>& own) {
   using Objects = at::impl::ThreadLocalPythonObjects;
   static const auto& key = *new std::string("wholeop.lane");
+  // The last task of autograd's in which the thread worked for itself.
+  thread_local std::optional<int> own_task;
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task == own_task) return *own;
   if (!Objects::contains(key)) Objects::set(key, std::make_shared<LaneTag>(own));
-  return *std::static_pointer_cast<LaneTag>(Objects::get(key))->lane;
+  const auto& found = static_cast<const LaneTag&>(*Objects::get(key)).lane;
+  if (found == own) own_task = task;
+  return *found;
 }
 
 void notice_backward() {

@@ -2,12 +2,14 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "device/backend/steps.h"
 #include "device/record/arguments.h"
+#include "eager/recycled.h"
 #include "ops/catalogue.h"
 #include "trace/execute.h"
 #include "trace/record.h"
@@ -32,6 +34,12 @@ trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) 
   return value;
 }
 
+/// Asking PyTorch takes a mutex. A view may have its base's.
+bool has_tangent(const at::Tensor& tensor) {
+  const auto* const meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr && (meta->fw_grad_ || meta->is_view_) && tensor._fw_grad(0).defined();
+}
+
 trace::Storage& storage_at(TensorAddress address) {
   const at::Tensor tensor = tensor_at(address);
   require_ours(tensor);
@@ -42,7 +50,7 @@ trace::Storage& storage_at(TensorAddress address) {
 
 bool is_plain(const at::Tensor& tensor) {
   return is_ours(tensor) && !at::isTensorSubclassLike(tensor) && !tensor.is_nested() &&
-         !tensor.is_neg() && !tensor._is_zerotensor() && !tensor._fw_grad(0).defined() &&
+         !tensor.is_neg() && !tensor._is_zerotensor() && !has_tangent(tensor) &&
          !c10::impl::tls_local_dispatch_key_set().included_.has(
              c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
 }
@@ -53,9 +61,13 @@ void require_ours(const at::Tensor& tensor) {
 }
 
 std::optional<ir::DType> supported_dtype(at::ScalarType type) {
-  const auto* found = std::ranges::find(kScalarTypes, type);
-  if (found == kScalarTypes.end()) return std::nullopt;
-  return static_cast<ir::DType>(found - kScalarTypes.begin());
+  static constexpr auto kDtypes = [] {
+    std::array<std::optional<ir::DType>, c10::NumScalarTypes> all{};
+    for (size_t i = 0; i < kScalarTypes.size(); ++i)
+      all.at(static_cast<size_t>(kScalarTypes.at(i))) = static_cast<ir::DType>(i);
+    return all;
+  }();
+  return kDtypes.at(static_cast<size_t>(type));
 }
 
 ir::DType dtype_of(at::ScalarType type) {
@@ -72,6 +84,11 @@ trace::Layout layout_of(const at::Tensor& tensor) {
           tensor.storage_offset()};
 }
 
+bool has_layout(const at::Tensor& tensor, const trace::Layout& layout) {
+  return layout.is(dtype_of(tensor.scalar_type()), tensor.sizes(), tensor.strides(),
+                   tensor.storage_offset());
+}
+
 ir::DType scalar_dtype(ir::DType given, ir::DType target) {
   if (given == ir::DType::Bool) return given;
   const bool is_single = real_type(widened(target)) == ir::DType::F32;
@@ -82,7 +99,13 @@ ir::DType scalar_dtype(ir::DType given, ir::DType target) {
 
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) {
   dtype_of(type);
-  return at::detail::empty_strided_generic(sizes, strides, allocator(), kKeys, type);
+  at::detail::check_size_nonnegative(sizes);
+  const caffe2::TypeMeta meta = c10::scalarTypeToTypeMeta(type);
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, meta.itemsize());
+  at::Tensor tensor = eager::make_tensor(
+      eager::make_storage(bytes, allocator()->allocate(bytes), allocator()), kKeys, meta);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
 }
 
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type,
@@ -101,7 +124,9 @@ void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> 
     }
     for (const at::Tensor& tensor : targets) {
       const trace::Storage& storage = storage_of(tensor.storage());
-      if (storage.value() && !layout_of(tensor).covers(storage.bytes()))
+      const trace::ValueRef& value = storage.value();
+      if (value && value->node && value->node->needs_check &&
+          !layout_of(tensor).covers(storage.bytes()))
         trace::admit(storage.value());
     }
   }
@@ -112,7 +137,9 @@ trace::ValueRef read(const at::Tensor& tensor) {
   notice_backward();
   trace::Storage& storage = storage_of(tensor.storage());
   storage.is_weight |= tensor.requires_grad();
-  return with_lazy_bits(tensor, storage.read(layout_of(tensor)));
+  return with_lazy_bits(tensor, has_layout(tensor, storage.layout())
+                                    ? storage.read(storage.layout())
+                                    : storage.read(layout_of(tensor)));
 }
 
 trace::ValueRef scalar_value(const at::Scalar& scalar, ir::DType dtype) {

@@ -56,6 +56,8 @@ auto locked(const Body& body) {
 // The caller of these holds the Lock.
 
 trace::Layout layout_of(const at::Tensor& tensor);
+/// Whether layout_of would give just that.
+bool has_layout(const at::Tensor& tensor, const trace::Layout& layout);
 /// Runs the checks of other threads that an op on these tensors waits for. It comes before the op's
 /// first read, since the functions after it only record.
 void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> targets = {});

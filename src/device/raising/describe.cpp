@@ -31,7 +31,7 @@ OptionalUse use(const c10::IValue& argument, std::optional<size_t> edge) {
   }
   if (!is_plain(tensor) || tensor.numel() == 0) return std::nullopt;
   Use made{.tensor = Snapshot(tensor), .edge = edge};
-  const trace::ValueRef value = made.tensor.value.lock();
+  const trace::ValueRef& value = storage_of(tensor.storage()).value();
   if (!value) return std::nullopt;
   if (made.tensor.is_whole() && !tensor.requires_grad()) made.number = value->known;
   return made;
@@ -43,14 +43,16 @@ OptionalUse times(OptionalUse operand, std::optional<double> coefficient) {
   return operand;
 }
 
-Described step(Op op, std::initializer_list<OptionalUse> operands,
+template <size_t kCount>
+Described step(Op op, OptionalUse (&&operands)[kCount],  // NOLINT(*-c-arrays): these can be moved.
                std::optional<double> number = 1) {
   if (!number) return std::nullopt;
-  Step made{.op = op, .number = *number};
-  made.operands.reserve(operands.size());
-  for (const OptionalUse& operand : operands) {
+  Described made(std::in_place);
+  made->op = op;
+  made->number = *number;
+  for (OptionalUse& operand : operands) {
     if (!operand) return std::nullopt;
-    made.operands.push_back(*operand);
+    made->operands.push_back(std::move(*operand));
   }
   return made;
 }

@@ -1,10 +1,14 @@
 #include "device/raising/watch.h"
 
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <list>
+#include <string_view>
+#include <typeinfo>
 #include <utility>
 
+#include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/tensor.h"
 #include "device/raising/describe.h"
 #include "device/raising/kept.h"
@@ -21,15 +25,28 @@ bool can_end_idiom(Op op) {
          op == Op::Matmul;
 }
 
+/// PyTorch's own derivatives and sums of gradients spell no idiom. Users' code runs in a Python
+/// function's node, or as a recomputation.
+bool is_in_own_formula() {
+  if (at::GradMode::is_enabled() || !trace::recording().in_backward() || has_saved_tensor_hooks())
+    return false;
+  const auto current = torch::autograd::get_current_node();
+  const torch::autograd::Node* const node = current.get();
+  return node != nullptr && !std::string_view(typeid(*node).name()).ends_with("PyNodeE");
+}
+
 /// Gives whether the step's result is a new value that the tensor holds all of.
 bool complete(Step& step, const at::Tensor& result) {
   if (!is_plain(result) || !result.is_floating_point() ||
       (result.is_view() && result.requires_grad()))
     return false;
-  const Snapshot snapshot(result);
-  const trace::ValueRef value = snapshot.value.lock();
+  const trace::Storage& storage = storage_of(result.storage());
+  const trace::ValueRef& value = storage.value();
   if (!value || !value->node || value->id < step.first_id) return false;
-  if (!snapshot.is_whole() && !snapshot.is_reshape()) return false;
+  if (!has_layout(result, storage.layout())) {
+    const Snapshot snapshot(result);
+    if (!snapshot.is_whole() && !snapshot.is_reshape()) return false;
+  }
   if (step.op == Op::Dropout) {
     const trace::Node& node = *value->node;
     if (!node.call->entry->traits.random) return false;
@@ -52,7 +69,7 @@ class Watcher final : public c10::OperatorKernel {
     const c10::FunctionSchema& schema = op.schema();
     std::optional<Step> step;
     if (is_for_inference_ == c10::InferenceMode::is_enabled() && !Unwatched::is_on() &&
-        !trace::in_optimizer()) {
+        !trace::in_optimizer() && !is_in_own_formula()) {
       step = locked([&] { return describe(torch::jit::last(*stack, schema.arguments().size())); });
     }
     // The kernel takes them off the stack.

@@ -1,8 +1,8 @@
 add_subdirectory(kernels)
 wholeop_layer(targets/cpu/interpreter USES ir ops eager targets compiler targets/cpu/kernels
   LINKS torch_libraries)
-# Its loops are vectorized only at this level.
-set_property(SOURCE interpreter/small_ops.cpp PROPERTY COMPILE_OPTIONS
-  $<$<NOT:$<BOOL:${WHOLEOP_SANITIZE}>>:-O3> -ffp-contract=off)
+# Their loops are vectorized only at this level.
+set_property(SOURCE interpreter/small_ops.cpp interpreter/small_reductions.cpp
+  PROPERTY COMPILE_OPTIONS $<$<NOT:$<BOOL:${WHOLEOP_SANITIZE}>>:-O3> -ffp-contract=off)
 wholeop_layer(targets/cpu SOURCES targets/cpu/cpu.cpp targets/cpu/passes/*.cpp
   USES ir ops targets compiler)

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <new>
 #include <utility>
 
 #include "eager/dtypes.h"
+#include "eager/recycled.h"
 #include "ops/layout.h"
 #include "targets/cpu/interpreter/blocks.h"
 
@@ -17,8 +19,7 @@ namespace {
 void leave(void* /*context*/) {}
 
 c10::Storage storage_at(void* data, std::int64_t bytes, void* context, c10::DeleterFnPtr release) {
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
-          c10::DataPtr(data, context, release, c10::kCPU)};
+  return eager::make_storage(bytes, {data, context, release, c10::kCPU});
 }
 
 bool is_dense(const Array& array, const ir::Shape& shape) {
@@ -88,11 +89,16 @@ Array allocate(const ir::Type& type, const Strides& strides) {
   // An aligned `new` is slower, and leaves fragments.
   constexpr std::uintptr_t kLine = 64;
   const std::int64_t bytes = bytes_of(type);
-  auto* const block =
-      static_cast<std::byte*>(::operator new(block_size(static_cast<size_t>(bytes)) + kLine));
-  std::byte* const data = block + (kLine - reinterpret_cast<std::uintptr_t>(block) % kLine);
-  return {storage_at(data, bytes, block, [](void* each) { ::operator delete(each); }), data,
-          strides};
+  // A block starts with its size, since only then can a small one be recycled.
+  const size_t size = block_size(static_cast<size_t>(bytes)) + kLine;
+  void* const block = new (::operator new(size)) size_t(size);
+  std::byte* const data =
+      static_cast<std::byte*>(block) + (kLine - reinterpret_cast<std::uintptr_t>(block) % kLine);
+  const auto release = [](void* each) {
+    std::allocator<std::byte>().deallocate(static_cast<std::byte*>(each),
+                                           *static_cast<size_t*>(each));
+  };
+  return {storage_at(data, bytes, block, release), data, strides};
 }
 
 Array donated(compiler::Uncompiled::Argument& argument, const ir::Type& type) {
@@ -155,9 +161,9 @@ at::Tensor tensor_of(const Array& array, const ir::Shape& shape, at::ScalarType 
     memory = storage_at(array.data, (last + 1) * width, nullptr, &leave);
   }
   const std::int64_t offset = (array.data - static_cast<const std::byte*>(memory.data())) / width;
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(memory), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(dtype));
+  at::Tensor tensor =
+      eager::make_tensor(std::move(memory), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                         c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(shape), strides, offset);
   return tensor;
 }

@@ -46,6 +46,7 @@ Step kernel_step(const ops::Call& call);
 Step moving_step(const ops::Call& call);
 /// Float32 arithmetic on so few elements that calling ATen would take longer.
 Step small_step(const ops::Call& call);
+Step small_reduction_step(const ops::Call& call);
 /// The ATen op that the call was planned from.
 Step original_step(const ops::Call& call);
 Step decomposed_step(const ops::Call& call);

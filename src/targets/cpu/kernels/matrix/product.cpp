@@ -53,7 +53,8 @@ Tasks divide(const Product& product, std::int64_t step_words, std::int64_t threa
   const std::int64_t fewest = product.result.is_half ? divide_up(product.rows, kTallest) : 1;
   Tasks best{};
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
-  for (std::int64_t panels = widest; panels > 0; --panels) {
+  for (auto panels = std::min(widest, divide_up(product.columns, kPanelWidth)); panels > 0;
+       --panels) {
     const std::int64_t width = std::min(panels * kPanelWidth, product.columns);
     for (std::int64_t cuts = fewest; cuts < fewest + threads; ++cuts) {
       const std::int64_t height =
