@@ -6,6 +6,8 @@ import signal
 import tempfile
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Threads that spin while they wait would take the cores of the other workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # The tests set the options that they need.
 for variable in list(os.environ):
     if variable.startswith(("XLA_COMPOSITE_", "WHOLEOP_", "PJRT_DEVICE")):

@@ -170,6 +170,22 @@ def test_small_arithmetic_in_any_layout(shape):
     assert_parity(compute, sample(*shape), 4 + torch.rand(last, 1), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (7,), (3, 1), (2, 3, 7), (32, 64), (90, 100)])
+def test_small_reductions_in_any_layout(shape):
+    def compute(x):
+        tied = x.round()
+        spoiled = tied.where(x < 1, torch.nan)
+        results = []
+        for each in (x, tied, spoiled, x.permute(*reversed(range(x.dim())))):
+            results += [each.sum(), each.argmax(), each.sum(dtype=torch.float64)]
+            for dim in range(-x.dim(), x.dim()):
+                results += [each.sum(dim), each.sum(dim, keepdim=True), each.argmax(dim)]
+            results += [each.sum(dims) for dims in ((0, 1), (2, 0), (-1, 1)) if x.dim() == 3]
+        return results
+
+    assert_parity(compute, sample(*shape), rtol=1e-5, atol=1e-4)
+
+
 def test_an_op_gets_the_layout_that_eager_gave_it():
     """This op reads its indices as if they were dense, and its caller's copy records no op."""
 

@@ -105,7 +105,8 @@ bool Snapshot::equals(const Snapshot& other) const {
 at::Tensor Snapshot::restored(bool with_values) const {
   const std::int64_t bytes = std::max(layout.bytes_needed(), view.bytes_needed());
   const std::int64_t width = byte_width(type().dtype);
-  const at::Tensor tensor = empty({(bytes + width - 1) / width}, scalar_type_of(type().dtype));
+  const at::Tensor tensor =
+      empty_strided({(bytes + width - 1) / width}, {1}, scalar_type_of(type().dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(type().shape, view.strides(), view.offset());
   if (with_values)
     storage_of(tensor.storage()).write(layout, trace::convert(value.lock(), layout.type()));

@@ -2,6 +2,7 @@
 // applied while the product is still in the cache.
 
 #include <algorithm>
+#include <functional>
 
 #include "targets/cpu/kernels/definition.h"
 #include "targets/cpu/kernels/matrix/product.h"
@@ -108,23 +109,21 @@ void multiply(const Call& call) {
   const Input addends = call.input("addend");
   const Output activated = call.output("activated");
   const auto activation = static_cast<Activation>(call.integer("activation"));
-  if (given || addends || activated) {
-    product.finish = [=](const matrix::Segment& segment) {
-      const std::int64_t place =
-          (segment.batch * sizes[1] + segment.row) * sizes[3] + segment.column;
-      const Input bias = biases + (segment.batch * strides[0] + segment.row * strides[1] +
-                                   segment.column * strides[2]);
-      const Input addend = addends + place;
-      const bool is_one_bias = strides[2] == 0;
-      simd::for_each(0, segment.count, [=](auto at) {
-        auto value = at.load(segment.sums) * alpha;
-        if (bias) value = value + (is_one_bias ? bias[0] : at.load(bias)) * beta;
-        if (addend) value = value + at.load(addend);
-        at.store(segment.target, value);
-      });
-      activate(activation, segment.target, segment.count, activated + place);
-    };
-  }
+  const auto finish = [=](const matrix::Segment& segment) {
+    const std::int64_t place = (segment.batch * sizes[1] + segment.row) * sizes[3] + segment.column;
+    const Input bias = biases + (segment.batch * strides[0] + segment.row * strides[1] +
+                                 segment.column * strides[2]);
+    const Input addend = addends + place;
+    const bool is_one_bias = strides[2] == 0;
+    simd::for_each(0, segment.count, [=](auto at) {
+      auto value = at.load(segment.sums) * alpha;
+      if (bias) value = value + (is_one_bias ? bias[0] : at.load(bias)) * beta;
+      if (addend) value = value + at.load(addend);
+      at.store(segment.target, value);
+    });
+    activate(activation, segment.target, segment.count, activated + place);
+  };
+  if (given || addends || activated) product.finish = std::cref(finish);
   const bool streams = is_thin(product.rows, product.depth, product.columns) &&
                        product.columns > matrix::kMostThinRows;
   // With more rows, arithmetic counts too, and compute_thin has none but float32's.

@@ -193,19 +193,23 @@ void compute(const Call& call, const Product& product) {
   for (std::int64_t i = 0; i < std::ssize(last); ++i) last[i].locate(schedule, first_shared + i);
   std::atomic<std::int64_t> claimed = 0;
   call.parallel_for(threads, 1, [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
-    const Buffer strip(left_size(unit, schedule.strip, step) + schedule.strip * sums_size);
-    const Buffer right(right_size(unit, step, schedule.tasks.width));
-    const Buffer sums(schedule.steps > 1 ? schedule.tasks.height * sums_size : 0);
+    // Each part is a whole number of cache lines.
+    const auto strip_size = left_size(unit, schedule.strip, step) + schedule.strip * sums_size;
+    const auto packed_size = round_up(right_size(unit, step, schedule.tasks.width), 16);
+    const Buffer memory(strip_size + packed_size +
+                        (schedule.steps > 1 ? schedule.tasks.height * sums_size : 0));
+    float* const strip = memory.data();
+    float* const right = strip + strip_size;
     for (auto begin = claimed.fetch_add(grain); begin < count; begin = claimed.fetch_add(grain)) {
       for (std::int64_t index = begin; index < std::min(count, begin + grain); ++index) {
         Task alone;
         if (index < first_shared) alone.locate(schedule, index);
         (index < first_shared ? alone : last[index - first_shared])
-            .own(right.data(), sums.data(), strip.data());
+            .own(right, right + packed_size, strip);
       }
     }
     while (std::ranges::any_of(last, &Task::has_strips_left)) {
-      for (Task& task : last) task.take_strips(strip.data());
+      for (Task& task : last) task.take_strips(strip);
       std::this_thread::yield();
     }
   });
