@@ -176,7 +176,7 @@ def test_small_reductions_in_any_layout(shape):
         tied = x.round()
         spoiled = tied.where(x < 1, torch.nan)
         results = []
-        for each in (x, tied, spoiled, x.permute(*reversed(range(x.dim())))):
+        for each in (x, tied, spoiled, x.permute([*range(x.dim())][::-1])):
             results += [each.sum(), each.argmax(), each.sum(dtype=torch.float64)]
             for dim in range(-x.dim(), x.dim()):
                 results += [each.sum(dim), each.sum(dim, keepdim=True), each.argmax(dim)]
@@ -184,6 +184,16 @@ def test_small_reductions_in_any_layout(shape):
         return results
 
     assert_parity(compute, sample(*shape), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 19), (5, 2, 3)])
+@pytest.mark.parametrize("places", [4, [], [4, -1, 0, 4, -5], [[1, 2], [1, -3]]])
+def test_rows_that_are_read_twice_get_both_gradients(shape, places):
+    def compute(table, indices):
+        rows = table[indices]
+        return rows.sin(), table.index_put((indices,), rows.flip(-1), accumulate=True), table
+
+    assert_parity(compute, sample(*shape), torch.tensor(places, dtype=torch.long))
 
 
 def test_an_op_gets_the_layout_that_eager_gave_it():

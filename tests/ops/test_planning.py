@@ -60,6 +60,21 @@ CASES = {
         lambda n: [(n, n), (2, n, n + 8)],
     ),
     "outer product": (torch.mm, lambda n: [(n, 1), (1, n)]),
+    "bicubic": (
+        lambda x: F.interpolate(x.contiguous(memory_format=LAST), scale_factor=1.5, mode="bicubic"),
+        lambda n: [(n, 5, n // 8, 6)],
+    ),
+    "grid_sample": (
+        lambda x, grid: F.grid_sample(x, grid, align_corners=True),
+        lambda n: [(2, 3, n, n + 8), (2, n + 8, 7, 2)],
+    ),
+    "prelu": (lambda x, w: F.prelu(x.mT, w), lambda n: [(n, n, 6), (6,)]),
+    "logsigmoid": (F.logsigmoid, lambda n: [(n, n + 8)]),
+    "huber_loss": (lambda x, y: F.huber_loss(x.mT, y, "none"), lambda n: [(n, n), (n, n)]),
+    "pixel losses": (
+        lambda x: F.nll_loss(x, places(x, 2, *x.shape[2:])),
+        lambda n: [(2, 5, n, n + 8)],
+    ),
     "upsampling": (
         lambda x, like: F.interpolate(x, size=(len(like), len(like))),
         lambda n: [(1, 2, 3, 3), (n,)],
@@ -100,6 +115,26 @@ def test_the_plan_of_a_large_call_has_eagers_types_and_strides(name):
     finally:
         _native.set_trial_limit(limit)
     assert found == planned(name, 24, "cpu")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_plan_for_new_sizes_has_eagers_types_and_strides(name):
+    for size in (40, 56, 48):
+        with wholeop.options(strict=True):
+            assert planned(name, size, DEVICE) == planned(name, size, "cpu")
+
+
+def test_new_sizes_that_eager_refuses_raise_its_error():
+    def norm(channels, device):
+        x = torch.ones(7, channels, 100, device=device)
+        return torch.native_group_norm(x, None, None, 7, channels, 100, 5, 1e-5)
+
+    norm(10, DEVICE)
+    with pytest.raises(RuntimeError) as expected:
+        norm(12, "cpu")
+    with pytest.raises(RuntimeError) as found:
+        norm(12, DEVICE)
+    assert str(found.value) == str(expected.value)
 
 
 @pytest.mark.parametrize(

@@ -217,17 +217,23 @@ Results large_results(const Binding& binding, Arguments arguments) {
   if (traits.shape != nullptr)
     return combined({at::Tensor(blank(traits.shape(sizes_of(binding.op.schema(), arguments))))},
                     models);
-  Stack shapes;
-  try {
-    shapes = Trial(binding, arguments).on_meta();
-  } catch (const std::exception& error) {
-    if (is_interruption(error)) throw;
-    // Some ops have no meta kernel, or one that takes less than the CPU does.
+  const auto enlarged = [&] {
+    Stack shapes;
     for (const c10::IValue& model : models) {
       shapes.push_back(map_tensors(model, [&](const at::Tensor& x) -> at::Tensor {
         return blank(miniature.enlarged(x.sizes()));
       }));
     }
+    return shapes;
+  };
+  // Most meta kernels are in Python, and take a millisecond or more.
+  if (binding.keeps_sizes() && miniature.has_ranks()) return combined(enlarged(), models);
+  Stack shapes;
+  try {
+    shapes = Trial(binding, arguments).on_meta();
+  } catch (const std::exception& error) {
+    if (is_interruption(error)) throw;
+    shapes = enlarged();  // Some ops have no meta kernel, or one that takes less than the CPU does.
   }
   Results results = combined(shapes, models);
   if (binding.entry.name.starts_with("convolution"))

@@ -18,6 +18,7 @@ class Miniature {
 
   /// Its tensors are on the meta device, with the layouts that they are to have.
   [[nodiscard]] Arguments arguments() const { return arguments_; }
+  [[nodiscard]] bool has_ranks() const { return ranks_.has_value(); }
   /// A result's shape in the real call. Throws if that cannot be told.
   [[nodiscard]] ir::Shape enlarged(at::IntArrayRef shape) const;
 

@@ -19,6 +19,10 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 struct Binding {
   Binding(const ops::Entry& entry, const c10::OperatorHandle& op);
 
+  [[nodiscard]] bool keeps_sizes() const {
+    return entry.traits.keeps_sizes || op.hasTag(at::Tag::pointwise);
+  }
+
   const ops::Entry& entry;
   c10::OperatorHandle op;
   std::optional<c10::OperatorHandle> in_place;

@@ -67,8 +67,7 @@ SizeClass::SizeClass(const Binding& binding, Arguments arguments)
 }
 
 std::optional<SizeClass::Results> SizeClass::results() const {
-  if (!first_ || (!binding_.entry.traits.keeps_sizes && !binding_.op.hasTag(at::Tag::pointwise)))
-    return std::nullopt;
+  if (!first_ || !binding_.keeps_sizes()) return std::nullopt;
   Results results = first_->results;
   for (std::optional<Plan::Result>& result : results) {
     if (!result) continue;

@@ -112,7 +112,7 @@ WHOLEOP_COMPOSITE(elu, 1) {
                 x * scale);
 }
 
-WHOLEOP_COMPOSITE(elu_backward, 1) {
+WHOLEOP_COMPOSITE(elu_backward, 1, .keeps_sizes = true) {
   const Value x = op.tensor("self_or_result");
   const double scale = op.number("scale");
   const double input_scale = op.number("input_scale");
@@ -125,33 +125,37 @@ WHOLEOP_COMPOSITE(hardtanh, 1) {
   return minimum(maximum(op.tensor("self"), op.tensor("min_val")), op.tensor("max_val"));
 }
 
-WHOLEOP_COMPOSITE(hardtanh_backward, 1) {
+WHOLEOP_COMPOSITE(hardtanh_backward, 1, .keeps_sizes = true) {
   const Value x = op.tensor("self");
   const Value is_clamped = (x <= op.tensor("min_val")) | (x >= op.tensor("max_val"));
   return select(is_clamped, 0, op.tensor("grad_output"));
 }
 
-WHOLEOP_COMPOSITE(hardshrink_backward, 1) { return shrunk_gradient(op, op.tensor("grad_out")); }
+WHOLEOP_COMPOSITE(hardshrink_backward, 1, .keeps_sizes = true) {
+  return shrunk_gradient(op, op.tensor("grad_out"));
+}
 
-WHOLEOP_COMPOSITE(softshrink_backward, 1) { return shrunk_gradient(op, op.tensor("grad_output")); }
+WHOLEOP_COMPOSITE(softshrink_backward, 1, .keeps_sizes = true) {
+  return shrunk_gradient(op, op.tensor("grad_output"));
+}
 
 WHOLEOP_COMPOSITE(leaky_relu, 1) {
   const Value x = op.tensor("self");
   return leaky(x, x, op.number("negative_slope"));
 }
 
-WHOLEOP_COMPOSITE(leaky_relu_backward, 1) {
+WHOLEOP_COMPOSITE(leaky_relu_backward, 1, .keeps_sizes = true) {
   op.ignore({"self_is_result"});
   return leaky(op.tensor("self"), op.tensor("grad_output"), op.number("negative_slope"));
 }
 
-WHOLEOP_COMPOSITE(prelu, 1, .aten = {"_prelu_kernel"}) {
+WHOLEOP_COMPOSITE(prelu, 1, .aten = {"_prelu_kernel"}, .keeps_sizes = true) {
   const Value x = op.tensor("self");
   return leaky(x, x, op.tensor("weight"));
 }
 
 // Autograd sums the second result to the weight's shape.
-WHOLEOP_COMPOSITE(prelu_backward, 1, .aten = {"_prelu_kernel_backward"}) {
+WHOLEOP_COMPOSITE(prelu_backward, 1, .aten = {"_prelu_kernel_backward"}, .keeps_sizes = true) {
   const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("self");
   return {leaky(x, grad, op.tensor("weight")), select(x > 0, 0, x * grad)};
@@ -163,7 +167,7 @@ WHOLEOP_COMPOSITE(softplus, 1) {
   return select(x * beta > op.number("threshold"), x, log1p(exp(x * beta)) / beta);
 }
 
-WHOLEOP_COMPOSITE(softplus_backward, 1) {
+WHOLEOP_COMPOSITE(softplus_backward, 1, .keeps_sizes = true) {
   const Value grad = op.tensor("grad_output");
   const Value scaled = op.tensor("self") * op.number("beta");
   const Value e = exp(scaled);
@@ -172,17 +176,17 @@ WHOLEOP_COMPOSITE(softplus_backward, 1) {
 
 WHOLEOP_COMPOSITE(hardsigmoid, 1) { return relu6_of_shifted(op.tensor("self")) / 6; }
 
-WHOLEOP_COMPOSITE(hardsigmoid_backward, 1) {
+WHOLEOP_COMPOSITE(hardsigmoid_backward, 1, .keeps_sizes = true) {
   constexpr double kSixth = 1.0F / 6;  // Eager rounds it to float32 for every dtype.
   return select(abs(op.tensor("self")) < 3, op.tensor("grad_output") * kSixth, 0);
 }
 
-WHOLEOP_COMPOSITE(hardswish, 1) {
+WHOLEOP_COMPOSITE(hardswish, 1, .keeps_sizes = true) {
   const Value x = op.tensor("self");
   return x * relu6_of_shifted(x) / 6;
 }
 
-WHOLEOP_COMPOSITE(hardswish_backward, 1) {
+WHOLEOP_COMPOSITE(hardswish_backward, 1, .keeps_sizes = true) {
   const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("self");
   return select(x <= -3, 0, select(x >= 3, grad, grad * (x / 3 + 0.5)));
@@ -193,7 +197,7 @@ WHOLEOP_COMPOSITE(mish, 1) {
   return x * tanh(log1p(exp(x)));
 }
 
-WHOLEOP_COMPOSITE(mish_backward, 1) {
+WHOLEOP_COMPOSITE(mish_backward, 1, .keeps_sizes = true) {
   const Value x = op.tensor("self");
   const Value t = tanh(log1p(exp(x)));
   return op.tensor("grad_output") * (t + x * logistic(x) * (1 - t * t));
@@ -211,13 +215,13 @@ WHOLEOP_COMPOSITE(glu_backward, 1, .miniature = with_two_halves) {
   return ir::concatenate({grad, grad * (1 - s) * x}, op.dims("dim", x).at(0));
 }
 
-WHOLEOP_COMPOSITE(log_sigmoid, 1, .aten = {"log_sigmoid_forward"}) {
+WHOLEOP_COMPOSITE(log_sigmoid, 1, .aten = {"log_sigmoid_forward"}, .keeps_sizes = true) {
   const Value x = op.tensor("self");
   const Value buffer = exp(-abs(x));
   return {minimum(x, 0) - log1p(buffer), buffer};
 }
 
-WHOLEOP_COMPOSITE(log_sigmoid_backward, 1) {
+WHOLEOP_COMPOSITE(log_sigmoid_backward, 1, .keeps_sizes = true) {
   op.ignore({"buffer"});  // Computing it again is cheaper than keeping it.
   return op.tensor("grad_output") * logistic(-op.tensor("self"));
 }

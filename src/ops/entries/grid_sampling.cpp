@@ -155,7 +155,8 @@ Value from_pixels(Value rows, const Shape& shape) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(grid_sample, 1, .aten = {"grid_sampler_2d", "grid_sampler_3d"}) {
+WHOLEOP_COMPOSITE(grid_sample, 1, .aten = {"grid_sampler_2d", "grid_sampler_3d"},
+                  .keeps_sizes = true) {
   const Reads reads = reads_of(op);
   const Value values = gather(pixels(op.tensor("input")), {0}, {reads.row});
   return from_pixels(sum(reads.weighted(values, reads.weight()), reads.neighbour_dims()),
@@ -164,7 +165,7 @@ WHOLEOP_COMPOSITE(grid_sample, 1, .aten = {"grid_sampler_2d", "grid_sampler_3d"}
 
 WHOLEOP_COMPOSITE(grid_sample_backward, 1,
                   .aten = {"grid_sampler_2d_backward", "grid_sampler_3d_backward"},
-                  .result_names = {"grad_input", "grad_grid"}) {
+                  .result_names = {"grad_input", "grad_grid"}, .keeps_sizes = true) {
   op.ignore({"output_mask"});
   const Value x = op.tensor("input");
   const Reads reads = reads_of(op);

@@ -148,14 +148,15 @@ WHOLEOP_COMPOSITE(nll_loss_backward, 1, .keeps_sizes = true, .bounds = target_bo
                 0);
 }
 
-WHOLEOP_COMPOSITE(nll_loss2d, 1, .aten = {"nll_loss2d_forward"}, .bounds = pixel_bounds) {
+WHOLEOP_COMPOSITE(nll_loss2d, 1, .aten = {"nll_loss2d_forward"}, .keeps_sizes = true,
+                  .bounds = pixel_bounds) {
   const Targets all = targets(op);
   const Value x = op.tensor("self");
   const Value classes = reshape(all.classes, {x.size(0), 1, x.size(2), x.size(3)});
   return weighted_loss(op, as_vector(take_along(x, classes, 1)), all, false);
 }
 
-WHOLEOP_COMPOSITE(nll_loss2d_backward, 1, .bounds = pixel_bounds) {
+WHOLEOP_COMPOSITE(nll_loss2d_backward, 1, .keeps_sizes = true, .bounds = pixel_bounds) {
   const Targets all = targets(op);
   const Value x = op.raw("self");
   const Shape pixels{x.size(0), 1, x.size(2), x.size(3)};

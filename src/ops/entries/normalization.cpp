@@ -101,6 +101,14 @@ Splits by_sample(const Call& call) {
   return splits;
 }
 
+bool has_whole_groups(const Call& call) {
+  const auto size = [&](const char* name) {
+    return ir::get(call.attributes, name).as<std::int64_t>();
+  };
+  return size("group") > 0 && size("C") % size("group") == 0 &&
+         call.type("input").elements() == ir::element_count({size("N"), size("C"), size("HxW")});
+}
+
 void with_one_group(Sizes& sizes) {
   sizes["HxW"] = {ir::Type{{}, sizes["input"]}.elements() / 4};
   sizes["mean"] = sizes["rstd"] = {2, 1};
@@ -206,8 +214,8 @@ WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"}
           sum(grad * normalized, dims), sum(grad, dims)};
 }
 
-WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .miniature = with_one_group,
-                  .splits = by_sample) {
+WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .keeps_sizes = true,
+                  .miniature = with_one_group, .accepts = has_whole_groups, .splits = by_sample) {
   const Value x = grouped(op, "input");
   const auto [average, variance] = moments(x, {2, 3});
   const Value rstd = rsqrt(variance + op.number("eps"));
@@ -218,8 +226,8 @@ WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .miniature = wit
 }
 
 WHOLEOP_COMPOSITE(group_norm_backward, 1, .aten = {"native_group_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight", "grad_bias"},
-                  .miniature = with_one_group, .splits = by_sample) {
+                  .result_names = {"grad_input", "grad_weight", "grad_bias"}, .keeps_sizes = true,
+                  .miniature = with_one_group, .accepts = has_whole_groups, .splits = by_sample) {
   op.ignore({"output_mask"});
   const Value grad = grouped(op, "grad_out");
   const Value x = grouped(op, "input");

@@ -42,49 +42,50 @@ WHOLEOP_COMPOSITE(mse_loss_backward, 1, .keeps_sizes = true) {
   return scale * error_of(op) * op.tensor("grad_output");
 }
 
-WHOLEOP_COMPOSITE(smooth_l1_loss, 1) {
+WHOLEOP_COMPOSITE(smooth_l1_loss, 1, .keeps_sizes = true) {
   const Value z = abs(error_of(op));
   const double beta = op.number("beta");
   return reduced_loss(op, select(z < beta, 0.5 * z * z / beta, z - 0.5 * beta));
 }
 
-WHOLEOP_COMPOSITE(smooth_l1_loss_backward, 1) {
+WHOLEOP_COMPOSITE(smooth_l1_loss_backward, 1, .keeps_sizes = true) {
   const Value error = error_of(op);
   const double beta = op.number("beta");
   return select(error <= -beta, -1, select(error >= beta, 1, error / beta)) * element_gradient(op);
 }
 
-WHOLEOP_COMPOSITE(huber_loss, 1) {
+WHOLEOP_COMPOSITE(huber_loss, 1, .keeps_sizes = true) {
   const Value z = abs(error_of(op));
   const double delta = op.number("delta");
   return reduced_loss(op, select(z < delta, 0.5 * z * z, delta * (z - 0.5 * delta)));
 }
 
-WHOLEOP_COMPOSITE(huber_loss_backward, 1) {
+WHOLEOP_COMPOSITE(huber_loss_backward, 1, .keeps_sizes = true) {
   const Value slope = clamped(error_of(op), op.number("delta"));
   return slope * element_gradient(op);
 }
 
-WHOLEOP_COMPOSITE(soft_margin_loss, 1) {
+WHOLEOP_COMPOSITE(soft_margin_loss, 1, .keeps_sizes = true) {
   const Value x = op.tensor("self");
   return reduced_loss(op, log1p(exp(-x * op.tensor("target"))));
 }
 
-WHOLEOP_COMPOSITE(soft_margin_loss_backward, 1) {
+WHOLEOP_COMPOSITE(soft_margin_loss_backward, 1, .keeps_sizes = true) {
   const Value target = op.tensor("target");
   const Value e = exp(-target * op.tensor("self"));
   return -target * e / (1 + e) * element_gradient(op);
 }
 
 // The logarithms stop at -100, so that a sure and wrong answer has a finite loss.
-WHOLEOP_COMPOSITE(binary_cross_entropy, 1, .requirements = holds_probabilities) {
+WHOLEOP_COMPOSITE(binary_cross_entropy, 1, .keeps_sizes = true,
+                  .requirements = holds_probabilities) {
   const Value x = op.tensor("self");
   const Value target = shaped_like(op.tensor("target"), x);
   const Value losses = (target - 1) * maximum(log1p(-x), -100) - target * maximum(log(x), -100);
   return reduced_loss(op, weighted(op, losses));
 }
 
-WHOLEOP_COMPOSITE(binary_cross_entropy_backward, 1) {
+WHOLEOP_COMPOSITE(binary_cross_entropy_backward, 1, .keeps_sizes = true) {
   constexpr double kLeastVariance = 1e-12F;
   const Value x = op.tensor("self");
   const Value error = x - shaped_like(op.tensor("target"), x);
@@ -92,7 +93,7 @@ WHOLEOP_COMPOSITE(binary_cross_entropy_backward, 1) {
   return weighted(op, grad * error / maximum((1 - x) * x, kLeastVariance));
 }
 
-WHOLEOP_COMPOSITE(binary_cross_entropy_with_logits, 1) {
+WHOLEOP_COMPOSITE(binary_cross_entropy_with_logits, 1, .keeps_sizes = true) {
   const Value x = op.tensor("self");
   const Value target = op.tensor("target");
   Value log_chance = minimum(x, 0) - log1p(exp(-abs(x)));

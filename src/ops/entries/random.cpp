@@ -90,7 +90,7 @@ WHOLEOP_COMPOSITE(dropout_backward, 1, .aten = {"native_dropout_backward"}, .acc
 }
 
 WHOLEOP_COMPOSITE(bernoulli, 1, .aten = {"bernoulli.p"}, .random = true, .mask = true,
-                  .accepts = fits_counter) {
+                  .keeps_sizes = true, .accepts = fits_counter) {
   return random_mask(op, op.raw("self").shape(), op.number("p"));
 }
 
@@ -104,7 +104,8 @@ WHOLEOP_COMPOSITE(bernoulli_self, 1, .aten = {"bernoulli"}, .random = true, .mas
   return coins(op);
 }
 
-WHOLEOP_COMPOSITE(uniform, 1, .random = true, .complex = true, .accepts = gives_parts_that_fit) {
+WHOLEOP_COMPOSITE(uniform, 1, .random = true, .complex = true, .keeps_sizes = true,
+                  .accepts = gives_parts_that_fit) {
   const double from = op.number("from");
   const double to = op.number("to");
   const Value unit = unit_uniform(op, {part_count(op)});
@@ -114,7 +115,7 @@ WHOLEOP_COMPOSITE(uniform, 1, .random = true, .complex = true, .accepts = gives_
 }
 
 WHOLEOP_COMPOSITE(normal, 1, .aten = {"normal_functional"}, .random = true, .complex = true,
-                  .accepts = gives_parts_that_fit) {
+                  .keeps_sizes = true, .accepts = gives_parts_that_fit) {
   const std::int64_t count = part_count(op);
   const Value unit = unit_uniform(op, {2 * count});
   const Value radius = sqrt(-2 * log(1 - narrow(unit, 0, 0, count)));
@@ -145,7 +146,7 @@ WHOLEOP_COMPOSITE(log_normal, 1, .random = true, .accepts = fits_one_stream) {
   return exp(shifted_normal(op));
 }
 
-WHOLEOP_COMPOSITE(exponential, 1, .random = true, .accepts = fits_one_stream) {
+WHOLEOP_COMPOSITE(exponential, 1, .random = true, .keeps_sizes = true, .accepts = fits_one_stream) {
   return -log1p(-fill_uniform(op)) / op.number("lambd");
 }
 

@@ -64,12 +64,21 @@ Value upsample_backward(Context& op, Interpolation mode) {
   return grad;
 }
 
+/// The meta kernels are whole decompositions in Python, and take up to 50 ms.
+Shape resized_shape(Sizes sizes) {
+  Shape shape{sizes["self"].at(0), sizes["self"].at(1)};
+  shape.insert(shape.end(), sizes["output_size"].begin(), sizes["output_size"].end());
+  return shape;
+}
+
 }  // namespace
 
-#define WHOLEOP_UPSAMPLE(name, aten_name, mode)                                  \
-  WHOLEOP_COMPOSITE(name, 1, .aten = {aten_name}) { return upsample(op, mode); } \
-  WHOLEOP_COMPOSITE(name##_backward, 1, .aten = {aten_name "_backward"}) {       \
-    return upsample_backward(op, mode);                                          \
+#define WHOLEOP_UPSAMPLE(name, aten_name, mode)                             \
+  WHOLEOP_COMPOSITE(name, 1, .aten = {aten_name}, .shape = resized_shape) { \
+    return upsample(op, mode);                                              \
+  }                                                                         \
+  WHOLEOP_COMPOSITE(name##_backward, 1, .aten = {aten_name "_backward"}) {  \
+    return upsample_backward(op, mode);                                     \
   }
 
 WHOLEOP_UPSAMPLE(upsample_nearest1d, "upsample_nearest1d", Nearest)

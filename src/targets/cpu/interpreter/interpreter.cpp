@@ -24,8 +24,8 @@ Step step_for(const ops::Call& call, bool may_use_kernel) {
   Step step = may_use_kernel ? kernel_step(call) : Step();
   if (step.run) return step;
   std::string declined = std::move(step.declined);
-  for (const auto make :
-       {moving_step, small_step, small_reduction_step, original_step, decomposed_step}) {
+  for (const auto make : {moving_step, small_step, small_reduction_step, row_sums_step,
+                          original_step, decomposed_step}) {
     step = make(call);
     if (step.run) break;
   }

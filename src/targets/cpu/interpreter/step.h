@@ -47,6 +47,7 @@ Step moving_step(const ops::Call& call);
 /// Float32 arithmetic on so few elements that calling ATen would take longer.
 Step small_step(const ops::Call& call);
 Step small_reduction_step(const ops::Call& call);
+Step row_sums_step(const ops::Call& call);
 /// The ATen op that the call was planned from.
 Step original_step(const ops::Call& call);
 Step decomposed_step(const ops::Call& call);

@@ -63,7 +63,7 @@ Step Routine::step_for(Library& library, const ir::Function& function, const ir:
   }
   const Site site{&library, &function, &block, &op,
                   std::string_view(op.name).substr(op.name.find('.') + 1)};
-  if (Step step = elementwise_step(site)) return step;
+  if (Step step = elementwise_step(site)) return with_own_loop(site, std::move(step));
   is_elementwise_ = false;
   for (const auto make : {shaping_step, combining_step, lookup_step, loop_step}) {
     if (Step step = make(site)) return step;
@@ -133,9 +133,13 @@ Tensor allocate(const ir::Type& type) {
   return at::detail::empty_cpu(type.shape, held_as(type.dtype));
 }
 
-Tensor writable(Tensor x) {
+bool is_writable(const Tensor& x) {
   const bool is_whole = x.is_contiguous() && x.nbytes() == x.storage().nbytes();
-  if (is_whole && x.use_count() == 1 && x.storage().use_count() == 1) return x;
+  return is_whole && x.use_count() == 1 && x.storage().use_count() == 1;
+}
+
+Tensor writable(Tensor x) {
+  if (is_writable(x)) return x;
   return x.clone(at::MemoryFormat::Contiguous);
 }
 

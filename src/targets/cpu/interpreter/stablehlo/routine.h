@@ -104,6 +104,8 @@ Step elementwise_step(const Site& site);
 Step shaping_step(const Site& site);
 Step combining_step(const Site& site);
 Step lookup_step(const Site& site);
+/// An elementwise step that takes a faster way where it can.
+Step with_own_loop(const Site& site, Step general);
 
 /// ATen has few ops on unsigned integers of over 8 bits, so signed ones hold their bits.
 at::ScalarType held_as(ir::DType dtype);
@@ -114,6 +116,8 @@ constexpr bool is_held_signed(ir::DType dtype) {
 Tensor ordered(const Tensor& x, ir::DType dtype);
 
 Tensor allocate(const ir::Type& type);
+/// Whether it is in row-major order, in memory that nothing else uses.
+bool is_writable(const Tensor& x);
 /// The elements in row-major order, in memory that nothing else uses: that of `x`, if it can be.
 Tensor writable(Tensor x);
 /// Negative padding cuts.
