@@ -82,6 +82,17 @@ def test_integers_at_their_limits(dtype):
     torch.testing.assert_close(*both_ways(compute, edges[:, None], edges, floats))
 
 
+@pytest.mark.parametrize("shape", [(1,), (6,), (40, 2), (5, 3000)])
+def test_categories_are_those_of_the_compiled_program(shape):
+    def draw(x):
+        rows = [x, x.mT.contiguous().mT] if x.dim() == 2 else [x]
+        return [each.multinomial(count, count > 1) for each in rows for count in (1, 50)]
+
+    weights = torch.rand(shape) * (torch.rand(shape) < 0.5)
+    weights[..., shape[-1] // 2] = 0.25
+    torch.testing.assert_close(*both_ways(draw, weights), rtol=0, atol=0)
+
+
 def test_ties_and_nan_are_ordered_as_when_compiled():
     x = torch.tensor([0.0, float("nan"), -0.0, 2, 2, -float("inf"), -float("nan"), 2]).repeat(2, 1)
 
