@@ -22,9 +22,16 @@ struct Block {
   Block* next;
 };
 
+/// For the blocks of one size.
+struct List {
+  Block* first;
+  /// How many are out. Taking back more would hoard what other libraries allocate.
+  std::size_t lent;
+};
+
 /// It has no destructor, so that it is there for those of other thread-local objects.
 struct Spares {
-  std::array<Block*, kLargest / kGrain> lists;
+  std::array<List, kLargest / kGrain> lists;
   /// In bytes. There is none before a Keeper lives, or after.
   std::size_t room;
 };
@@ -34,7 +41,7 @@ thread_local Spares spares;
 struct Keeper {
   Keeper() { spares.room = kMostBytes; }
   ~Keeper() {
-    for (Block* block : std::exchange(spares, {}).lists) {
+    for (auto [block, lent] : std::exchange(spares, {}).lists) {
       while (block != nullptr) std::free(std::exchange(block, block->next));
     }
   }
@@ -55,7 +62,8 @@ void* operator new(std::size_t bytes) {
   if (bytes == 0 || bytes > kLargest) return new_block(bytes);
   const std::size_t index = (bytes - 1) / kGrain;
   Spares& own = spares;
-  Block*& first = own.lists[index];
+  auto& [first, lent] = own.lists[index];
+  ++lent;
   if (first == nullptr) return new_block((index + 1) * kGrain);
   own.room += (index + 1) * kGrain;
   Block* const block = std::exchange(first, first->next);
@@ -68,10 +76,13 @@ void* operator new(std::size_t bytes) {
 void operator delete(void* block) noexcept { std::free(block); }
 
 void operator delete(void* block, std::size_t bytes) noexcept {
-  Spares& own = spares;
-  if (block == nullptr || bytes == 0 || bytes > kLargest || own.room < kLargest)
-    return std::free(block);
+  if (block == nullptr || bytes == 0 || bytes > kLargest) return std::free(block);
   const std::size_t index = (bytes - 1) / kGrain;
+  Spares& own = spares;
+  auto& [first, lent] = own.lists[index];
+  if (lent == 0) return std::free(block);
+  --lent;
+  if (own.room < kLargest) return std::free(block);
   own.room -= (index + 1) * kGrain;
-  own.lists[index] = new (block) Block{own.lists[index]};
+  first = new (block) Block{first};
 }
