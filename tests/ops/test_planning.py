@@ -124,6 +124,24 @@ def test_a_plan_for_new_sizes_has_eagers_types_and_strides(name):
             assert planned(name, size, DEVICE) == planned(name, size, "cpu")
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1,
+        lambda x: x / 2,
+        F.hardswish,
+        lambda x: F.interpolate(x, scale_factor=2),
+        lambda x: F.interpolate(x, (1, 1), mode="bilinear"),
+    ],
+)
+@pytest.mark.parametrize("shape", [(8, 400, 400, 1), (1100, 1, 1, 1000)])
+def test_a_dimension_of_one_keeps_channels_last(function, shape):
+    def strides(device):
+        return function(torch.empty(shape, device=device).permute(0, 3, 1, 2)).stride()
+
+    assert strides(DEVICE) == strides("cpu")
+
+
 def test_new_sizes_that_eager_refuses_raise_its_error():
     def norm(channels, device):
         x = torch.ones(7, channels, 100, device=device)

@@ -149,6 +149,17 @@ std::vector<std::int64_t> dense_strides(const at::Tensor& shaped, const at::Tens
     return size < 2 || small > 1;
   };
   const bool is_model = std::ranges::equal(shaped.sizes(), model.sizes(), shows_order);
+  if (is_model && model.numel() > 0 && model.is_non_overlapping_and_dense()) {
+    // The stride of a dimension of size 1 counts too, since it can tell channels last.
+    ir::Dims strides(model.dim(), 1);
+    for (std::int64_t dim = 0; dim < model.dim(); ++dim) {
+      for (std::int64_t inner = 0; inner < model.dim(); ++inner) {
+        if (model.size(inner) > 1 && model.stride(inner) < model.stride(dim))
+          strides[dim] *= std::max<std::int64_t>(shaped.size(inner), 1);
+      }
+    }
+    return strides;
+  }
   const at::Tensor& ordered = is_model ? model : shaped;
   if (ordered.is_contiguous() && shaped.is_contiguous()) return shaped.strides().vec();
   return at::infer_dense_strides(shaped.sizes(), ordered.strides());

@@ -30,7 +30,7 @@ Step sampling_step(const ops::Call& call) {
     for (std::int64_t i = 0; i < call.result().elements(); ++i) {
       if (i % draws == 0) {
         const float* const weights = operands[0].as<float>() + i / draws * width;
-        std::inclusive_scan(weights, weights + width, totals.begin(), std::plus<double>(), 0.0);
+        std::inclusive_scan(weights, weights + width, totals.begin(), std::plus<>(), 0.0);
       }
       const auto index = static_cast<std::uint32_t>(i);
       const std::uint64_t word = std::uint64_t{high.at(index)} << 32U | low.at(index);

@@ -63,7 +63,7 @@ Step Routine::step_for(Library& library, const ir::Function& function, const ir:
   }
   const Site site{&library, &function, &block, &op,
                   std::string_view(op.name).substr(op.name.find('.') + 1)};
-  if (Step step = elementwise_step(site)) return with_own_loop(site, std::move(step));
+  if (const Step step = elementwise_step(site)) return with_own_loop(site, step);
   is_elementwise_ = false;
   for (const auto make : {shaping_step, combining_step, lookup_step, loop_step}) {
     if (Step step = make(site)) return step;

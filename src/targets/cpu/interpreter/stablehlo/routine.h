@@ -105,7 +105,7 @@ Step shaping_step(const Site& site);
 Step combining_step(const Site& site);
 Step lookup_step(const Site& site);
 /// An elementwise step that takes a faster way where it can.
-Step with_own_loop(const Site& site, Step general);
+Step with_own_loop(const Site& site, const Step& general);
 
 /// ATen has few ops on unsigned integers of over 8 bits, so signed ones hold their bits.
 at::ScalarType held_as(ir::DType dtype);

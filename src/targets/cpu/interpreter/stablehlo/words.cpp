@@ -17,8 +17,8 @@ bool is_single(const Tensor& x) {
 }
 
 template <typename Word>
-Step looped(auto formula, Step general) {
-  return [formula, general = std::move(general)](Tensors x) -> Tensors {
+Step looped(auto formula, const Step& general) {
+  return [formula, general](Tensors x) -> Tensors {
     const bool has_one = is_single(x[1]);
     if (!x[0].is_contiguous() || (has_one ? x[1].dim() > 0 && x[1].sizes() != x[0].sizes()
                                           : !x[1].is_contiguous() || x[1].sizes() != x[0].sizes()))
@@ -40,9 +40,9 @@ Step looped(auto formula, Step general) {
 
 /// Signed integers wrap as unsigned ones do.
 template <typename Word>
-Step for_words(std::string_view name, Step general) {
+Step for_words(std::string_view name, const Step& general) {
   constexpr Word kBits = std::numeric_limits<Word>::digits;
-  const auto loop = [&](auto formula) { return looped<Word>(formula, std::move(general)); };
+  const auto loop = [&](auto formula) { return looped<Word>(formula, general); };
   if (name == "add") return loop(std::plus<Word>());
   if (name == "multiply") return loop(std::multiplies<Word>());
   if (name == "xor") return loop(std::bit_xor<Word>());
@@ -55,11 +55,11 @@ Step for_words(std::string_view name, Step general) {
 
 }  // namespace
 
-Step with_own_loop(const Site& site, Step general) {
+Step with_own_loop(const Site& site, const Step& general) {
   const ir::DType dtype = site.result().dtype;
   if (!is_integer(dtype) || byte_width(dtype) < 4) return general;
-  return byte_width(dtype) == 4 ? for_words<std::uint32_t>(site.name, std::move(general))
-                                : for_words<std::uint64_t>(site.name, std::move(general));
+  return byte_width(dtype) == 4 ? for_words<std::uint32_t>(site.name, general)
+                                : for_words<std::uint64_t>(site.name, general);
 }
 
 }  // namespace wholeop::interpreter::stablehlo
