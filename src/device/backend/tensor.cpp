@@ -124,9 +124,7 @@ void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> 
     }
     for (const at::Tensor& tensor : targets) {
       const trace::Storage& storage = storage_of(tensor.storage());
-      const trace::ValueRef& value = storage.value();
-      if (value && value->node && value->node->needs_check &&
-          !layout_of(tensor).covers(storage.bytes()))
+      if (storage.value() && !layout_of(tensor).covers(storage.bytes()))
         trace::admit(storage.value());
     }
   }
