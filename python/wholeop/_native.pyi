@@ -10,6 +10,7 @@ class _Entry(TypedDict):
     version: int
     aten: list[str]
     signature: str
+    more_attributes: str
     scalar_operands: list[str]
     result_names: list[str]
     random: bool
@@ -19,6 +20,15 @@ class _Entry(TypedDict):
 
 class OutOfRangeError(IndexError, RuntimeError): ...
 class RecompileWarning(UserWarning): ...
+
+def record(
+    entry: str,
+    operands: list[tuple[str, int]],
+    attributes: dict[str, Any],
+    results: list[int | None],
+) -> None: ...
+def are_plain(tensors: list[int]) -> bool: ...
+def report_miss(text: str) -> None: ...
 
 class Region:
     def __init__(self, name: str, version: int) -> None: ...

@@ -12,6 +12,7 @@
 #include "bindings/saved_tensor_hooks.h"
 #include "bindings/steps.h"
 #include "bindings/user_kernels.h"
+#include "device/aten/by_address.h"
 #include "device/autograd/observers.h"
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/profiling.h"
@@ -100,9 +101,10 @@ py::dict catalogue() {
     const ops::Traits& traits = entry.traits;
     entries[name.c_str()] = py::dict(
         "version"_a = entry.version, "aten"_a = traits.aten, "signature"_a = traits.signature,
-        "scalar_operands"_a = traits.scalar_operands, "result_names"_a = traits.result_names,
-        "random"_a = traits.random, "selectable"_a = entry.is_selectable(),
-        "recorded"_a = is_recorded(entry), "splits"_a = traits.splits != nullptr);
+        "more_attributes"_a = traits.more_attributes, "scalar_operands"_a = traits.scalar_operands,
+        "result_names"_a = traits.result_names, "random"_a = traits.random,
+        "selectable"_a = entry.is_selectable(), "recorded"_a = is_recorded(entry),
+        "splits"_a = traits.splits != nullptr);
   }
   return entries;
 }
@@ -114,6 +116,26 @@ py::list kernel_handlers() {
     handlers.append(py::make_tuple(kernel.target, kernel.platform, py::capsule(kernel.handler)));
   }
   return handlers;
+}
+
+void define_own_calls(py::module_& module) {
+  using device::TensorAddress;
+  module.def("record", [](const std::string& entry,
+                          const std::vector<std::pair<std::string, TensorAddress>>& operands,
+                          const py::dict& attributes,
+                          const std::vector<std::optional<TensorAddress>>& results) {
+    ir::Attributes given = attributes_from(attributes);
+    const py::gil_scoped_release released;
+    device::record_by_address(entry, operands, std::move(given), results);
+  });
+  module.def("are_plain", &device::are_plain);
+  module.def(
+      "report_miss",
+      [](const std::string& text) {
+        if (runtime::loss_reader())
+          runtime::loss_reader()(runtime::Loss::Fusion, text, runtime::host().user_line());
+      },
+      Locked());
 }
 
 void define_region(py::module_& module) {
@@ -164,6 +186,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("signature_name", &device::signature_name);
   module.def("idioms", &device::idioms);
   define_region(module);
+  define_own_calls(module);
   define_user_kernels(module);
   define_modules(module);
   define_distributed(module);

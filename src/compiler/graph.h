@@ -74,6 +74,8 @@ struct Graph {
   const ir::Mesh* mesh = nullptr;
   /// Whether fusing has read the values of scalars, so that the same ops may fuse otherwise.
   bool is_fused_by_scalars = false;
+  /// Scalars that fusing has read, and made no new ones of. With these values it gives the same.
+  std::vector<std::size_t> pinned_scalars;
 };
 
 }  // namespace wholeop::compiler

@@ -32,6 +32,8 @@ struct Traits {
   std::vector<std::string> aten;
   /// In place of `aten`, where no schema fits and the device or a pass builds the calls.
   std::string signature;
+  /// Attributes beyond the schema's, as a signature has them. Only the device's own calls have any.
+  std::string more_attributes;
   /// A composite's scalar arguments that may change from step to step, and so are operands.
   std::vector<std::string> scalar_operands;
   /// Names for the results, if a call can leave some out.

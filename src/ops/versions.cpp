@@ -1,5 +1,6 @@
 #include "ops/versions.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -8,22 +9,31 @@
 namespace wholeop::ops {
 namespace {
 
-std::map<std::string, std::string>& extensions() {
-  static auto& attributes = *new std::map<std::string, std::string>;
-  return attributes;
+using Names = std::vector<std::string>;
+
+std::map<std::pair<std::string, int>, Names>& extensions() {
+  static auto& names = *new std::map<std::pair<std::string, int>, Names>;
+  return names;
 }
 
 }  // namespace
 
-bool extend_by(std::string entry, std::string attribute) {
-  return extensions().emplace(std::move(entry), std::move(attribute)).second;
+bool extend_by(const std::string& entry, int version, Names names) {
+  return extensions().try_emplace({entry, version}, std::move(names)).second;
 }
 
 int version_of(const Call& call) {
-  const auto found = extensions().find(call.entry->name);
-  const bool is_earlier =
-      found != extensions().end() && ir::find(call.attributes, found->second) == nullptr;
-  return call.entry->version - (is_earlier ? 1 : 0);
+  const Names& results = call.entry->traits.result_names;
+  const auto has = [&](const std::string& name) {
+    return call.find(name) || ir::find(call.attributes, name) != nullptr ||
+           std::ranges::any_of(call.results, [&](const Result& result) {
+             return !results.empty() && results[result.index] == name;
+           });
+  };
+  for (int version = call.entry->version;; --version) {
+    const auto found = extensions().find({call.entry->name, version});
+    if (found == extensions().end() || std::ranges::any_of(found->second, has)) return version;
+  }
 }
 
 }  // namespace wholeop::ops

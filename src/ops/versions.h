@@ -3,13 +3,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ops/call.h"
 
 namespace wholeop::ops {
 
-/// Says that an entry's calls without this attribute mean what they did in the version before.
-bool extend_by(std::string entry, std::string attribute);
+/// Says which operands, attributes and results came with a version. A call with none of them means
+/// what it did in the version before.
+bool extend_by(const std::string& entry, int version, std::vector<std::string> names);
 
 int version_of(const Call& call);
 

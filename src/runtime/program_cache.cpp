@@ -43,6 +43,8 @@ struct Cached {
   std::vector<std::shared_ptr<const void>> trace_referents;
   /// Its key among the traces, if it has one.
   std::string trace;
+  /// What its scalars must be for that trace to give this program.
+  std::vector<Constant> pinned;
   /// The entries that were offered to kernels.
   std::unordered_set<const ops::Entry*> offered;
   std::int64_t runs = 0;
@@ -195,7 +197,7 @@ void make_room(bool is_interpreted) {
   if (count >= (is_interpreted ? kMostInterpreted : kMostCompiled)) state().erase(oldest);
 }
 
-void remember(const Trace& trace, Cached& cached) {
+void remember(const Trace& trace, const compiler::Graph& graph, Cached& cached) {
   auto& traces = state().traces;
   if (const auto other = traces.find(trace.key); other != traces.end()) {
     Cached& former = *other->second;
@@ -204,6 +206,9 @@ void remember(const Trace& trace, Cached& cached) {
   }
   traces.erase(cached.trace);
   cached.trace = trace.key;
+  cached.pinned.clear();
+  for (const size_t index : graph.pinned_scalars)
+    cached.pinned.emplace_back(index, trace.number(index));
   cached.trace_referents = trace.referents();
   traces.emplace(cached.trace, &cached);
 }
@@ -219,7 +224,12 @@ std::shared_ptr<const Program> recall(const Trace& trace) {
   const auto found = state().traces.find(trace.key);
   if (found == state().traces.end()) return nullptr;
   Cached& cached = *found->second;
-  if (follow_scalars(cached, trace.number) || cached.has_earned_compile()) return nullptr;
+  const auto holds = [&](const Constant& each) {
+    return identical(trace.number(each.first), each.second);
+  };
+  if (!std::ranges::all_of(cached.pinned, holds) || follow_scalars(cached, trace.number) ||
+      cached.has_earned_compile())
+    return nullptr;
   return state().use(cached);
 }
 
@@ -233,7 +243,7 @@ std::shared_ptr<const Program> program_for(compiler::Graph& graph, const Trace& 
     change = follow_scalars(
         cached, [&](size_t index) { return graph.values[index].number.value_or(false); });
     if (!change && !cached.has_earned_compile()) {
-      if (!trace.key.empty() && !graph.is_fused_by_scalars) remember(trace, cached);
+      if (!trace.key.empty() && !graph.is_fused_by_scalars) remember(trace, graph, cached);
       return state().use(cached);
     }
     if (!change) interpreted = cached.program;

@@ -69,13 +69,8 @@ const ir::Mesh* mesh_for(const compiler::Graph& graph, const Nodes& nodes) {
   return has_collectives(nodes) ? nullptr : &split->sharding->mesh;
 }
 
-void fuse(compiler::Graph& graph) {
-  fuse_optimizers(graph);
-  const auto is_loss = [](const auto& node) { return node.call->entry->name == "cross_entropy"; };
-  if (std::ranges::none_of(graph.nodes, is_loss) ||
-      !is_worth_fusing("composite.cross_entropy", "composite.linear_cross_entropy"))
-    return;
-  for (const auto& [call, reason] : fuse_linear_cross_entropy(graph)) {
+void fuse_and_report_losses(compiler::Graph& graph) {
+  for (const auto& [call, reason] : fuse_losses(graph)) {
     if (!runtime::loss_reader()) return;
     runtime::loss_reader()(
         runtime::Loss::Fusion,
@@ -189,6 +184,24 @@ class CutBuilder {
 }  // namespace
 
 compiler::Graph Cut::graph() const {
+  compiler::Graph graph = unfused_graph();
+  fuse_optimizers(graph);
+  if (fuses_losses()) fuse_and_report_losses(graph);
+  decide_treatments(graph);
+  return graph;
+}
+
+bool Cut::fuses_losses() const {
+  std::set<std::string> parts;
+  for (const auto& node : nodes) {
+    if (compiler::classes_of(*node->call) > 0) parts.insert(node->call->entry->composite_name());
+  }
+  return !parts.empty() && std::ranges::all_of(parts, [](const std::string& part) {
+    return is_worth_fusing(part, "composite.linear_cross_entropy");
+  });
+}
+
+compiler::Graph Cut::unfused_graph() const {
   compiler::Graph graph{.outputs = outputs,
                         .donations = {donations.begin(), donations.end()},
                         .options = options.get()};
@@ -219,8 +232,6 @@ compiler::Graph Cut::graph() const {
       graph.values[results[i]].type = &node->call->results[i].type;
   }
   graph.mesh = mesh_for(graph, nodes);
-  fuse(graph);
-  decide_treatments(graph);
   return graph;
 }
 

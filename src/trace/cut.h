@@ -17,6 +17,8 @@ struct Cut {
   /// Fused, and with each node's treatment decided. It points into the cut, and has its values
   /// under the same indices. Those that fusing made come after them.
   [[nodiscard]] compiler::Graph graph() const;
+  [[nodiscard]] compiler::Graph unfused_graph() const;
+  [[nodiscard]] bool fuses_losses() const;
   /// It points into the cut.
   [[nodiscard]] runtime::Trace trace() const;
   /// For a cut to run that is not run after all.

@@ -6,7 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "ops/catalogue.h"
+#include "compiler/fuse/fuse.h"
 #include "runtime/host.h"
 #include "trace/cut.h"
 #include "trace/lane.h"
@@ -51,8 +51,7 @@ bool must_defer_failures() {
   return running && running->savepoint && recording().in_backward();
 }
 
-/// With the losses that go with them: a cross entropy that stayed pending would hold all its
-/// logits.
+/// With the losses that go with them: one that stayed pending would compute its logits again.
 std::vector<ValueRef> backward_values() {
   std::vector<ValueRef> values;
   std::vector<ValueRef> numbers;
@@ -64,7 +63,7 @@ std::vector<ValueRef> backward_values() {
   std::unordered_set<const Node*> losses;
   const auto is_loss = [&](const ValueRef& value) { return losses.contains(value->node.get()); };
   for (const auto& node : ancestors(numbers)) {
-    if (node->call->entry->name == "cross_entropy" || std::ranges::any_of(node->operands, is_loss))
+    if (compiler::classes_of(*node->call) > 0 || std::ranges::any_of(node->operands, is_loss))
       losses.insert(node.get());
   }
   std::ranges::copy_if(numbers, std::back_inserter(values), is_loss);

@@ -9,6 +9,7 @@
 #include "runtime/host.h"
 #include "runtime/metrics.h"
 #include "trace/cut.h"
+#include "trace/deferral.h"
 #include "trace/parts.h"
 #include "trace/record.h"
 
@@ -232,7 +233,18 @@ Outcome run_cut(Cut given, Cause cause, bool may_divide) {
   return outcome;
 }
 
-std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& more, Cause cause,
+/// Logits that it defers are taken out of the roots.
+Cut cut_without_logits(std::vector<ValueRef>& roots, const Nodes& more, Cause cause) {
+  Cut cut = cut_to_run(roots, more, lane().journal);
+  const std::vector<ValueRef> none;
+  if (!defer_logits(cut, cause == Cause::Read ? roots : none)) return cut;
+  cut.spare();
+  cut = {};
+  if (cause != Cause::Read) std::erase_if(roots, is_deferred);
+  return cut_to_run(roots, more, lane().journal);
+}
+
+std::optional<Failure> attempt(std::vector<ValueRef> roots, const Nodes& more, Cause cause,
                                bool may_divide) {
   if (more.empty() &&
       std::ranges::none_of(roots, [](const ValueRef& root) { return root->node != nullptr; }))
@@ -241,7 +253,8 @@ std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& 
   {
     const Exclusive exclusive;
     runtime::Span span = runtime::host().profiled("cut");
-    Cut cut = cut_to_run(roots, more, lane().journal);
+    Cut cut = may_divide ? cut_without_logits(roots, more, cause)
+                         : cut_to_run(roots, more, lane().journal);
     span.reset();
     outcome = run_cut(std::move(cut), cause, may_divide);
   }
@@ -249,7 +262,7 @@ std::optional<Failure> attempt(const std::vector<ValueRef>& roots, const Nodes& 
   for (std::vector<ValueRef>& part : parts) {
     if (auto failed = attempt(std::exchange(part, {}), {}, cause, false)) return failed;
   }
-  if (!parts.empty()) return attempt(roots, more, cause, false);
+  if (!parts.empty()) return attempt(std::move(roots), more, cause, false);
   if (failure && !failure->unrun.empty()) return failure;
   // Those that depend on a discarded value were left out.
   forget_checks(more);

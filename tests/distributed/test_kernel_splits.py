@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import current_layers as layers
 import wholeop
 from support import DEVICE, assert_parity, outputs_and_gradients, sample
 from wholeop._catalogue import signatures
@@ -33,11 +34,17 @@ def loss(logits, target, weight, **settings):
     return F.cross_entropy(logits, target, weight.detach().abs(), ignore_index=3, **settings)
 
 
+def with_documents_and_sinks(q, k, v, labels, sinks):
+    mask = torch.where(labels[:, None, :, None] == labels[:, None, None, :], 0, -torch.inf)
+    scores = torch.cat([q @ k.mT + mask, sinks.view(4, 1, 1).expand(2, 4, 6, 1)], -1)
+    return scores.softmax(-1)[..., :-1] @ v
+
+
 def stepped(optimizer, **settings):
     def step(weights, gradient):
         weights = weights.detach().clone()
         weights.grad = gradient.detach()
-        optimizer([weights], lr=0.1, fused=True, **settings).step()
+        optimizer([weights], lr=0.1, **settings).step()
         return weights
 
     return step
@@ -116,6 +123,38 @@ CASES = {
         [*["a2 4 6 8"] * 3, "a2 1 6 6"],
         "scaled_dot_product_attention+",
     ),
+    "attention with documents and sinks": Case(
+        with_documents_and_sinks,
+        [*["a2 b4 6 8"] * 3, "long a2 6", "b4"],
+        "scaled_dot_product_attention+",
+    ),
+    "linear and log-probabilities": Case(
+        lambda x, w, ids: (x @ w.T).tanh().log_softmax(1).gather(1, ids),
+        ["a8 6", "10 6", "long a8 1"],
+        "linear_cross_entropy",
+    ),
+    "linear and divergence": Case(
+        layers.divergence, ["a8 6", "10 6", "a8 3", "10 3"], "linear_kl_div"
+    ),
+    "experts": Case(layers.experts, ["a6 4", "long a6 2", "a6 2", "9 2 4", "9 4 1"], "experts+"),
+    "causal_conv1d": Case(layers.causal_convolution, ["a2 5 b4", "b4 3", "b4"], "causal_conv1d+"),
+    "gated_delta_rule": Case(
+        layers.gated_delta_rule,
+        [*["a2 5 b2 3"] * 2, "a2 5 b4 3", *["a2 5 b4"] * 2],
+        "gated_delta_rule+",
+    ),
+    "mamba2_scan": Case(
+        layers.mamba2_scan,
+        ["a2 5 b4 3", "a2 5 b4", "b4", *["a2 5 1 3"] * 2, "b4"],
+        "mamba2_scan+",
+    ),
+    "selective_scan": Case(
+        layers.selective_scan,
+        [*["a2 5 b4"] * 2, "b4 3", *["a2 5 3"] * 2, "b4"],
+        "selective_scan+",
+    ),
+    "rmsprop": Case(stepped(torch.optim.RMSprop, momentum=0.5), ["a4 b6"] * 2, "rmsprop"),
+    "adafactor": Case(stepped(torch.optim.Adafactor), ["4 6"] * 2, "adafactor"),
     "lstm": Case(recurrent(torch.lstm), ["3 a4 2", "1 a4 2", "8 2", "8"], "lstm+"),
     "gru": Case(recurrent(torch.gru), ["3 a4 2", "1 a4 2", "6 2", "6"], "gru+"),
     "rnn": Case(recurrent(torch.rnn_tanh), ["3 a4 2", "1 a4 2", "2 2", "2"], "rnn+"),
@@ -230,9 +269,10 @@ def test_a_split_changes_no_mask(function, spec):
     torch.testing.assert_close(*found)
 
 
-def test_every_kernel_has_a_case_and_all_but_one_a_rule():
+def test_every_kernel_has_a_case_and_a_rule_if_it_can():
     with_kernels = [entry for entry in signatures.entries() if entry["kernels"]]
-    # Its mask follows the index in the whole tensor.
-    assert [entry["name"] for entry in with_kernels if not entry["splits"]] == ["dropout"]
-    covered = set().union(*map(kernels_of, CASES.values()), twins("dropout+"))
+    # Dropout's mask follows the index in the whole tensor, and the others need sums over all of it.
+    whole = {"dropout", "adafactor", "muon", "clip_grad_norm", "grouped_mm"}
+    assert {entry["name"] for entry in with_kernels if not entry["splits"]} == whole
+    covered = set().union(*map(kernels_of, CASES.values()), twins("dropout+"), whole)
     assert {entry["name"] for entry in with_kernels} - covered == set()

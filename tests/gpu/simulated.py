@@ -36,6 +36,8 @@ def cudnn_attention(target, config, results, query, key, value, *rest):
         scores += jnp.where(abs(bias) <= 2.0**42, bias, jnp.nan)
     if config["mask_type"] == "CAUSAL":
         scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
+    if window := config["sliding_window_length"]:
+        scores = jnp.where(jnp.tri(*scores.shape[2:], -window, dtype=bool), -jnp.inf, scores)
 
     def product(spelling, a, b):
         return jnp.einsum(spelling, a.astype(dtype).astype(jnp.float32), b)

@@ -1,10 +1,13 @@
 """When a linear layer and a cross entropy become one composite, and that they stay right."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import wholeop
+from current_layers import divergence
 from support import DEVICE, assert_parity, composites, sample
 
 pytestmark = pytest.mark.compiled
@@ -57,32 +60,125 @@ def read_first(x, weight, bias):
     return loss / loss.item()
 
 
+def labels_for(logits):
+    return LABELS.clamp(min=0).to(logits.device)[..., None]
+
+
+def log_probabilities(logits):
+    return logits.log_softmax(-1).gather(-1, labels_for(logits))
+
+
+def preference(x, weight, bias):
+    logits = F.linear(x, weight, bias)
+    scores = logits[:, :-1].log_softmax(-1).gather(-1, labels_for(x)[:, 1:]).sum((1, 2))
+    return -F.logsigmoid(scores[0] - scores[1])
+
+
+def row_by_row(x, weight, bias):
+    logits = F.linear(x, weight, bias) / 0.7
+    totals = torch.stack([torch.logsumexp(row, -1) for row in logits])
+    return logits.gather(-1, labels_for(x)).squeeze(-1) - totals
+
+
+def smoothed(x, weight, bias):
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    outputs = {"logits": F.linear(x, weight, bias)}
+    return LabelSmoother(0.2)(outputs, LABELS.to(x.device), shift_labels=True)
+
+
+def with_z_loss(x, weight, bias):
+    logits = F.linear(x, weight, bias)
+    return entropy(logits) + logits.logsumexp(-1).square().mean()
+
+
+def distilled(x, weight, bias):
+    logits = F.linear(x, weight, bias)
+    teacher = F.linear(x.detach().sin(), weight.detach().cos())
+    terms = F.kl_div((logits / 2).log_softmax(-1), (teacher / 2).softmax(-1), reduction="none")
+    return entropy(logits) + 4 * (terms.sum(-1) * (LABELS >= 0).to(x.device)).mean()
+
+
+def taught(**settings):
+    return lambda x, w, _: divergence(x, w, x.sin()[..., :3], w.cos()[:, :3], **settings)
+
+
+def of_logits(function):
+    return lambda x, w, b: function(F.linear(x, w, b))
+
+
+def turned(logits, **settings):
+    return F.cross_entropy(logits[:, 1:].mT, LABELS[:, :-1].to(logits.device), **settings)
+
+
+ONE, TWO = {"linear_cross_entropy": 1}, {"linear_cross_entropy": 2}
 CASES = {
-    "plain": (lambda x, w, b: entropy(F.linear(x, w, b)), {"linear_cross_entropy": 1}),
-    "scaled": (lambda x, w, b: entropy(F.linear(x, w)) / 8, {"linear_cross_entropy": 1}),
-    "frozen": (lambda x, w, b: entropy(F.linear(x, w.detach())), {"linear_cross_entropy": 1}),
-    "squared": (lambda x, w, b: entropy(F.linear(x, w, b)) ** 2, {"linear_cross_entropy": 2}),
+    "plain": (of_logits(entropy), ONE),
+    "scaled": (lambda x, w, b: entropy(F.linear(x, w)) / 8, ONE),
+    "frozen": (lambda x, w, b: entropy(F.linear(x, w.detach())), ONE),
+    "squared": (of_logits(lambda z: entropy(z) ** 2), TWO),
     "two heads": (two_heads, {"linear_cross_entropy": 3}),
-    "shifted": (lambda x, w, b: entropy(F.linear(x, w, b)[:, :-1], LABELS[:, 1:]), SPLIT),
-    "tempered": (lambda x, w, b: entropy(F.linear(x, w, b) / 2), SPLIT),
+    "shifted": (of_logits(lambda z: entropy(z[:, :-1], LABELS[:, 1:])), ONE),
+    "last rows": (of_logits(lambda z: entropy(z[1:, ::2], LABELS[1:, ::2])), ONE),
+    "one position": (of_logits(lambda z: entropy(z[:, 1, None], LABELS[:, :1])), ONE),
+    "time first": (of_logits(lambda z: entropy(z.transpose(0, 1), LABELS.T)), ONE),
+    "transposed": (of_logits(turned), ONE),
+    "transposed rows": (of_logits(lambda z: turned(z, reduction="none")), ONE),
+    "tempered": (of_logits(lambda z: entropy(z / 2)), ONE),
+    "capped": (of_logits(lambda z: entropy((z / 3).tanh() * 3)), ONE),
+    "log-probabilities": (of_logits(log_probabilities), ONE),
+    "capped and negated": (of_logits(lambda z: -log_probabilities(-2 * z.tanh() / 0.7)), ONE),
+    "preference": (preference, TWO),
+    "row by row": (row_by_row, ONE),
+    "smoothed": (smoothed, ONE),
+    "z-loss": (with_z_loss, TWO),
+    "divergence": (taught(reduction="batchmean"), {"linear_kl_div": 1}),
+    "of logarithms": (taught(log_target=True, temperature=1), {"linear_kl_div": 1}),
+    "distilled": (distilled, ONE | {"linear_kl_div": 1}),
     "also penalized": (also_penalized, SPLIT),
-    "hooked": (hooked, SPLIT),
+    "some classes": (of_logits(lambda z: entropy(z[..., :3], LABELS.clamp(max=2))), SPLIT),
+    "repeated rows": (of_logits(lambda z: entropy(z[:1].expand(2, -1, -1))), SPLIT),
+    "hooked": (hooked, ONE),
     "compressed": (compressed, SPLIT),
-    "overwritten": (overwritten, {"linear_cross_entropy": 1}),
-    "returned": (returned, SPLIT),
-    "read first": (read_first, SPLIT),
+    "overwritten": (overwritten, ONE),
+    "returned": (returned, ONE),
+    "read first": (read_first, TWO),
 }
 
 
 def entropies():
-    return {name: n for name, n in wholeop.metrics().composites.items() if "entropy" in name}
+    return {
+        name: n for name, n in wholeop.metrics().composites.items() if re.search("entropy|kl", name)
+    }
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_they_fuse_only_if_the_logits_are_dead(name):
+def test_they_fuse_unless_another_op_needs_the_logits(name):
     function, expected = CASES[name]
     assert_parity(function, sample(2, 3, 4), sample(5, 4), sample(5))
     assert entropies() == expected
+    assert not wholeop.metrics().composites.keys() & {"log_softmax", "softmax", "logsumexp"}
+
+
+@pytest.mark.parametrize("name", ["capped", "row by row", "smoothed", "distilled"])
+def test_their_decompositions(name):
+    with wholeop.options(kernels=False):
+        assert_parity(CASES[name][0], sample(2, 3, 4), sample(5, 4), sample(5))
+
+
+def test_a_temperature_that_keeps_changing_stops_costing_compiles():
+    x, weight = sample(2, 3, 2), sample(11, 2)
+    for step in range(20):
+        wholeop.reset_metrics()
+        assert_parity(lambda x, w, step=step: entropy(F.linear(x, w) / (2 + step)), x, weight)
+    assert wholeop.metrics().compiles == 0
+
+
+def test_a_gather_still_checks_its_indices():
+    x, weight = sample(3, 4).to(DEVICE), sample(5, 4).to(DEVICE)
+    picked = (x @ weight.T).log_softmax(1).gather(1, x[:, :1].clamp(-1, -1).long())
+    with pytest.raises(RuntimeError, match="index -1 is out of range for 5"):
+        picked.cpu()
 
 
 def test_evaluation_fuses_too():

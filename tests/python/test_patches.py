@@ -23,6 +23,7 @@ STAGES = {
 
 def test_the_table_is_just_what_is_replaced(tmp_path):
     modules = sorted({target.partition(":")[0] for target in upstream.TARGETS})
+    modules = [name.replace("*", "mamba2") for name in modules]
     result = run_python(Path(__file__).with_name("replaced.py"), *modules, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "cannot adapt" not in result.stderr

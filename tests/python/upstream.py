@@ -96,8 +96,17 @@ def code_of(module, name, *members):
 
 
 def code_of_target(target):
-    module, _, path = target.replace("*", "").partition(":")
-    return code_of(module, *path.split("."))
+    module, _, path = target.partition(":")
+    if "*" not in module:
+        return code_of(module, *path.replace("*", "").split("."))
+    # Each distinct definition among the modules.
+    package, *rest = module.split(".")
+    root = file_of(package).parent
+    files = (
+        file for file in root.glob("/".join(rest) + ".py") if f"def {path}(" in file.read_text()
+    )
+    names = (".".join((package, *file.relative_to(root).with_suffix("").parts)) for file in files)
+    return sorted({"\n".join(code_of(name, path)) for name in names})
 
 
 def digest(code):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from support import INF
 
-X, ROW = (2, 3, 8), (8,)
+X, ROW, SQUARE = (2, 3, 8), (8,), (8, 8, 8)
 HEADS, TABLE, HALF_TABLE = (2, 3, 5, 8), (5, 8), (5, 4)
 QKV = [(2, 3, 5, 8), (2, 3, 6, 8), (2, 3, 6, 4)]
 SLOPE = math.sqrt(2 / math.pi)
@@ -53,6 +53,30 @@ def rope(x, cos, sin, turn=rotate_half):
 def rope_in_parts(a, b, cos, sin):
     cos, sin = cos.detach(), sin.detach()
     return a * cos - b * sin, b * cos + a * sin
+
+
+def in_pairs(x):
+    return x.float().unflatten(-1, (-1, 2))
+
+
+def rope_of_pairs(pairs, cos, sin):
+    return torch.stack(rope_in_parts(pairs[..., 0], pairs[..., 1], cos, sin), -1)
+
+
+def turned_pairs(x):
+    real, imaginary = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack((-imaginary, real), -1).flatten(3)
+
+
+def complex_rope(x, angles):
+    turns = torch.polar(torch.ones_like(angles.float()), angles.detach().float())
+    return torch.view_as_real(torch.view_as_complex(in_pairs(x)) * turns).flatten(3).type_as(x)
+
+
+def with_sinks(q, k, v, sinks, shift=lambda scores: scores.max(-1, keepdim=True).values):
+    scores = q @ k.mT + additive(with_a_hidden_row(q), q, -1e30)
+    scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(2, -1, 5, -1)], -1)
+    return (scores - shift(scores) if shift else scores).softmax(-1)[..., :-1] @ v
 
 
 def attention(q, k, v, change=lambda scores: scores, dim=-1):
@@ -113,6 +137,17 @@ SPELLINGS = {
         "divided": (lambda x, w: w * x / (x.square().mean(-1, True) + 1e-5).sqrt(), X, (1, 1, 8)),
         "power": (lambda x, w: x * torch.pow(x.pow(2).mean(-1, True) + 1e-6, -0.5) * w, X, ROW),
         "reciprocal": (lambda x: x * (1 / torch.sqrt((x**2).mean(-1, True))), X),
+        "sum": (lambda x, w: x * torch.rsqrt((x * x).sum(-1, True) / 8 + 1e-2) * w, X, ROW),
+        "rescaled": (lambda x: x * torch.rsqrt(x.square().sum(-1, True) + 1e-2) * 8**0.5, X),
+        "unsqueezed": (lambda x: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6).unsqueeze(-1), SQUARE),
+        "indexed": (lambda x: x / (x.pow(2).mean(-1)[..., None] + 1e-6).sqrt(), X),
+        "normalize": (lambda x, w: F.normalize(x, dim=-1) * 8**0.5 * w, X, ROW),
+        "floored": (lambda x, w: w * F.normalize(x, dim=-1, eps=2.9) * 8**0.5, X, ROW),
+        "in_place": (
+            lambda x, w: (x * x.pow(2).mean(-1, True).add_(1e-6).rsqrt_()).mul_(w),
+            X,
+            ROW,
+        ),
         "gated": (lambda x, gate: x * rstd(x) * gate, X, X),
     },
     "layer_norm": {
@@ -126,6 +161,8 @@ SPELLINGS = {
         "swapped": (lambda a, b: b * F.silu(a), X, X),
         "sigmoid": (lambda a, b: a * torch.sigmoid(a) * b, X, X),
         "halves": (lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1], X),
+        "in_place": (lambda a, b: F.silu(a).mul_(b), X, X),
+        "all_in_place": (lambda a, b: F.silu(a + 1, inplace=True).mul_(b), X, X),
         "one_tensor": (lambda x: F.silu(x) * x, X),
     },
     "rope": {
@@ -137,6 +174,16 @@ SPELLINGS = {
             lambda x, c, s: rope(
                 x, c, s, lambda x: torch.stack((-x[:, :, :, 1::2], x[..., ::2]), -1).flatten(-2)
             ),
+            *(HEADS, TABLE, TABLE),
+        ),
+        "selected": (
+            lambda x, c, s: rope_of_pairs(in_pairs(x), c, s).type_as(x),
+            *(HEADS, HALF_TABLE, HALF_TABLE),
+        ),
+        "unbound": (lambda *x: rope(*x, turned_pairs), HEADS, TABLE, TABLE),
+        "complex": (complex_rope, HEADS, HALF_TABLE),
+        "in_place": (
+            lambda x, c, s: (x * c.detach()).add_(rotate_half(x).mul_(s.detach())),
             *(HEADS, TABLE, TABLE),
         ),
         "in_halves": (
@@ -156,6 +203,9 @@ SPELLINGS = {
         "plain": (attention, *QKV),
         "scaled": (lambda *x: attention(*x, lambda s: s / math.sqrt(8)), *QKV),
         "tensor_scale": (lambda *x: attention(*x, lambda s: s / s.new_full((), 4)), *QKV),
+        "capped": (lambda *x: attention(*x, lambda s: (s * 0.3 / 2).tanh() * 2), *QKV),
+        "sinks": (with_sinks, *QKV, (3,)),
+        "unshifted_sinks": (lambda *x: with_sinks(*x, shift=None), *QKV, (3,)),
         "matrices": (attention, (5, 8), (6, 8), (6, 4)),
         "batches": (attention, (3, 5, 8), (3, 6, 8), (3, 6, 4)),
         "shared_keys": (attention, QKV[0], (2, 1, 6, 8), (2, 1, 6, 4)),
@@ -207,8 +257,6 @@ def scaled_without_gradient(scores):
     return without_gradient(scores.mul_, 0.5)
 
 
-SQUARE = (8, 8, 8)
-
 NEAR_MISSES = {
     "gelu_half": (lambda x: gelu(x, half=0.51), X),
     "gelu_slope": (lambda x: gelu(x, slope=0.7979), X),
@@ -224,6 +272,9 @@ NEAR_MISSES = {
     "norm_dropped_axis": (lambda x: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6), SQUARE),
     "norm_power": (lambda x: x * rstd(x, power=4), X),
     "norm_sum": (lambda x: x * torch.rsqrt(x.pow(2).sum(-1, True) + 1e-6), X),
+    "norm_dropped_sum": (lambda x: x * torch.rsqrt(x.pow(2).sum(-1) / 8)[:, None], SQUARE),
+    "norm_unit_length": (lambda x: F.normalize(x, dim=-1), X),
+    "norm_of_order_one": (lambda x: F.normalize(x, 1, dim=-1) * 8**0.5, X),
     "norm_eps_outside": (lambda x: x / (x.pow(2).mean(-1, True).sqrt() + 1e-2), X),
     "norm_times_root": (lambda x: x * (x.pow(2).mean(-1, True) + 1e-6).sqrt(), X),
     "norm_inverse": (lambda x: rstd(x) / x, X),
@@ -262,7 +313,8 @@ NEAR_MISSES = {
     "rope_detached": (lambda *x: rope(*x, lambda x: rotate_half(x.detach())), HEADS, TABLE, TABLE),
     "attention_axis": (lambda *x: attention(*x, dim=-2), SQUARE, SQUARE, SQUARE),
     "attention_transposed": (lambda *x: attention(*x, lambda s: s.mT), SQUARE, SQUARE, SQUARE),
-    "attention_capped": (lambda *x: attention(*x, torch.tanh), *QKV),
+    "attention_negative_cap": (lambda *x: attention(*x, lambda s: -s.tanh()), *QKV),
+    "attention_other_shift": (lambda *x: with_sinks(*x, shift=lambda s: s * 0.5), *QKV, (3,)),
     "attention_small_fill": (
         lambda *x: attention(*x, lambda s: s.masked_fill(future(s), -1)),
         *QKV,

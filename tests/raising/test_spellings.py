@@ -24,7 +24,8 @@ def raised():
 
 
 def test_every_idiom_has_cases():
-    assert set(SPELLINGS) == _native.idioms()
+    # Masks have tests of their own, beside the kernel.
+    assert {*SPELLINGS, "attention_mask"} == _native.idioms()
 
 
 @pytest.mark.parametrize(("idiom", "name"), CASES)

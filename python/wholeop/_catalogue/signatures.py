@@ -21,8 +21,18 @@ that can omit results does so in `result_names`. A `dtype` attribute is an MLIR 
 hold `chlo.erf` composites.
 
 Those marked † take their decomposition from PyTorch. A signature never changes under its version.
-Attention without `spelled_out` is emitted as version 1, which lacks that, `hidden` and `fill`.
 `wholeop ops` prints this page, and `wholeop ops NAME` shows a decomposition.
+
+These are emitted as the earliest version that has all of a call's arguments and results:
+
+| Composite, and its gradient | Version | What it adds |
+| --- | --- | --- |
+| `scaled_dot_product_attention` | 2 | `spelled_out`, `hidden`, `fill` |
+| `scaled_dot_product_attention` | 3 | `softcap`, `sinks`, the window, the segments, `key_mask`, \
+`query_positions`, `mask_value` |
+| `linear_cross_entropy` | 2 | `scale`, `softcap`, `logsumexp`, `log_prob_sum` and the gradients \
+of those two |
+| `rms_norm` | 2 | `min_rms` |
 
 | Composite | Version | Signature | Recorded from | Kernel |
 | --- | --- | --- | --- | --- |
@@ -61,6 +71,7 @@ def signature(name: str) -> str:
             operands.append(key + kind.removeprefix("Tensor").removeprefix("scalar"))
         elif key not in ("generator", "layout", "device", "pin_memory"):
             attributes.append(f"{key}: {kind}")
+    attributes += filter(None, [entry["more_attributes"]])
     if entry["random"]:
         operands += ["seed", "offset"]
     named = ", ".join(entry["result_names"])

@@ -15,7 +15,15 @@ from wholeop import (
     integrations,  # noqa: F401  (declares its patches)
 )
 from wholeop._catalogue import decompositions
-from wholeop._device import autocast, batching, custom_ops, steps, storages, torch_module
+from wholeop._device import (
+    adaptive_updates,  # noqa: F401  (declares its patches)
+    autocast,
+    batching,
+    custom_ops,
+    steps,
+    storages,
+    torch_module,
+)
 from wholeop._distributed import process_group
 from wholeop._patches import imports
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import sys
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from wholeop._patches.imports import after_import
+from wholeop._patches.imports import after_import, loaded
 
 Original = Callable[..., Any]
 _Maker = Callable[[Any], object]
@@ -36,8 +35,8 @@ _IS_OPTIONAL = {target: patch.is_optional for patch in TABLE for target in patch
 def replace(*targets: str) -> Callable[[_Maker], None]:
     """Replaces each, once its module is imported, by what the decorated function makes of it."""
 
-    def apply(target: str, make: _Maker, _: ModuleType) -> None:
-        for owner, name in _places(target):
+    def apply(target: str, make: _Maker, module: ModuleType) -> None:
+        for owner, name in _places_in(module, target):
             setattr(owner, name, make(getattr(owner, name)))
 
     def decorate(make: _Maker) -> None:
@@ -78,10 +77,13 @@ def _module_of(target: str) -> str:
 
 
 def _places(target: str) -> list[tuple[Any, str]]:
-    module = sys.modules[_module_of(target)]
+    return [place for module in loaded(_module_of(target)) for place in _places_in(module, target)]
+
+
+def _places_in(module: ModuleType, target: str) -> list[tuple[Any, str]]:
     *path, name = target.partition(":")[2].replace("*", "").split(".")
     owners: list[Any] = [functools.reduce(getattr, path, module)]
-    if "*" in target:
+    if "*" in target.partition(":")[2]:
         for kind in owners:
             owners += kind.__subclasses__()
         return [(kind, name) for kind in dict.fromkeys(owners) if name in vars(kind)]

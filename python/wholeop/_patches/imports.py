@@ -3,21 +3,32 @@
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _Adapter = Callable[[ModuleType], None]
 _adapters: list[tuple[str, _Adapter]] = []
-_names: set[str] = set()
 _has_started = False
 
 
 def after_import(name: str, adapter: _Adapter) -> None:
-    """From ``start`` on, adapts the module if it is loaded, and whenever it is executed later."""
+    """From ``start`` on, adapts the module if it is loaded, and whenever it is executed later.
+
+    The name may have wildcards.
+    """
     _adapters.append((name, adapter))
-    _names.add(name)
-    if _has_started and (module := sys.modules.get(name)) is not None:
+    for module in loaded(name) if _has_started else ():
         _apply(adapter, module)
+
+
+def loaded(pattern: str) -> list[ModuleType]:
+    names = [x for x in list(sys.modules) if _matches(x, pattern)] if "*" in pattern else [pattern]
+    return [module for name in names if (module := sys.modules.get(name)) is not None]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) if "*" in pattern else name == pattern
 
 
 def start() -> None:
@@ -25,7 +36,7 @@ def start() -> None:
     global _has_started
     _has_started = True
     for name, adapter in _adapters.copy():
-        if (module := sys.modules.get(name)) is not None:
+        for module in loaded(name):
             _apply(adapter, module)
     sys.meta_path.insert(0, _Finder)
 
@@ -47,7 +58,7 @@ class _Finder:
     def find_spec(
         cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _names:
+        if not any(_matches(name, key) for key, _ in _adapters):
             return None
         # Those before this one have had their turn.
         later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
@@ -59,7 +70,7 @@ class _Finder:
         def execute_and_adapt(module: ModuleType) -> None:
             execute(module)
             if module.__spec__ is spec:  # A loader may serve other modules too.
-                for adapter in [each for key, each in _adapters if key == name]:
+                for adapter in [each for key, each in _adapters if _matches(name, key)]:
                     _apply(adapter, module)
 
         spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]

@@ -90,7 +90,7 @@ def _of_module(target: str, platform: str) -> dict[str, Any]:
     whole = _options.chosen_among("composites", names) - _options.chosen_among("decompose", names)
     module.parsed.decompose(names - whole)
     module.parsed.select_kernels(_options.chosen_among("kernels", names), platform)
-    return _summary([(module.parsed.uses(), 1)]) | {"fallbacks": {}, "syncs": []}
+    return _summary([(module.parsed.uses(), 1)]) | {"lost": [], "fallbacks": {}, "syncs": []}
 
 
 def _of_script(
@@ -107,7 +107,9 @@ def _of_script(
         runs[program] += 1
         syncs[_CAUSES[cause], _frames.user_line()] += 1
 
+    lost: Counter[tuple[str, str]] = Counter()
     _native.watch_runs(note, platform)
+    _native.watch_losses(lambda kind, text, line: lost.update([(text, line)] * (kind == "fusion")))
     failure = None
     try:
         with _stdout_to_stderr():
@@ -117,6 +119,7 @@ def _of_script(
     fallbacks, shaped = _metrics.host_work()
     syncs.update({(f"the shape of {op} depends on the data", ""): n for op, n in shaped.items()})
     return _summary([(programs[number], count) for number, count in runs.items()]) | {
+        "lost": [{"reason": text, "line": line, "count": n} for (text, line), n in lost.items()],
         "fallbacks": fallbacks,
         "syncs": [{"cause": cause, "line": line, "count": n} for (cause, line), n in syncs.items()],
     }, failure
@@ -179,7 +182,11 @@ def _table(report: dict[str, Any]) -> str:
         name, reason = printable(row["name"]), printable(row["reason"])
         lines.append(f"{name:<{width}}{row['count']:>7}  {row['fate']:<12}{reason}")
         lines += [f"  {count:>5} x {shapes}" for shapes, count in row["shapes"].items()]
-    lines += ["", "Fallbacks to the CPU:" + ("" if report["fallbacks"] else " none")]
+    lines += ["", "Near misses and lost fusions:" + ("" if report["lost"] else " none")]
+    for each in report["lost"]:
+        where = f"{printable(each['line'])}: " if each["line"] else ""
+        lines.append(f"  {each['count']:>5} x {where}{printable(each['reason'])}")
+    lines += ["Fallbacks to the CPU:" + ("" if report["fallbacks"] else " none")]
     lines += [f"  {count:>5} x {op}" for op, count in report["fallbacks"].items()]
     lines += ["Syncs:" + ("" if report["syncs"] else " none")]
     for each in report["syncs"]:

@@ -41,6 +41,10 @@ def page(report: dict[str, Any]) -> str:
         for row in report["composites"]
     ]
     fallbacks = [[f"<code>{escape(op)}</code>", n] for op, n in report["fallbacks"].items()]
+    lost = [
+        [escape(each["reason"]), each["count"], f"<code>{escape(each['line'])}</code>"]
+        for each in report["lost"]
+    ]
     syncs = [
         [escape(s["cause"]), s["count"], f"<code>{escape(s['line'])}</code>"]
         for s in report["syncs"]
@@ -59,6 +63,8 @@ def page(report: dict[str, Any]) -> str:
 <p>{legend}</p>
 <h2>Composites</h2>
 {_table(["Composite", "Count", "Fate", "Reason", "Shapes"], composites)}
+<h2>Near misses and lost fusions</h2>
+{_table(["Reason", "Count", "Line"], lost)}
 <h2>Fallbacks to the CPU</h2>
 {_table(["Op", "Count"], fallbacks)}
 <h2>Syncs</h2>

@@ -10,6 +10,7 @@ from wholeop.integrations import (  # noqa: F401
     dynamo,
     gpu_paths,
     hub_kernels,
+    layers,
     lightning_choices,
     loader_workers,
     safetensors_loading,

@@ -15,8 +15,15 @@ struct Miss {
 /// Adam and SGD record it.
 void fuse_optimizers(Graph& graph);
 
-/// Finds a linear layer whose logits go only to a cross entropy, with as much of their backward
-/// pass as the graph holds.
-std::vector<Miss> fuse_linear_cross_entropy(Graph& graph);
+/// The width of the rows that the call normalizes, if a loss may be fused through it. Otherwise 0.
+std::int64_t classes_of(const ops::Call& call);
+
+/// Finds each linear layer whose logits go only to losses, with as much of their backward pass as
+/// the graph holds.
+std::vector<Miss> fuse_losses(Graph& graph);
+
+/// The `source` of each node that makes logits which are outputs, if that alone keeps their losses
+/// from being fused.
+std::vector<std::size_t> makers_of_held_logits(Graph graph);
 
 }  // namespace wholeop::compiler

@@ -14,7 +14,7 @@
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/autograd/spelled_attention.h"
 #include "device/backend/tensor.h"
-#include "device/record/own_call.h"
+#include "device/raising/masks.h"
 #include "ops/formulas/random_bits.h"
 
 namespace wholeop::device {
@@ -80,10 +80,10 @@ std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor
 
 void record_attention(const char* name, std::vector<std::pair<const char*, Tensor>> operands,
                       std::vector<Tensor> results, double dropout_p, bool is_causal, double scale) {
-  record_own({name,
-              std::move(operands),
-              {{"dropout_p", dropout_p}, {"is_causal", is_causal}, {"scale", scale}},
-              std::move(results)});
+  raising::record_attention({name,
+                             std::move(operands),
+                             {{"dropout_p", dropout_p}, {"is_causal", is_causal}, {"scale", scale}},
+                             std::move(results)});
 }
 
 double scale_or_default(std::optional<double> scale, const Tensor& query) {

@@ -169,18 +169,31 @@ bool is_whole(const Tensor& logits, const Tensor& target, const Tensor& weight,
          settings.label_smoothing >= 0 && settings.label_smoothing <= 1 && !is_split_by_options();
 }
 
+/// Whether the logits are a transpose of rows of classes, as a language model's are when they are
+/// given to the loss without flattening.
+bool has_classes_last(const Tensor& logits, const Tensor& target) {
+  return is_plain(logits) && is_plain(target) && logits.dim() > 2 && logits.numel() > 0 &&
+         logits.stride(1) == 1 && logits.size(1) > 1 && target.dim() == logits.dim() - 1 &&
+         target.size(0) == logits.size(0) && target.sizes().slice(1) == logits.sizes().slice(2);
+}
+
 Tensor cross_entropy(const Tensor& logits, const Tensor& target,
                      const std::optional<Tensor>& weight, std::int64_t reduction,
                      c10::SymInt ignore_index, double label_smoothing) {
   if (const auto ignored = ignore_index.maybe_as_int()) {
     const Settings settings{reduction, *ignored, label_smoothing};
     const bool is_saved = at::GradMode::is_enabled() && logits.requires_grad();
+    const bool is_turned = has_classes_last(logits, target);
+    const Tensor rows = is_turned ? logits.movedim(1, -1).flatten(0, -2) : logits;
+    const Tensor labels = is_turned ? target.flatten() : target;
     // Hooks must see the tensors that eager saves.
-    if (is_whole(logits, target, weight.value_or(Tensor()), settings) &&
+    if (is_whole(rows, labels, weight.value_or(Tensor()), settings) &&
         !(is_saved && hooks_may_change_tensors())) {
       // Eager saves a result, so the logits may be overwritten before backward. A clone copies
       // nothing.
-      return CrossEntropy::apply(is_saved ? logits.clone() : logits, target, weight, settings);
+      const Tensor loss =
+          CrossEntropy::apply(is_saved ? rows.clone() : rows, labels, weight, settings);
+      return is_turned && loss.dim() > 0 ? loss.view(target.sizes()) : loss;
     }
   }
   return at::native::cross_entropy_loss_symint(logits, target, weight, reduction,

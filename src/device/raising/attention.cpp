@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "device/backend/tensor.h"
+#include "device/raising/masks.h"
 #include "device/raising/wholes.h"
-#include "device/record/own_call.h"
 
 namespace wholeop::device::raising {
 namespace {
@@ -19,7 +19,7 @@ bool is_filled_finitely(const Match& match) {
   return match.number(kFill, -kInfinity) != -kInfinity;
 }
 
-bool fits(const Match& match) {
+const char* objection(const Match& match) {
   const ir::Shape& query = match.shape(kInput);
   const ir::Shape& key = match.shape(kKey);
   const ir::Shape& value = match.shape(kValue);
@@ -28,18 +28,25 @@ bool fits(const Match& match) {
   // No mask broadcasts the scores, and no reshape mixes their rows.
   const auto holds_scores = [&](const Step* step) {
     const ir::Shape& shape = step->type().shape;
-    return step->op == Op::Cast || (step->type().elements() == elements && shape.size() >= 2 &&
-                                    shape.back() == key.back() && shape[shape.size() - 2] == rows);
+    if (step->op == Op::Cast || step->op == Op::Maximum) return true;
+    const bool has_sinks = match.has(kSinks) && !shape.empty() && shape.back() == key.back() + 1;
+    const std::int64_t width = key.back() + (has_sinks ? 1 : 0);
+    return step->type().elements() == elements / key.back() * width && shape.size() >= 2 &&
+           shape.back() == width && shape[shape.size() - 2] == rows;
   };
   const ir::Shape& result = match.result().shape;
   if (!std::all_of(match.steps.begin() + 1, match.steps.end(), holds_scores) ||
-      result[result.size() - 2] != rows || value[value.size() - 2] != key.back())
-    return false;
+      result[result.size() - 2] != rows || value[value.size() - 2] != key.back() ||
+      (match.has(kSinks) && match.shape(kSinks).back() != 1))
+    return "a mask broadcasts its scores, or a reshape mixes their rows";
   // With an alpha of 0, baddbmm does not read its matrices.
-  if (match.number(kAlpha, 1) == 0) return false;
+  if (match.number(kAlpha, 1) == 0 || match.number(kCap, 1) <= 0)
+    return "its alpha or its cap is not positive";
+  if (match.number(kFill, -kInfinity) > kHiddenScore) return "it fills with more than -65504";
   // The composite would round a finite fill to the type of an added mask.
-  return match.number(kFill, -kInfinity) <= kHiddenScore &&
-         !(is_filled_finitely(match) && match.has(kMask));
+  return is_filled_finitely(match) && match.has(kMask)
+             ? "it both adds a mask and fills with a finite number"
+             : nullptr;
 }
 
 /// [batch, heads, queries, keys], as the masks see it if they do.
@@ -48,7 +55,8 @@ ir::Shape shape_of_scores(const Match& match) {
     if (match.has(name) && match[name].frame.size() == 4) return match[name].frame;
   }
   const auto softmax = std::ranges::find(match.steps, Op::Softmax, &Step::op);
-  const ir::Shape& shape = (*softmax)->type().shape;
+  ir::Shape shape = (*softmax)->type().shape;
+  shape.back() = match.shape(kKey).back();
   if (shape.size() == 4) return shape;
   const std::int64_t rows = shape[shape.size() - 2];
   return {1, ir::element_count(shape) / rows / shape.back(), rows, shape.back()};
@@ -119,7 +127,10 @@ Masking masking(const Match& match, const Tensors& given, const ir::Shape& score
   if (!match.has(kMask)) return made;
 
   // The mask's type tells the composite in which type the model adds it.
-  const auto sum = std::ranges::find_if(match.steps, adds_mask);
+  const auto scores_step = match.has(kSinks)
+                               ? std::ranges::find(match.steps, Op::Concatenate, &Step::op)
+                               : match.steps.begin();
+  const auto sum = std::find_if(scores_step, match.steps.end(), adds_mask);
   const bool has_sum = sum != match.steps.end();
   made.mask = framed(kMask);
   if (has_sum) made.mask = made.mask.to(scalar_type_of((*sum)->type().dtype));
@@ -129,7 +140,17 @@ Masking masking(const Match& match, const Tensors& given, const ir::Shape& score
   return made;
 }
 
-enum Place : std::uint8_t { kQ, kK, kV, kM, kH, kOutput, kLogsumexp, kSavedSeed, kSavedOffset };
+/// As [batch, heads, queries], less the dimensions along which they only repeat.
+at::Tensor sinks_of(const at::Tensor& given, const ir::Shape& scores) {
+  if (!given.defined()) return given;
+  at::Tensor sinks = given.reshape({scores[0], scores[1], scores[2]});
+  for (std::int64_t dim = 0; dim < sinks.dim(); ++dim) {
+    if (sinks.stride(dim) == 0) sinks = sinks.narrow(dim, 0, 1);
+  }
+  return sinks;
+}
+
+enum Place : std::uint8_t { kQ, kK, kV, kM, kH, kS, kOutput, kLogsumexp, kSavedSeed, kSavedOffset };
 
 Tensors backward(const at::Tensor& gradient, const Saved& saved, const Wanted& wanted,
                  const ir::Attributes& attributes, const std::vector<Framing>& addends,
@@ -137,26 +158,28 @@ Tensors backward(const at::Tensor& gradient, const Saved& saved, const Wanted& w
   const auto like = [&](bool is_wanted, Place place) {
     return is_wanted ? empty(saved[place].sizes(), saved[place].scalar_type()) : at::Tensor();
   };
-  const std::vector results{like(wanted[kInput], kQ), like(wanted[kKey], kK),
-                            like(wanted[kValue], kV),
-                            like(wanted[kMask] || wanted[kSecondMask], kM)};
-  record_own({"scaled_dot_product_attention_backward",
-              {{"grad_output", gradient},
-               {"query", saved[kQ]},
-               {"key", saved[kK]},
-               {"value", saved[kV]},
-               {"attn_mask", saved[kM]},
-               {"hidden", saved[kH]},
-               {"output", saved[kOutput]},
-               {"logsumexp", saved[kLogsumexp]},
-               {"seed", saved[kSavedSeed]},
-               {"offset", saved[kSavedOffset]}},
-              attributes,
-              results});
+  const std::vector results{
+      like(wanted[kInput], kQ), like(wanted[kKey], kK), like(wanted[kValue], kV),
+      like(wanted[kMask] || wanted[kSecondMask], kM), like(wanted[kSinks], kLogsumexp)};
+  record_attention({"scaled_dot_product_attention_backward",
+                    {{"grad_output", gradient},
+                     {"query", saved[kQ]},
+                     {"key", saved[kK]},
+                     {"value", saved[kV]},
+                     {"attn_mask", saved[kM]},
+                     {"hidden", saved[kH]},
+                     {"sinks", saved[kS]},
+                     {"output", saved[kOutput]},
+                     {"logsumexp", saved[kLogsumexp]},
+                     {"seed", saved[kSavedSeed]},
+                     {"offset", saved[kSavedOffset]}},
+                    attributes,
+                    results});
   Tensors found;
   found[kInput] = results[0];
   if (wanted[kKey]) found[kKey] = results[1].transpose(2, 3);
   found[kValue] = results[2];
+  found[kSinks] = results[4];
   for (size_t i = 0; i < addends.size(); ++i) {
     if (!wanted.at(kAddends.at(i))) continue;
     found.at(kAddends.at(i)) =
@@ -177,28 +200,33 @@ Recorded record(const Match& match, const Tensors& given) {
   const at::Tensor output = query.new_empty({scores[0], scores[1], scores[2], value.size(3)});
   const at::Tensor logsumexp =
       empty({scores[0], scores[1], scores[2]}, c10::promoteTypes(query.scalar_type(), at::kFloat));
-  ir::Attributes attributes{{"dropout_p", match.number(kDropoutP, 0)},
-                            {"is_causal", false},
-                            {"scale", match.number(kScale, 1) * match.number(kAlpha, 1)},
-                            {"spelled_out", true}};
+  ir::Attributes attributes{
+      {"dropout_p", match.number(kDropoutP, 0)},
+      {"is_causal", false},
+      {"scale", match.number(kScale, 1) * match.number(kAlpha, 1) * match.number(kCap, 1)},
+      {"spelled_out", true}};
   if (hidden.defined()) attributes.push_back({"fill", rounded_fill(match)});
-  record_own({"scaled_dot_product_attention",
-              {{"query", query},
-               {"key", key},
-               {"value", value},
-               {"attn_mask", mask},
-               {"hidden", hidden},
-               {"seed", given[kSeed]},
-               {"offset", given[kOffset]}},
-              attributes,
-              {output, logsumexp}});
+  if (const std::optional<double> cap = match.numbers[kCap])
+    attributes.push_back({"softcap", *cap});
+  const at::Tensor sinks = sinks_of(given[kSinks], scores);
+  record_attention({"scaled_dot_product_attention",
+                    {{"query", query},
+                     {"key", key},
+                     {"value", value},
+                     {"attn_mask", mask},
+                     {"hidden", hidden},
+                     {"sinks", sinks},
+                     {"seed", given[kSeed]},
+                     {"offset", given[kOffset]}},
+                    attributes,
+                    {output, logsumexp}});
 
   std::vector<Framing> addends;
   for (const Tensor name : kAddends) {
     if (match.has(name)) addends.emplace_back(match[name], scores);
   }
   return {output,
-          {query, key, value, mask, hidden, output, logsumexp, given[kSeed], given[kOffset]},
+          {query, key, value, mask, hidden, sinks, output, logsumexp, given[kSeed], given[kOffset]},
           [attributes, addends, is_hidden = is_mask_hidden](
               const at::Tensor& gradient, const Saved& saved, const Wanted& wanted) {
             return backward(gradient, saved, wanted, attributes, addends, is_hidden);
@@ -207,6 +235,6 @@ Recorded record(const Match& match, const Tensors& given) {
 
 }  // namespace
 
-const Whole kAttention{"scaled_dot_product_attention", fits, record, /*allows_reshapes=*/true};
+const Whole kAttention{"scaled_dot_product_attention", objection, record, /*allows_reshapes=*/true};
 
 }  // namespace wholeop::device::raising

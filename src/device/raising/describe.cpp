@@ -17,13 +17,13 @@ std::optional<double> real(const at::Scalar& scalar) {
                                                    : std::optional(scalar.toDouble());
 }
 
-OptionalUse use(const c10::IValue& argument, std::optional<size_t> edge) {
+OptionalUse use(const c10::IValue& argument, std::optional<size_t> edge, bool is_complex = false) {
   if (!argument.isTensor()) {
     const auto number = real(argument.toScalar());
     return number ? OptionalUse({.number = number}) : std::nullopt;
   }
   const at::Tensor& tensor = argument.toTensor();
-  if (!tensor.defined() || tensor.is_complex()) return std::nullopt;
+  if (!tensor.defined() || tensor.is_complex() != is_complex) return std::nullopt;
   if (is_host_scalar(tensor)) {
     const bool is_constant = !at::isTensorSubclassLike(tensor) && !tensor.requires_grad() &&
                              !tensor._fw_grad(0).defined();
@@ -96,6 +96,22 @@ Described product(Arguments given) {
   return step(Op::Multiply, {use(given[0], 0), use(given[1], 1)});
 }
 
+/// Whether it is view_as_complex of a tensor of floats.
+bool is_in_pairs(const at::Tensor& tensor) {
+  return !is_complex(storage_of(tensor.storage()).layout().type().dtype);
+}
+
+Described product_or_rotation(Arguments given) {
+  const auto is_fit = [](const c10::IValue& each) {
+    return holds_tensor(each) && each.toTensor().is_complex() && is_ours(each.toTensor());
+  };
+  if (!is_fit(given[0]) || !is_fit(given[1])) return product(given);
+  const size_t turned = given[0].toTensor().numel() >= given[1].toTensor().numel() ? 0 : 1;
+  Described made = step(
+      Op::Rotate, {use(given[turned], turned, true), use(given[1 - turned], 1 - turned, true)});
+  return made && is_in_pairs(given[turned].toTensor()) ? made : std::nullopt;
+}
+
 Described quotient(Arguments given) {
   Described made = product(given);
   if (made) made->operands[1].is_inverted = true;
@@ -114,9 +130,26 @@ Described cast(Arguments given) {
   return unary<Op::Cast>(given);
 }
 
+template <bool kIsSum>
 Described mean(Arguments given) {
-  const bool fits = reduces_last(given) && given[2].toBool();
-  return fits ? unary<Op::Mean>(given) : std::nullopt;
+  if (!reduces_last(given)) return std::nullopt;
+  return step(Op::Mean, {use(given[0], 0)},
+              kIsSum ? static_cast<double>(given[0].toTensor().size(-1)) : 1);
+}
+
+Described norm(Arguments given) {
+  const bool fits = given[1].toScalar().equal(2) && reduces_last({given[0], given[2]});
+  return fits ? unary<Op::Norm>(given) : std::nullopt;
+}
+
+Described at_least(Arguments given) {
+  if (given[1].isNone() || (given.size() > 2 && !given[2].isNone())) return std::nullopt;
+  return step(Op::AtLeast, {use(given[0], 0)}, real(given[1].toScalar()));
+}
+
+Described maximum(Arguments given) {
+  const bool fits = is_last(given[1].toInt(), given[0].toTensor().dim()) && given[2].toBool();
+  return fits ? unary<Op::Maximum>(given) : std::nullopt;
 }
 
 Described variance(Arguments given) {
@@ -182,7 +215,7 @@ const std::map<std::string, Describe>& describers() {
       {"aten::sub.Tensor", sum<-1>},
       {"aten::sub_.Tensor", sum<-1>},
       {"aten::rsub.Scalar", reversed_difference},
-      {"aten::mul.Tensor", product},
+      {"aten::mul.Tensor", product_or_rotation},
       {"aten::mul_.Tensor", product},
       {"aten::div.Tensor", quotient},
       {"aten::div_.Tensor", quotient},
@@ -195,8 +228,22 @@ const std::map<std::string, Describe>& describers() {
       {"aten::erf", unary<Op::Erf>},
       {"aten::sigmoid", unary<Op::Sigmoid>},
       {"aten::silu", unary<Op::Silu>},
+      {"aten::neg_", negation},
+      {"aten::pow_.Scalar", power},
+      {"aten::sqrt_", fixed_power<1>},
+      {"aten::rsqrt_", fixed_power<-1>},
+      {"aten::reciprocal_", fixed_power<-2>},
+      {"aten::tanh_", unary<Op::Tanh>},
+      {"aten::erf_", unary<Op::Erf>},
+      {"aten::sigmoid_", unary<Op::Sigmoid>},
+      {"aten::silu_", unary<Op::Silu>},
       {"aten::_to_copy", cast},
-      {"aten::mean.dim", mean},
+      {"aten::mean.dim", mean<false>},
+      {"aten::sum.dim_IntList", mean<true>},
+      {"aten::linalg_vector_norm", norm},
+      {"aten::clamp_min", at_least},
+      {"aten::clamp", at_least},
+      {"aten::max.dim", maximum},
       {"aten::var.correction", variance},
       {"aten::_softmax", softmax},
       {"aten::cat", joined<Op::Concatenate>},

@@ -61,13 +61,28 @@ std::pair<std::string_view, Find> saver() {
 const std::map<std::string_view, Find>& savers() {
   using namespace torch::autograd::generated;
   static const auto& all = *new std::map<std::string_view, Find>{
-      saver<BaddbmmBackward0>(), saver<BmmBackward0>(),        saver<DivBackward0>(),
-      saver<ErfBackward0>(),     saver<MaskedFillBackward0>(), saver<MaskedFillBackward1>(),
-      saver<MmBackward0>(),      saver<MulBackward0>(),        saver<NativeDropoutBackward0>(),
-      saver<PowBackward0>(),     saver<ReciprocalBackward0>(), saver<RsqrtBackward0>(),
-      saver<SigmoidBackward0>(), saver<SiluBackward0>(),       saver<SoftmaxBackward0>(),
-      saver<SqrtBackward0>(),    saver<TanhBackward0>(),       saver<VarBackward0>(),
+      saver<BaddbmmBackward0>(),
+      saver<BmmBackward0>(),
+      saver<DivBackward0>(),
+      saver<ErfBackward0>(),
+      saver<MaskedFillBackward0>(),
+      saver<MaskedFillBackward1>(),
+      saver<MmBackward0>(),
+      saver<MulBackward0>(),
+      saver<NativeDropoutBackward0>(),
+      saver<PowBackward0>(),
+      saver<ReciprocalBackward0>(),
+      saver<RsqrtBackward0>(),
+      saver<SigmoidBackward0>(),
+      saver<SiluBackward0>(),
+      saver<SoftmaxBackward0>(),
+      saver<SqrtBackward0>(),
+      saver<TanhBackward0>(),
+      saver<VarBackward0>(),
       saver<WhereBackward0>(),
+      saver<ClampBackward1>(),
+      saver<ClampMinBackward0>(),
+      saver<LinalgVectorNormBackward0>(),
   };
   return all;
 }

@@ -80,12 +80,26 @@ std::optional<Snapshot> whole_of(Snapshot part, Part which) {
   return part;
 }
 
+/// Whether the tensor shows a number for each row as a column, or as whole rows.
+bool is_column_of(const Snapshot& tensor, const Step& step) {
+  if ((step.ancestry & (bit_of(Op::Mean) | bit_of(Op::Norm))) == 0) return false;
+  ir::Shape shape = tensor.type().shape;
+  if (shape.empty() || (shape.back() != 1 && tensor.view.strides().back() != 0)) return false;
+  shape.back() = 1;
+  Snapshot column = tensor;
+  column.view = {tensor.type().dtype, shape, tensor.view.strides(), tensor.view.offset()};
+  if (shape != step.type().shape) shape.pop_back();
+  return shape == step.type().shape && column.is_reshape();
+}
+
 class Search {
  public:
-  Search(bool through_reshapes, ir::DType dtype)
-      : through_reshapes_(through_reshapes),
+  Search(Leniency leniency, ir::DType dtype)
+      : leniency_(leniency),
         // Models write out sqrt(2 / pi) to eight digits or more.
-        tolerance_(dtype == ir::DType::F64 ? 1e-15 : 1e-7) {}
+        tolerance_(leniency.rough_constants  ? 1e-2
+                   : dtype == ir::DType::F64 ? 1e-15
+                                             : 1e-7) {}
 
   bool match(const Pattern& pattern, const Term& term, Next next) {
     if (pattern->kind == Kind::Either) {
@@ -181,6 +195,12 @@ class Search {
 
   bool operation(const Pattern& pattern, const Term& term, Next next) {
     if (term.is_inverted && pattern->op != Op::Power) return false;
+    if (term.is_inverted && pattern->number == -1) {
+      Term divisor = term;
+      divisor.is_inverted = false;
+      return match(pattern->children[0], divisor, next);
+    }
+    if (pattern->op == Op::DropLast) return before_last(pattern->children[0], term, next);
     return inside(term, [&](const Step& step, const Node* node) {
       if (step.op != pattern->op || step.operands.size() != pattern->children.size()) return false;
       return number(pattern, term.is_inverted ? -step.number : step.number, [&] {
@@ -188,6 +208,27 @@ class Search {
                (step.op == Op::Add && operands(pattern, step, node, 0, true, next));
       });
     });
+  }
+
+  /// Matches the tensor that the term is all but the last column of.
+  bool before_last(const Pattern& pattern, Term term, Next next) {
+    Snapshot whole = *term.tensor;
+    ir::Shape shape = whole.type().shape;
+    if (shape.empty()) return false;
+    ++shape.back();
+    whole.view = {whole.type().dtype, shape, whole.view.strides(), whole.view.offset()};
+    if (!whole.is_reshape()) return false;
+    term.tensor = &whole;
+    const size_t nodes = found.nodes.size();
+    const auto is_passed = [](const Node& node) {
+      return is_view(node) || is_named(node, {"SliceBackward0"});
+    };
+    for (; term.edge->is_valid() && is_passed(*term.edge->function);
+         term.edge = &term.edge->function->next_edge(0))
+      found.nodes.push_back(term.edge->function.get());
+    if (match(pattern, term, next)) return true;
+    found.nodes.resize(nodes);
+    return false;
   }
 
   bool operands(const Pattern& pattern, const Step& step, const Node* node, size_t index,
@@ -219,7 +260,9 @@ class Search {
 
   bool bind(Tensor name, const Term& term, Next next) {
     std::optional<Bound>& slot = found.tensors.at(name);
-    if (slot) return slot->tensor.equals(*term.tensor) && slot->edge == *term.edge && next();
+    if (slot)
+      return slot->tensor.equals(*term.tensor) &&
+             (leniency_.across_graphs || slot->edge == *term.edge) && next();
     slot = {*term.tensor, *term.edge, *term.frame};
     if (next()) return true;
     slot.reset();
@@ -233,10 +276,18 @@ class Search {
     term.tensor = &*whole;
     const size_t nodes = found.nodes.size();
     bool is_slice = true;
-    if (Node* const node = past_aliases(term.edge)->function.get()) {
+    if (Node* node = past_aliases(term.edge)->function.get()) {
       found.nodes.push_back(node);
-      is_slice = is_named(*node, {"SliceBackward0", "SplitBackward0", "SplitWithSizesBackward0"}) &&
-                 shape_at(node->next_edge(0)) == c10::fromIntArrayRefSlow(whole->type().shape);
+      is_slice = is_named(*node, {"SliceBackward0", "SplitBackward0", "SplitWithSizesBackward0"});
+      // Neighbours may also be picked from a view that has them in pairs.
+      if (is_named(*node, {"SelectBackward0", "UnbindBackward0"}) &&
+          node->next_edge(0).is_valid()) {
+        node = found.nodes.emplace_back(past_aliases(&node->next_edge(0))->function.get());
+        is_slice =
+            is_named(*node, {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0"});
+      }
+      is_slice =
+          is_slice && shape_at(node->next_edge(0)) == c10::fromIntArrayRefSlow(whole->type().shape);
       if (is_slice) term.edge = &node->next_edge(0);
     }
     if (is_slice && variable(pattern->name, term, next)) return true;
@@ -257,11 +308,14 @@ class Search {
   /// Visits the step that gave the term, with that step's autograd node.
   bool inside(const Term& term, c10::function_ref<bool(const Step&, const Node*)> visit) {
     const Step* const step = step_of(term.tensor->id);
-    if (step == nullptr || (!found.steps.empty() && step->scope != found.steps.front()->scope))
+    if (step == nullptr || (!found.steps.empty() && !leniency_.across_graphs &&
+                            step->scope != found.steps.front()->scope))
       return false;
     const bool is_same = term.tensor->type() == step->type() && term.tensor->is_whole();
-    const bool may_reshape = through_reshapes_ || step->op == Op::Stack;
-    if (!is_same && (!may_reshape || !term.tensor->is_reshape())) return false;
+    const bool may_reshape = leniency_.through_reshapes || step->op == Op::Stack;
+    if (!is_same && (!may_reshape || !term.tensor->is_reshape()) &&
+        !is_column_of(*term.tensor, *step))
+      return false;
 
     const size_t nodes = found.nodes.size();
     found.steps.push_back(step);
@@ -277,13 +331,15 @@ class Search {
         found.nodes.push_back(node);
       }
       if (visit(*step, node)) return true;
+    } else if (leniency_.across_graphs && visit(*step, nullptr)) {
+      return true;
     }
     found.steps.pop_back();
     found.nodes.resize(nodes);
     return false;
   }
 
-  bool through_reshapes_;
+  Leniency leniency_;
   double tolerance_;
 };
 
@@ -295,10 +351,10 @@ const Bound& Match::operator[](Tensor name) const {
   return *bound;
 }
 
-std::optional<Match> find_match(const Pattern& pattern, bool through_reshapes, const Use& result,
+std::optional<Match> find_match(const Pattern& pattern, Leniency leniency, const Use& result,
                                 const Edge& edge, c10::function_ref<bool(const Match&)> accepts) {
   const ir::Type& type = result.tensor.type();
-  Search search(through_reshapes, type.dtype);
+  Search search(leniency, type.dtype);
   const bool matches = search.match(pattern, {&result.tensor, &edge, &type.shape},
                                     [&] { return accepts(search.found); });
   return matches ? std::optional(std::move(search.found)) : std::nullopt;

@@ -41,8 +41,16 @@ struct Match {
   [[nodiscard]] const ir::Type& result() const { return steps.front()->type(); }
 };
 
+struct Leniency {
+  /// The small ops may reshape what lies between them.
+  bool through_reshapes = false;
+  // These two find only near misses.
+  bool across_graphs = false;
+  bool rough_constants = false;
+};
+
 /// The first match that `accepts` takes, for the remembered step that gave `result`.
-std::optional<Match> find_match(const Pattern& pattern, bool through_reshapes, const Use& result,
+std::optional<Match> find_match(const Pattern& pattern, Leniency leniency, const Use& result,
                                 const torch::autograd::Edge& edge,
                                 c10::function_ref<bool(const Match&)> accepts);
 

@@ -30,12 +30,23 @@ enum Tensor : std::uint8_t {
   kSecondMask,
   kHidden,
   kVisible,
+  kSinks,
   kSeed,
   kOffset,
   kTensorCount,
 };
 
-enum Number : std::uint8_t { kEps, kScale, kAlpha, kFill, kDropoutP, kNumberCount };
+enum Number : std::uint8_t {
+  kEps,
+  kScale,
+  kAlpha,
+  kFill,
+  kDropoutP,
+  kCap,
+  kCount,
+  kFloor,
+  kNumberCount
+};
 
 /// Which elements of the last dimension.
 enum class Part : std::uint8_t { All, FirstHalf, SecondHalf, Even, Odd };

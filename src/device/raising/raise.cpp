@@ -1,5 +1,6 @@
 #include "device/raising/raise.h"
 
+#include <ATen/ops/view_as_real.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include "device/autograd/make_node.h"
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/tensor.h"
+#include "device/raising/near_misses.h"
 #include "device/raising/raised_node.h"
 #include "device/raising/spellings.h"
 #include "device/record/pacing.h"
@@ -19,29 +21,6 @@
 
 namespace wholeop::device::raising {
 namespace {
-
-/// The operands of arithmetic, as against masks and the generator's state.
-constexpr std::array kData{kInput, kGradient, kWeight, kBias, kUp, kCos, kSin, kKey, kValue};
-
-ir::DType dtype_of(const Match& match, Tensor name) { return match[name].tensor.type().dtype; }
-
-/// The composite rounds once, so a cast to less precision than it keeps anyway is part of the
-/// model.
-bool has_fitting_dtypes(const Match& match) {
-  for (const Tensor name : {kMask, kSecondMask}) {
-    if (match.has(name) && !is_float(dtype_of(match, name))) return false;
-  }
-  const auto is_unfit = [&](Tensor name) {
-    return match.has(name) && !is_float(dtype_of(match, name));
-  };
-  const ir::DType input = dtype_of(match, kInput);
-  return std::ranges::none_of(kData, is_unfit) &&
-         std::ranges::all_of(match.steps, [&](const Step* step) {
-           const ir::DType dtype = step->type().dtype;
-           return dtype == input || dtype == match.result().dtype ||
-                  (is_float(dtype) && dtype >= widened(input));
-         });
-}
 
 /// A composite's numbers are attributes, so one that changed with each step would cost a compile
 /// for each. Small ops take it as an argument.
@@ -100,12 +79,13 @@ struct Found {
 std::optional<Found> find(const at::Tensor& result) {
   const Use use{.tensor = Snapshot(result)};
   const Step* const last = step_of(use.tensor.id);
-  const auto may_end = [&](const Spelling& each) {
-    return each.signs == 0 || (each.signs & last->ancestry) != 0;
-  };
+  const auto may_end = [&](const Spelling& each) { return each.may_end(*last); };
   if (last == nullptr || std::ranges::none_of(spellings(), may_end)) return std::nullopt;
   const auto& chosen = trace::recording().options->raising;
-  const torch::autograd::Edge edge(result.grad_fn(), result.output_nr());
+  // Without gradients, an op in place leaves its tensor with an earlier op's node.
+  const auto edge = at::GradMode::is_enabled()
+                        ? torch::autograd::Edge(result.grad_fn(), result.output_nr())
+                        : torch::autograd::Edge();
   // Checkpointing needs its two runs to save the same tensors, whatever else changes between them.
   const bool must_save = edge.is_valid() && has_saved_tensor_hooks();
   for (const Spelling& spelling : spellings() | std::views::filter(may_end)) {
@@ -113,17 +93,14 @@ std::optional<Found> find(const at::Tensor& result) {
     const bool is_chosen = chosen.contains(whole->idiom);
     if (!is_chosen && !must_save) continue;
     std::optional<Match> match = find_match(
-        spelling.pattern, whole->allows_reshapes, use, edge, [whole](const Match& candidate) {
-          return has_fitting_dtypes(candidate) && whole->fits(candidate);
+        spelling.pattern, {whole->allows_reshapes}, use, edge, [&](const Match& candidate) {
+          return spelling.holds(candidate) && objection_to(*whole, candidate) == nullptr;
         });
     if (!match) continue;
     const bool is_real = is_chosen && has_values(*match) && has_settled_numbers(*whole, *match);
-    if (is_chosen && !is_real && runtime::loss_reader()) {
-      runtime::loss_reader()(runtime::Loss::Fusion,
-                             std::string(whole->idiom) + " stays in small ops, since " +
-                                 (has_values(*match) ? "one of its numbers keeps changing."
-                                                     : "a read or a sync comes between them."),
-                             runtime::host().user_line());
+    if (!is_real) {
+      report_miss(*whole, has_values(*match) ? "one of its numbers keeps changing"
+                                             : "a read or a sync comes between its ops");
     }
     if (!is_real && !must_save) return std::nullopt;
     Found found{whole, std::move(*match), {}, is_real};
@@ -133,6 +110,7 @@ std::optional<Found> find(const at::Tensor& result) {
     }
     return found;
   }
+  if (runtime::loss_reader()) look_for_near_miss(use, edge);
   return std::nullopt;
 }
 
@@ -151,11 +129,15 @@ Recorded record(Found& found, const at::Tensor& result) {
 
 }  // namespace
 
-at::Tensor raise(const at::Tensor& result) {
+at::Tensor raise(const at::Tensor& result, bool is_in_place) {
   std::optional<Found> found = locked([&] { return find(result); });
   if (!found) return result;
   // The gradient is then whatever the small ops make of what the hooks give back.
-  if (result.grad_fn() && hooks_may_change_tensors()) return result;
+  const bool is_tracked = at::GradMode::is_enabled() && result.grad_fn();
+  if (is_tracked && hooks_may_change_tensors()) {
+    locked([&] { report_miss(*found->whole, "hooks may change the tensors that it saves"); });
+    return result;
+  }
   // Hooks run the user's code, which may make the remembered steps move.
   Step step = *found->match.steps.front();
   RaisedNode::Premises premises{.is_real = found->is_real};
@@ -169,7 +151,10 @@ at::Tensor raise(const at::Tensor& result) {
     const Unwatched unwatched;
     recorded = record(*found, result);
     raised = empty_strided(result.sizes(), result.strides(), result.scalar_type());
-    if (raised.sizes() == recorded.output.sizes()) {
+    if (raised.is_complex()) {
+      // The storage keeps floats, which is how it will be read.
+      at::view_as_real(raised).copy_(at::view_as_real(recorded.output));
+    } else if (raised.sizes() == recorded.output.sizes()) {
       locked([&] { write(raised, read(recorded.output)); });
     } else if (raised.is_contiguous()) {
       // The storage keeps the composite's own shape, so that a kernel sees how it is read.
@@ -179,16 +164,21 @@ at::Tensor raise(const at::Tensor& result) {
     }
   }
   std::shared_ptr<const void> token;
-  if (result.grad_fn()) {
+  if (is_tracked) {
     auto saved = RaisedNode::save(recorded.saved, premises);
     if (!found->is_real) return result;
     const auto node = make_node<RaisedNode>(
         *found->whole, found->match, torch::autograd::Edge(result.grad_fn(), result.output_nr()),
         recorded, std::move(premises), std::move(saved));
-    torch::autograd::set_history(raised, node);
+    if (is_in_place) {
+      torch::autograd::impl::rebase_history(result, {node, node->add_input_metadata(result)});
+    } else {
+      torch::autograd::set_history(raised, node);
+    }
     token = node->token();
   }
   locked([&] {
+    if (is_in_place) write(result, read(std::exchange(raised, result)));
     // Autograd holds their results, but only the small ops' own gradients would read those.
     for (const auto& node : small_ops) {
       if (token) node->shelved_by = token;

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "device/device.h"
+#include "device/raising/masks.h"
 
 namespace wholeop::device {
 namespace raising {
@@ -39,7 +40,21 @@ Pattern rstd(const Pattern& variance) {
 
 Pattern weighted(const Pattern& normalized) { return either({normalized * kWeight, normalized}); }
 
-Pattern rms_norm() { return weighted(x * rstd(mean(x * x))); }
+/// A sum may stand for the mean, as long as the factors make up for it.
+Pattern rms_norm() {
+  return weighted(x * rstd(apply(Op::Mean, {x * x}, kCount) * kScale) * kAlpha);
+}
+
+/// As F.normalize has it.
+Pattern floored_rms_norm() {
+  const Pattern length = apply(Op::AtLeast, {apply(Op::Norm, {x})}, kFloor);
+  return weighted(x * apply(Op::Power, {length}, -1.0) * kAlpha);
+}
+
+bool has_unit_rms(const Match& match) {
+  const double tolerance = match.result().dtype == ir::DType::F64 ? 1e-15 : 1e-7;
+  return std::abs(match.number(kAlpha, 1) / std::sqrt(square_factor(match)) - 1) <= tolerance;
+}
 
 Pattern layer_norm() {
   const Pattern centred = x - mean(x);
@@ -75,12 +90,16 @@ Pattern attention() {
     return either({apply(Op::FillWhere, {scores, kHidden}, kFill),
                    apply(Op::FillUnless, {scores, kVisible}, kFill)});
   };
-  const Pattern plain = apply(Op::Matmul, {x, kKey}, kAlpha) * kScale;
+  const Pattern scaled = apply(Op::Matmul, {x, kKey}, kAlpha) * kScale;
+  const Pattern plain = either({scaled, tanh(scaled) * kCap});
   const Pattern summed =
       added(plain, either({plain + kMask, apply(Op::AddMatmul, {kMask, x, kKey}, kAlpha)}));
   const Pattern scores =
       either({summed, filled(summed), added(filled(plain), filled(plain) + kMask)});
-  const Pattern weights = apply(Op::Softmax, {scores});
+  const Pattern with_sinks = cat(summed, kSinks);
+  const Pattern shifted = either({with_sinks, with_sinks - apply(Op::Maximum, {with_sinks})});
+  const Pattern weights =
+      either({apply(Op::Softmax, {scores}), apply(Op::DropLast, {apply(Op::Softmax, {shifted})})});
   const Pattern dropped = apply(Op::Dropout, {weights, kSeed, kOffset}, kDropoutP);
   return apply(Op::Matmul, {either({weights, dropped}), kValue});
 }
@@ -92,7 +111,8 @@ Ops signs_of(const Pattern& pattern, bool is_end) {
     const Op op = pattern->op;
     const bool multiplies = op == Op::Matmul || op == Op::AddMatmul;
     if (multiplies && !is_end) return 0;
-    if (!multiplies && op != Op::Add && op != Op::Power) return bit_of(op);
+    if (!multiplies && op != Op::Add && op != Op::Power && op != Op::DropLast && op != Op::AtLeast)
+      return bit_of(op);
   }
   const bool is_choice = pattern->kind == Kind::Either;
   Ops signs = 0;
@@ -111,11 +131,13 @@ const std::vector<Spelling>& spellings() {
       {&kTanhGeluBackward, tanh_gelu_backward()},
       // Before rms_norm, which is its second half.
       {&kLayerNorm, layer_norm()},
-      {&kRmsNorm, rms_norm()},
+      {&kRmsNorm, rms_norm(), has_unit_rms},
+      {&kRmsNorm, floored_rms_norm(), has_unit_rms},
       {&kSwiglu, swiglu()},
       {&kRope, rope(low, high, cat)},
       {&kInterleavedRope, rope(even, odd, stack)},
       {&kRegroupingRope, rope_in_parts(even, odd, cat)},
+      {&kComplexRope, apply(Op::Rotate, {x, kCos})},
       {&kAttention, attention()},
   };
   return all;
@@ -124,7 +146,7 @@ const std::vector<Spelling>& spellings() {
 }  // namespace raising
 
 std::set<std::string> idioms() {
-  std::set<std::string> names;
+  std::set<std::string> names{raising::kMaskIdiom};
   for (const raising::Spelling& spelling : raising::spellings())
     names.insert(spelling.whole->idiom);
   return names;

@@ -13,8 +13,14 @@ namespace wholeop::device::raising {
 Ops signs_of(const Pattern& pattern, bool is_end);
 
 struct Spelling {
+  [[nodiscard]] bool may_end(const Step& last) const {
+    return signs == 0 || (signs & last.ancestry) != 0;
+  }
+
   const Whole* whole;
   Pattern pattern;
+  /// What its free numbers must satisfy.
+  bool (*holds)(const Match&) = [](const Match& /*match*/) { return true; };
   /// A step whose ancestry has none of these cannot end it. That spares most searches.
   Ops signs = signs_of(pattern, true);
 };

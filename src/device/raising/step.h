@@ -29,9 +29,14 @@ enum class Op : std::uint8_t {
   Sigmoid,
   Silu,
   Cast,
-  // These five work along the last dimension, and the first two keep it.
-  Mean,
+  AtLeast,  ///< The larger of its operand and the step's number.
+  Rotate,   ///< A product of complex numbers, of which the first are pairs of floats.
+  // These work along the last dimension. The first four give one number for each row.
+  Mean,  ///< Times the step's number.
   Variance,
+  Norm,
+  Maximum,
+  DropLast,  ///< A view, and so no step.
   Softmax,
   Concatenate,
   Stack,

@@ -22,7 +22,7 @@ namespace {
 
 bool can_end_idiom(Op op) {
   return op == Op::Add || op == Op::Multiply || op == Op::Concatenate || op == Op::Stack ||
-         op == Op::Matmul;
+         op == Op::Matmul || op == Op::Rotate;
 }
 
 /// PyTorch's own derivatives and sums of gradients spell no idiom. Users' code runs in a Python
@@ -37,7 +37,7 @@ bool is_in_own_formula() {
 
 /// Gives whether the step's result is a new value that the tensor holds all of.
 bool complete(Step& step, const at::Tensor& result) {
-  if (!is_plain(result) || !result.is_floating_point() ||
+  if (!is_plain(result) || !(result.is_floating_point() || step.op == Op::Rotate) ||
       (result.is_view() && result.requires_grad()))
     return false;
   const trace::Storage& storage = storage_of(result.storage());
@@ -82,7 +82,7 @@ class Watcher final : public c10::OperatorKernel {
     if (!step) return;
 
     c10::IValue& result = torch::jit::peek(*stack, 0, schema.returns().size());
-    const bool can_end = can_end_idiom(step->op) && !is_written(schema.arguments()[0]);
+    const bool can_end = can_end_idiom(step->op);
     const bool is_remembered = locked([&] {
       if (!complete(*step, result.toTensor())) return false;
       if (step->node != nullptr) {
@@ -93,7 +93,8 @@ class Watcher final : public c10::OperatorKernel {
       remember(std::move(*step));
       return true;
     });
-    if (is_remembered && can_end) result = raise(result.toTensor());
+    if (is_remembered && can_end)
+      result = raise(result.toTensor(), is_written(schema.arguments()[0]));
   }
 
  private:

@@ -29,13 +29,22 @@ struct Recorded {
 struct Whole {
   /// As the `raising` option names it.
   const char* idiom;
-  /// Whether the shapes are the composite's.
-  bool (*fits)(const Match&);
+  /// Why the composite cannot stand for the match, or null.
+  const char* (*objection)(const Match&);
   /// Runs below autograd. Floats but masks come in one dtype.
   Recorded (*record)(const Match&, const Tensors&);
   /// Whether the small ops may reshape what lies between them.
   bool allows_reshapes = false;
 };
+
+/// The operands of arithmetic, as against masks and the generator's state.
+inline constexpr std::array kData{kInput, kGradient, kWeight, kBias, kUp, kCos, kSin, kKey, kValue};
+
+/// The whole's own, or one that holds for all.
+const char* objection_to(const Whole& whole, const Match& match);
+
+/// What a norm's mean square has been multiplied by.
+double square_factor(const Match& match);
 
 extern const Whole kErfGelu;
 extern const Whole kTanhGelu;
@@ -48,6 +57,8 @@ extern const Whole kRope;
 extern const Whole kInterleavedRope;
 /// It takes neighbours as pairs, and gives them in halves.
 extern const Whole kRegroupingRope;
+/// It multiplies pairs, as complex numbers, by one table.
+extern const Whole kComplexRope;
 extern const Whole kAttention;
 
 }  // namespace wholeop::device::raising

@@ -3,32 +3,40 @@
 #include <algorithm>
 
 #include "device/backend/tensor.h"
+#include "device/record/arguments.h"
 #include "device/record/plan.h"
 #include "ops/catalogue.h"
 #include "runtime/families.h"
 #include "trace/checks.h"
 #include "trace/execute.h"
+#include "trace/record.h"
 
 namespace wholeop::device {
 
 void record_own(const OwnCall& given) {
   const ops::Entry& entry = ops::entry(given.entry);
   const std::string& signature = entry.traits.signature;
-  ops::Call call{.entry = &entry,
-                 .attributes = given.attributes,
-                 .precision = precision_for(entry),
-                 .has_optional_operands = signature.find('?') < signature.find('{')};
+  ops::Call call{
+      .entry = &entry,
+      .attributes = given.attributes,
+      .precision = precision_for(entry),
+      .has_optional_operands = signature.empty() || signature.find('?') < signature.find('{')};
   for (size_t i = 0; i < given.results.size(); ++i) {
     if (given.results[i].defined()) call.results.push_back({i, type_of(given.results[i])});
   }
   const auto is_empty = [](const ops::Result& result) { return result.type.elements() == 0; };
   if (std::ranges::all_of(call.results, is_empty)) return;
 
+  std::vector<const at::Tensor*> operands;
   std::vector<const at::Tensor*> tensors;
+  std::int64_t position = 0;
   for (const auto& [name, tensor] : given.operands) {
     if (!tensor.defined()) continue;
+    ops::Operand& operand = call.operands.emplace_back(name, type_of(tensor));
+    if (signature.find(operand.name + "[]") != std::string::npos) operand.position = position++;
+    operands.push_back(&tensor);
+    if (is_host_scalar(tensor) && given.takes_numbers) continue;
     require_ours(tensor);
-    call.operands.push_back({name, type_of(tensor)});
     tensors.push_back(&tensor);
   }
   call.has_value_checks = entry.traits.requirements != nullptr;
@@ -38,8 +46,12 @@ void record_own(const OwnCall& given) {
     trace::sync_if_large();
     const std::vector<trace::ValueRef> results = trace::record_checked(shared, [&] {
       admit(tensors);
-      std::vector<trace::ValueRef> values(tensors.size());
-      std::ranges::transform(tensors, values.begin(), [](const auto* each) { return read(*each); });
+      std::vector<trace::ValueRef> values(operands.size());
+      std::ranges::transform(operands, values.begin(), [](const at::Tensor* each) {
+        return is_ours(*each) ? read(*each)
+                              : trace::scalar(number_in(*each).toDouble(),
+                                              dtype_of(each->scalar_type()), /*varies=*/true);
+      });
       return values;
     });
     for (size_t i = 0; i < results.size(); ++i) {

@@ -12,10 +12,12 @@ namespace wholeop::device {
 
 struct OwnCall {
   const char* entry = nullptr;
-  /// By name. Undefined operands and results are left out.
+  /// By name, which the tensors of a list share. Undefined operands and results are left out.
   std::vector<std::pair<const char*, at::Tensor>> operands;
   ir::Attributes attributes;
   std::vector<at::Tensor> results;
+  /// A single number on the host is then a scalar that may change from step to step, and no error.
+  bool takes_numbers = false;
 };
 
 /// The caller has checked the arguments, and made the results.

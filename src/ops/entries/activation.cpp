@@ -1,20 +1,14 @@
 // Activation functions and their gradients.
-#include <numbers>
 #include <utility>
 
 #include "ops/catalogue.h"
+#include "ops/formulas/activations.h"
 #include "ops/formulas/common.h"
 
 namespace wholeop::ops {
 namespace {
 
-constexpr double kRootHalf = std::numbers::sqrt2 / 2;
-constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-constexpr double kCubic = 0.044715;
-
 bool uses_tanh(Context& op) { return op.attribute("approximate").as<std::string>() == "tanh"; }
-
-Value gelu_tanh(Value x) { return tanh(kRootTwoOverPi * (x + kCubic * (x * x * x))); }
 
 Value leaky(Value x, Value kept, const ir::Term& slope) {
   return select(x > 0, kept, kept * slope);
@@ -42,20 +36,12 @@ void with_two_halves(Sizes& sizes) {
 }  // namespace
 
 WHOLEOP_COMPOSITE(gelu, 1, .splits = split_anywhere) {
-  const Value x = op.tensor("self");
-  return 0.5 * x * (1 + (uses_tanh(op) ? gelu_tanh(x) : erf(x * kRootHalf)));
+  return gelu(op.tensor("self"), uses_tanh(op));
 }
 
 WHOLEOP_COMPOSITE(gelu_backward, 1, .splits = split_anywhere) {
   const Value grad = op.tensor("grad_output");
-  const Value x = op.tensor("self");
-  if (uses_tanh(op)) {
-    const Value t = gelu_tanh(x);
-    const Value inner_slope = kRootTwoOverPi * (1 + 3 * kCubic * (x * x));
-    return grad * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * inner_slope);
-  }
-  const Value density = kRootTwoOverPi / 2 * exp(-0.5 * (x * x));
-  return grad * (0.5 * (1 + erf(x * kRootHalf)) + x * density);
+  return grad * gelu_slope(op.tensor("self"), uses_tanh(op));
 }
 
 WHOLEOP_COMPOSITE(silu, 1, .splits = split_anywhere) {

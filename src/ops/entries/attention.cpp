@@ -1,10 +1,17 @@
 // Scaled dot-product attention, on [batch, heads, length, width] tensors. Keys and values may have
 // fewer heads than the query. `seed` and `offset` are present when `dropout_p` is positive.
 //
-// A score is a scaled product, or `fill` where `hidden` is true, plus `attn_mask`. With
-// `spelled_out` the call stands for matmul, softmax and matmul, and not for PyTorch's fused op.
-// The two differ where a whole row is masked, and where a gradient is not finite. Only such a call
-// has `hidden`, and any other is version 1.
+// A score is a scaled product, or `softcap * tanh(that / softcap)`, or `fill` where `hidden` is
+// true. To that come `attn_mask`, and `mask_value` (by default -inf) for each key that is not
+// visible. A key is visible if its `key_mask` is true, its segment is the query's, and it is at
+// most `window_left` before and `window_right` after the query's position. Segments, `key_mask` and
+// `query_positions` are [batch or 1, length]; without the last, a query's position is its number.
+// `sinks` broadcasts to [batch, heads, queries]. Each is the score of one more key, whose value is
+// zero, and `grad_sinks` has a number for every query.
+//
+// With `spelled_out` the call stands for matmul, softmax and matmul, and not for PyTorch's fused
+// op. The two differ where a whole row is masked, and where a gradient is not finite. Only such a
+// call has `hidden`.
 //
 // Long queries go in blocks, so memory is linear in the length. Half types stay half in products,
 // which accumulate in float32.
@@ -13,6 +20,7 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/blocks.h"
 #include "ops/formulas/common.h"
+#include "ops/formulas/key_limits.h"
 #include "ops/formulas/random_bits.h"
 #include "ops/versions.h"
 
@@ -43,16 +51,23 @@ Value rounded_if_deep(Value scores, DType half) {
 /// The forward and the backward pass of one block of queries. It reads only attributes from `op`.
 class Attention {
  public:
-  /// The forward pass's operands come first in each list, and `more` have a row for each query.
+  /// The rows that `operands_of` puts before `more`.
+  static constexpr std::size_t kOwnRows = 6;
+
+  /// `more` have a row for each query.
   static RowBlock operands_of(Context& op, const Values& more = {}) {
-    const auto in_four_dimensions = [&](std::string_view name) {
+    const auto aligned = [&](std::string_view name, std::int64_t rank) {
       if (!op.has(name)) return Value();
-      const Value x = op.raw(name);
-      return reshape(x, ir::broadcast_shapes(x.shape(), {1, 1, 1, 1}));
+      Shape shape = ir::broadcast_shapes(op.raw(name).shape(), Shape(rank, 1));
+      shape.resize(4, 1);
+      return reshape(op.raw(name), shape);
     };
+    const KeyLimits limits = KeyLimits::of(op);
     RowBlock whole{
-        .rows = {op.raw("query"), in_four_dimensions("attn_mask"), in_four_dimensions("hidden")},
-        .shared = {op.raw("key"), op.raw("value"), op.has("seed") ? random_key(op) : Value()}};
+        .rows = {op.raw("query"), aligned("attn_mask", 4), aligned("hidden", 4),
+                 aligned("sinks", 3), limits.query_segments, limits.positions},
+        .shared = {op.raw("key"), op.raw("value"), op.has("seed") ? random_key(op) : Value(),
+                   limits.key_segments, limits.key_mask}};
     whole.rows.insert(whole.rows.end(), more.begin(), more.end());
     return whole;
   }
@@ -61,8 +76,10 @@ class Attention {
       : query(block.rows[0]),
         mask(block.rows[1]),
         hidden(block.rows[2]),
+        sinks(is_given(block.rows[3]) ? convert(block.rows[3], widened(query.dtype())) : Value()),
         key(block.shared[0]),
         value(block.shared[1]),
+        limits_{block.rows[4], block.rows[5], block.shared[3], block.shared[4]},
         op_(op),
         stream_(block.shared[2]),
         places_(block.places) {}
@@ -74,16 +91,30 @@ class Attention {
     return ungrouped(dot(narrow, 3, b, b_dim), query);
   }
 
-  [[nodiscard]] Value scores() const {
-    Value s = product(query, 3, key, 3) * op_.number("scale");
+  /// Scaled, or with a soft cap the tanh of that over the cap.
+  [[nodiscard]] Value products() const {
+    const Value scaled = product(query, 3, key, 3) * op_.number("scale");
+    return op_.has("softcap") ? tanh(scaled / op_.number("softcap")) : scaled;
+  }
+
+  [[nodiscard]] Value scores(Value products) const {
+    constexpr double kHidden = -std::numeric_limits<double>::infinity();
+    Value s = op_.has("softcap") ? products * op_.number("softcap") : products;
     if (is_given(hidden)) s = select(hidden, op_.number("fill"), s);
     if (is_given(mask)) {
       s = s + convert(mask, s.dtype());
       if (is_spelled_out(op_) && is_half(mask.dtype())) s = rounded_if_deep(s, mask.dtype());
     }
+    if (const Value visible = limits_.visible(op_, rows()); is_given(visible))
+      s = select(visible, s, s + (op_.has("mask_value") ? op_.number("mask_value") : kHidden));
     if (!op_.flag("is_causal")) return s;
-    return select(iota(*s.builder, matrix(), 1) <= rows(), s,
-                  -std::numeric_limits<double>::infinity());
+    return select(iota(*s.builder, matrix(), 1) <= rows(), s, kHidden);
+  }
+
+  /// Of a row's exponentials, with the sink's. That of a row of -inf is 1.
+  [[nodiscard]] Value total(Value exponentials, Value shift) const {
+    const Value of_keys = sum(exponentials, {3}, true);
+    return nonzero(is_given(sinks) ? of_keys + exp(sinks - shift) : of_keys);
   }
 
   /// The forward and the backward pass draw the same mask, whatever the blocks.
@@ -108,6 +139,7 @@ class Attention {
   Value query;
   Value mask;
   Value hidden;
+  Value sinks;
   Value key;
   Value value;
 
@@ -119,6 +151,7 @@ class Attention {
                              : iota(*query.builder, matrix(), 0);
   }
 
+  KeyLimits limits_;
   Context& op_;
   Value stream_;
   Value places_;
@@ -142,32 +175,47 @@ Splits by_sample_and_head(const Call& call) {
                            {"value", "bh"},
                            {"attn_mask", "~bh.."},
                            {"hidden", "~bh.."},
+                           {"sinks", "~bh."},
+                           {"query_segments", "b"},
+                           {"key_segments", "b"},
+                           {"key_mask", "b"},
+                           {"query_positions", "b"},
                            {"output", "bh"},
                            {"logsumexp", "bh"},
                            {"grad_output", "bh"}},
-                          {"bh", "bh", "bh", "~bh.."});
+                          {"bh", "bh", "bh", "~bh..", "bh"});
+}
+
+bool extend(const char* entry) {
+  return extend_by(entry, 2, {"spelled_out"}) &&
+         extend_by(entry, 3,
+                   {"sinks", "key_segments", "key_mask", "query_positions", "softcap",
+                    "window_left", "window_right"});
 }
 
 [[maybe_unused]] const bool kAreExtended =
-    extend_by("scaled_dot_product_attention", "spelled_out") &&
-    extend_by("scaled_dot_product_attention_backward", "spelled_out");
+    extend("scaled_dot_product_attention") && extend("scaled_dot_product_attention_backward");
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(scaled_dot_product_attention, 2,
-                  .signature =
-                      "(query, key, value, attn_mask?, hidden?, seed?, offset?){dropout_p: f64, "
-                      "is_causal: bool, scale: f64, fill: f64?, spelled_out: bool?} -> (output, "
-                      "logsumexp)",
-                  .multiplies = true, .splits = by_sample_and_head) {
+WHOLEOP_COMPOSITE(
+    scaled_dot_product_attention, 3,
+    .signature =
+        "(query, key, value, attn_mask?, hidden?, sinks?, query_segments?, key_segments?, "
+        "key_mask?, query_positions?, seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64, "
+        "fill: f64?, spelled_out: bool?, softcap: f64?, window_left: i64?, window_right: i64?, "
+        "mask_value: f64?} -> (output, logsumexp)",
+    .multiplies = true, .splits = by_sample_and_head) {
   const auto forward = [&](const RowBlock& block) -> BlockResults {
     const Attention a(op, block);
-    const Value s = a.scores();
+    const Value s = a.scores(a.products());
+    Value shift = reduce("maximum", s, {3}, true);
+    if (is_given(a.sinks)) shift = maximum(shift, a.sinks);
     // For a row of -inf, softmax gives NaN and the fused op gives zeros.
-    const Value shift =
-        is_spelled_out(op) ? reduce("maximum", s, {3}, true) : softmax_shift(s, {3});
+    if (!is_spelled_out(op))
+      shift = select(equal(shift, -std::numeric_limits<double>::infinity()), 0, shift);
     const Value e = exp(s - shift);
-    const Value total = nonzero(sum(e, {3}, true));
+    const Value total = a.total(e, shift);
     // The weights of a long row would be denormal in float16.
     const Value output = is_half(a.value.dtype()) ? a.product(a.dropped(e), 3, a.value, 2) / total
                                                   : a.product(a.dropped(e / total), 3, a.value, 2);
@@ -176,33 +224,42 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention, 2,
   return in_blocks(Attention::operands_of(op), 2, kQueriesAtOnce, forward).rows;
 }
 
-WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 2,
-                  .signature =
-                      "(grad_output, query, key, value, attn_mask?, hidden?, output, logsumexp, "
-                      "seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64, fill: f64?, "
-                      "spelled_out: bool?} -> (grad_query, grad_key, grad_value, grad_attn_mask)",
-                  .result_names = {"grad_query", "grad_key", "grad_value", "grad_attn_mask"},
-                  .multiplies = true, .splits = by_sample_and_head) {
+WHOLEOP_COMPOSITE(
+    scaled_dot_product_attention_backward, 3,
+    .signature =
+        "(grad_output, query, key, value, attn_mask?, hidden?, sinks?, query_segments?, "
+        "key_segments?, key_mask?, query_positions?, output, logsumexp, seed?, offset?){dropout_p: "
+        "f64, is_causal: bool, scale: f64, fill: f64?, spelled_out: bool?, softcap: f64?, "
+        "window_left: i64?, window_right: i64?, mask_value: f64?} -> (grad_query, grad_key, "
+        "grad_value, grad_attn_mask, grad_sinks)",
+    .result_names = {"grad_query", "grad_key", "grad_value", "grad_attn_mask", "grad_sinks"},
+    .multiplies = true, .splits = by_sample_and_head) {
   const Value query = op.raw("query");
   const bool is_mask_by_row =
       op.has("attn_mask") && op.raw("attn_mask").rank() > 1 && op.raw("attn_mask").size(-2) > 1;
   const auto backward = [&](const RowBlock& block) -> BlockResults {
     const Attention a(op, block);
-    const Value grad = block.rows[3];
-    Value weights = a.without_filling(exp(a.scores() - block.rows[5]));
+    const Value grad = block.rows[Attention::kOwnRows];
+    const Value output = block.rows[Attention::kOwnRows + 1];
+    const Value shift = block.rows[Attention::kOwnRows + 2];
+    const Value products = a.products();
+    Value weights = a.without_filling(exp(a.scores(products) - shift));
+    Value total = scalar_like(weights, 1.0);
     // Where a huge finite mask covers a whole row, logsumexp has rounded its logarithm away and the
     // weights do not sum to 1. Eager's fused kernel leaves them so. In these cases eager uses small
     // ops, whose weights do.
     if (is_spelled_out(op) || op.number("dropout_p") > 0 || grad.size(3) != a.query.size(3) ||
         op.gives("grad_attn_mask")) {
-      weights = weights / nonzero(sum(weights, {3}, true));
+      total = a.total(weights, shift);
+      weights = weights / total;
     }
     const Value grad_weights = a.dropped(a.product(grad, 3, a.value, 3));
     // These two have the same sum, as long as all is finite.
-    const Value terms =
-        is_spelled_out(op) ? weights * grad_weights : wide(grad) * wide(block.rows[4]);
-    const Value grad_scores = weights * (grad_weights - sum(terms, {3}, true));
-    const Value seen = is_given(a.hidden) ? select(a.hidden, 0, grad_scores) : grad_scores;
+    const Value terms = is_spelled_out(op) ? weights * grad_weights : wide(grad) * wide(output);
+    const Value mean = sum(terms, {3}, true);
+    const Value grad_scores = weights * (grad_weights - mean);
+    Value seen = is_given(a.hidden) ? select(a.hidden, 0, grad_scores) : grad_scores;
+    if (op.has("softcap")) seen = seen * (1 - products * products);
     const Value grad_products = convert(seen * op.number("scale"), a.query.dtype());
     const Value grad_mask =
         op.gives("grad_attn_mask") ? sum_to_shape(grad_scores, a.mask.shape()) : Value();
@@ -210,7 +267,8 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 2,
       return op.gives(name) ? x : Value();
     };
     return {{wanted("grad_query", convert(a.product(grad_products, 3, a.key, 2), a.query.dtype())),
-             is_mask_by_row ? grad_mask : Value()},
+             is_mask_by_row ? grad_mask : Value(),
+             op.gives("grad_sinks") ? -exp(a.sinks - shift) / total * mean : Value()},
             {wanted("grad_key", a.product(grad_products, 2, a.query, 2)),
              wanted("grad_value", a.product(a.dropped(weights), 2, grad, 2)),
              is_mask_by_row ? Value() : grad_mask}};
@@ -220,7 +278,7 @@ WHOLEOP_COMPOSITE(scaled_dot_product_attention_backward, 2,
   const auto [rows, sums] =
       in_blocks(Attention::operands_of(op, {op.raw("grad_output"), op.raw("output"), logsumexp}), 2,
                 kQueriesAtOnce, backward);
-  return {rows[0], sums[0], sums[1], is_mask_by_row ? rows[1] : sums[2]};
+  return {rows[0], sums[0], sums[1], is_mask_by_row ? rows[1] : sums[2], rows[2]};
 }
 
 }  // namespace wholeop::ops

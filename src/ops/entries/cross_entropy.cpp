@@ -1,13 +1,16 @@
 // Cross entropy of a matrix of logits against class numbers, alone and with the linear layer that
-// gives the logits. `reduction` is 0 for none, 1 for the mean and 2 for the sum.
-#include <algorithm>
+// gives the logits, and the divergence between two such layers. `reduction` is 0 for none, 1 for
+// the mean and 2 for the sum.
+#include <limits>
 #include <string>
 
 #include "ops/catalogue.h"
 #include "ops/emit.h"
-#include "ops/formulas/blocks.h"
+#include "ops/formulas/floats.h"
+#include "ops/formulas/linear_head.h"
 #include "ops/formulas/loss_reduction.h"
 #include "ops/formulas/ordering.h"
+#include "ops/versions.h"
 
 namespace wholeop::ops {
 namespace {
@@ -15,10 +18,14 @@ namespace {
 std::vector<Bound> target_bounds(const Call& call) {
   const std::int64_t classes =
       call.find("self") ? call.type("self").shape.at(1) : call.type("weight").shape.at(0);
+  const auto ignored = get(call.attributes, "ignore_index").as<std::int64_t>();
+  // A call that ignores no class stands for a gather, and fails as that does.
+  const bool gathers = ignored == std::numeric_limits<std::int64_t>::min();
   return {{.operand = call.index_of("target"),
            .end = classes,
-           .ignored = get(call.attributes, "ignore_index").as<std::int64_t>(),
-           .extent = std::to_string(classes) + " classes"}};
+           .ignored = gathers ? std::nullopt : std::optional(ignored),
+           .extent = std::to_string(classes) + " classes",
+           .is_runtime_error = gathers}};
 }
 
 /// What counts for each row, which does not depend on the logits.
@@ -58,19 +65,34 @@ class Labels {
   Value target_weights_;
 };
 
+struct Normalized {
+  explicit Normalized(Value x) : peak(reduce("maximum", x, {1}, true)) {
+    const Value shifted = x - peak;
+    log_total = log(sum(exp(shifted), {1}, true));
+    log_probabilities = shifted - log_total;
+  }
+
+  [[nodiscard]] Value logsumexp() const {
+    return select(floats::is_infinite(peak), peak, peak + log_total);
+  }
+
+  Value peak;
+  Value log_total;
+  Value log_probabilities;
+};
+
 /// A row's loss is the negative log-probability of its target, or with label smoothing a mix of
 /// that and the mean over all classes. Each class's term is multiplied by its weight.
 class CrossEntropy {
  public:
-  CrossEntropy(Context& op, Value logits, const RowBlock& block)
+  CrossEntropy(Context& op, const Normalized& logits, const RowBlock& block)
       : target_(block.rows[1]),
         target_weights_(block.rows[2]),
         upstream_(block.rows[3]),
         class_weights_(block.shared[0]),
-        smoothing_(op.number("label_smoothing")) {
-    const Value x = wide(logits);
-    const Value shifted = x - reduce("maximum", x, {1}, true);
-    log_probabilities_ = shifted - log(sum(exp(shifted), {1}, true));
+        smoothing_(op.number("label_smoothing")),
+        log_probabilities_(logits.log_probabilities) {
+    const Value x = log_probabilities_;
     if (!is_given(class_weights_))
       class_weights_ = constant(*x.builder, {x.dtype(), {x.size(1)}}, 1.0);
   }
@@ -106,16 +128,6 @@ class CrossEntropy {
   Value log_probabilities_;
 };
 
-/// Each block adds to the weight's whole gradient, so with fewer rows than the weight has columns
-/// that would take longer than the products. Few classes need no blocks.
-std::int64_t rows_at_once(Value weight) {
-  constexpr std::int64_t kFewestRows = 1024;
-  constexpr std::int64_t kFewestLogits = 4L * 1024 * 1024;
-  const ir::Mesh* const mesh = weight.builder->mesh();
-  return std::max({kFewestRows, weight.size(1), kFewestLogits / (weight.size(0) + 1)}) *
-         (mesh != nullptr ? ir::element_count(mesh->sizes) : 1);
-}
-
 /// The shards' means do not add up to the mean, but their sums do.
 Values emit_as_sum(ir::Builder& builder, const Call& call, const Values& operands) {
   Context op(builder, call, operands);
@@ -139,8 +151,16 @@ Values emit_as_sum(ir::Builder& builder, const Call& call, const Values& operand
 }
 
 Splits by_row(const Call& call) {
-  Splits splits = split_by_letters(
-      call, {{"self", "r"}, {"input", "r"}, {"target", "r"}, {"grad_output", "r"}}, {"r", "r"});
+  Splits splits = split_by_letters(call,
+                                   {{"self", "r"},
+                                    {"input", "r"},
+                                    {"teacher_input", "r"},
+                                    {"target", "r"},
+                                    {"grad_output", "r"},
+                                    {"grad_logsumexp", "r"},
+                                    {"grad_log_prob_sum", "r"}},
+                                   {"r", "r", "", "", "r", "r"});
+  if (!call.find("target")) return splits;
   const auto reduction = get(call.attributes, "reduction").as<std::int64_t>();
   if (reduction != static_cast<std::int64_t>(Reduction::Mean)) return splits;
   // A sum could overflow float16 where the mean does not.
@@ -148,6 +168,10 @@ Splits by_row(const Call& call) {
   splits.emit = emit_as_sum;
   return splits;
 }
+
+[[maybe_unused]] const bool kIsExtended = extend_by(
+    "linear_cross_entropy", 2,
+    {"scale", "softcap", "logsumexp", "log_prob_sum", "grad_logsumexp", "grad_log_prob_sum"});
 
 }  // namespace
 
@@ -157,7 +181,8 @@ WHOLEOP_COMPOSITE(
         "(self, target, weight?){reduction: i64, ignore_index: i64, label_smoothing: f64} -> 1",
     .bounds = target_bounds, .splits = by_row) {
   const Labels labels(op, "weight");
-  return labels.reduced(CrossEntropy(op, op.raw("self"), labels.with(op.raw("self"))).losses());
+  const Value x = op.raw("self");
+  return labels.reduced(CrossEntropy(op, Normalized(wide(x)), labels.with(x)).losses());
 }
 
 WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
@@ -165,38 +190,75 @@ WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
                       "(grad_output, self, target, weight?){reduction: i64, ignore_index: i64, "
                       "label_smoothing: f64} -> 1",
                   .bounds = target_bounds, .splits = by_row) {
-  return CrossEntropy(op, op.raw("self"), Labels(op, "weight").with(op.raw("self"))).gradient();
+  const Value x = op.raw("self");
+  return CrossEntropy(op, Normalized(wide(x)), Labels(op, "weight").with(x)).gradient();
 }
 
-// The logits and their gradient are rounded to the input's type, as between separate ops.
-// Only a block of rows has its logits at one time.
+// formulas/linear_head.h has the logits. Beside the loss it can give, for each row, their logsumexp
+// and the sum of all log-probabilities. The gradients are those of all three together.
 WHOLEOP_COMPOSITE(
-    linear_cross_entropy, 1,
+    linear_cross_entropy, 2,
     .signature =
-        "(input, weight, bias?, target, class_weight?, grad_output?){reduction: i64, ignore_index: "
-        "i64, label_smoothing: f64} -> (loss, grad_input, grad_weight, grad_bias)",
-    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias"}, .bounds = target_bounds,
-    .splits = by_row) {
-  const auto on_block = [&](const RowBlock& block) -> BlockResults {
-    const Value x = block.rows[0];
-    const Value weight = block.shared[1];
-    const Value bias = block.shared[2];
-    const Value products = dot(x, 1, weight, 1);
-    const CrossEntropy entropy(
-        op, convert(is_given(bias) ? products + wide(bias) : products, x.dtype()), block);
-    if (!op.has("grad_output")) return {.rows = {entropy.losses()}};
-    const Value grad = convert(entropy.gradient(), x.dtype());
-    return {{entropy.losses(),
-             op.gives("grad_input") ? convert(dot(grad, 1, weight, 0), x.dtype()) : Value()},
-            {op.gives("grad_weight") ? dot(grad, 0, x, 0) : Value(),
-             op.gives("grad_bias") ? sum(wide(grad), {0}) : Value()}};
+        "(input, weight, bias?, target, class_weight?, grad_output?, grad_logsumexp?, "
+        "grad_log_prob_sum?){reduction: i64, ignore_index: i64, label_smoothing: f64, scale: f64?, "
+        "softcap: f64?} -> (loss, grad_input, grad_weight, grad_bias, logsumexp, log_prob_sum)",
+    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias", "logsumexp", "log_prob_sum"},
+    .bounds = target_bounds, .splits = by_row) {
+  const auto on_block = [&](const RowBlock& block) {
+    const LinearHead head(op, "", block.rows[0], block.shared[1], block.shared[2]);
+    const Normalized logits(head.logits);
+    const CrossEntropy entropy(op, logits, block);
+    BlockResults results{
+        .rows = {entropy.losses(), op.gives("logsumexp") ? logits.logsumexp() : Value(),
+                 op.gives("log_prob_sum") ? sum(logits.log_probabilities, {1}) : Value()}};
+    if (!LinearHead::is_differentiated(op)) return results;
+    Value grad = op.has("grad_output") ? entropy.gradient() : scalar_like(head.logits, 0.0);
+    const Value probabilities = exp(logits.log_probabilities);
+    const auto classes = static_cast<double>(probabilities.size(1));
+    if (is_given(block.rows[4])) grad = grad + unsqueezed(wide(block.rows[4]), 1) * probabilities;
+    if (is_given(block.rows[5]))
+      grad = grad + unsqueezed(wide(block.rows[5]), 1) * (1 - classes * probabilities);
+    head.add_gradients(grad, results);
+    return results;
   };
   const Labels labels(op, "class_weight");
   const Value weight = op.raw("weight");
-  const auto [rows, sums] = in_blocks(labels.with(op.raw("input"), {weight, op.optional("bias")}),
-                                      0, rows_at_once(weight), on_block);
-  if (!op.has("grad_output")) return labels.reduced(rows[0]);
-  return {labels.reduced(rows[0]), rows[1], sums[0], sums[1]};
+  RowBlock whole = labels.with(op.raw("input"), {weight, op.optional("bias")});
+  for (const char* name : {"grad_logsumexp", "grad_log_prob_sum"})
+    whole.rows.push_back(op.optional(name));
+  auto [rows, sums] = in_blocks(whole, 0, LinearHead::rows_at_once(weight), on_block);
+  rows.resize(4);
+  sums.resize(2);
+  return {labels.reduced(rows[0]), rows[3], sums[0], sums[1], rows[1], rows[2]};
+}
+
+// For each row, the Kullback-Leibler divergence from a teacher's distribution to the student's. The
+// teacher gets no gradient.
+WHOLEOP_COMPOSITE(linear_kl_div, 1,
+                  .signature =
+                      "(input, weight, bias?, teacher_input, teacher_weight, teacher_bias?, "
+                      "grad_output?){scale: f64?, softcap: f64?, teacher_scale: f64?, "
+                      "teacher_softcap: f64?} -> (loss, grad_input, grad_weight, grad_bias)",
+                  .result_names = {"loss", "grad_input", "grad_weight", "grad_bias"},
+                  .splits = by_row) {
+  const auto on_block = [&](const RowBlock& block) {
+    const LinearHead student(op, "", block.rows[0], block.shared[0], block.shared[1]);
+    const LinearHead teacher(op, "teacher_", block.rows[1], block.shared[2], block.shared[3]);
+    const Value own = Normalized(student.logits).log_probabilities;
+    const Value wanted = convert(Normalized(teacher.logits).log_probabilities, own.dtype());
+    const Value weights = exp(wanted);
+    BlockResults results{.rows = {sum(weights * (select(weights > 0, wanted, 0) - own), {1})}};
+    if (LinearHead::is_differentiated(op))
+      student.add_gradients(unsqueezed(wide(block.rows[2]), 1) * (exp(own) - weights), results);
+    return results;
+  };
+  const Value weight = op.raw("weight");
+  auto [rows, sums] = in_blocks(
+      {{op.raw("input"), op.raw("teacher_input"), op.optional("grad_output")},
+       {weight, op.optional("bias"), op.raw("teacher_weight"), op.optional("teacher_bias")}},
+      0, LinearHead::rows_at_once(weight), on_block);
+  rows.insert(rows.end(), sums.begin(), sums.end());
+  return rows;
 }
 
 }  // namespace wholeop::ops

@@ -1,85 +1,12 @@
 // The matrix products of a mixture of experts. `offs` holds where each expert's share of one
-// dimension ends. A share is taken in tiles of one size, so no shape depends on the routing.
+// dimension ends.
 #include <algorithm>
-#include <functional>
 
-#include "ir/control.h"
 #include "ops/catalogue.h"
+#include "ops/formulas/grouped_products.h"
 
 namespace wholeop::ops {
 namespace {
-
-/// A tile of rows, and which of them belong to the group.
-struct Tile {
-  Value group;
-  Value start;
-  /// [rows, 1]
-  Value is_own;
-
-  [[nodiscard]] Value zero() const { return scalar_like(start, std::int64_t{0}); }
-  [[nodiscard]] Value of(Value matrix) const {
-    return dynamic_slice(matrix, {start, zero()}, {is_own.size(0), matrix.size(1)});
-  }
-  [[nodiscard]] Value groups_matrix(Value stack) const {
-    const Shape shape{stack.size(1), stack.size(2)};
-    return reshape(dynamic_slice(stack, {group, zero(), zero()}, {1, shape[0], shape[1]}), shape);
-  }
-};
-
-using Update = std::function<Value(const Tile& tile, Value a, Value b, Value result)>;
-
-/// Updates `result` for each tile of each group's rows of `a`.
-Value for_each_tile(Value offsets, Value a, Value b, Value result, const Update& update) {
-  const std::int64_t rows = a.size(0);
-  const std::int64_t groups = offsets.size(0);
-  // On average half a tile is wasted for each group, and small tiles make slow products.
-  const std::int64_t height = std::min(rows, std::clamp<std::int64_t>(rows / groups, 8, 256));
-  // The offsets are the ends of slices.
-  const Value given = convert(offsets, DType::I64);
-  const Value all = scalar_like(given, rows);
-  const Value ends = minimum(maximum(select(given < 0, given + all, given), 0), all);
-
-  const auto add_tile = [&](const Values& state) -> Values {
-    const Value next = state[0];
-    const Value start = minimum(next, scalar_like(next, rows - height));
-    const Value places = start + iota(*next.builder, {DType::I64, {height, 1}}, 0);
-    const Tile tile{state[2], start, (places >= next) & (places < state[1])};
-    Values after = state;
-    after[0] = next + scalar_like(next, height);
-    after[5] = update(tile, state[3], state[4], state[5]);
-    return after;
-  };
-  const auto add_group = [&](Value group, const Values& state) -> Values {
-    const auto edge = [&](Value i) { return reshape(dynamic_slice(state[0], {i}, {1}), {}); };
-    const Values done = ir::loop(
-        {edge(group), edge(group + 1), group, state[1], state[2], state[3]},
-        [](const Values& inner) { return inner[0] < inner[1]; }, add_tile);
-    return {state[0], done[3], done[4], done[5]};
-  };
-  return ir::repeat(groups, {pad(ends, 0, {1}, {0}, {0}), a, b, result}, add_group).back();
-}
-
-/// Each group's rows of `a` times that group's matrix in `stack`. Rows of no group give zeros.
-Value grouped_by_rows(Value offsets, Value a, Value stack) {
-  const Value zeros = constant(*a.builder, {a.dtype(), {a.size(0), stack.size(2)}}, 0.0);
-  return for_each_tile(offsets, a, stack, zeros, [](const Tile& tile, Value x, Value w, Value y) {
-    const Value product = convert(dot(tile.of(x), 1, tile.groups_matrix(w), 0), y.dtype());
-    return dynamic_update_slice(y, select(tile.is_own, product, tile.of(y)),
-                                {tile.start, tile.zero()});
-  });
-}
-
-/// For each group, the product of its rows of `a`, transposed, with its rows of `b`.
-Value grouped_by_terms(Value offsets, Value a, Value b) {
-  const ir::Type type{widened(a.dtype()), {offsets.size(0), a.size(1), b.size(1)}};
-  const Value zeros = constant(*a.builder, type, 0.0);
-  return for_each_tile(offsets, a, b, zeros, [](const Tile& tile, Value x, Value z, Value sums) {
-    const auto own = [&](Value matrix) { return select(tile.is_own, tile.of(matrix), 0); };
-    const Value total = tile.groups_matrix(sums) + dot(own(x), 0, own(z), 0);
-    return dynamic_update_slice(sums, reshape(total, {1, total.size(0), total.size(1)}),
-                                {tile.group, tile.zero(), tile.zero()});
-  });
-}
 
 /// Eager wants rows of a multiple of 16 bytes.
 void with_aligned_rows(Sizes& sizes) {
@@ -105,9 +32,10 @@ WHOLEOP_COMPOSITE(grouped_mm, 1, .aten = {"_grouped_mm"}, .multiplies = true,
   if (!op.has("offs")) return dot(a, 2, b, 1);
   const Value offsets = op.raw("offs");
   if (a.elements() == 0 || b.elements() == 0 || offsets.elements() == 0) return op.constant(0.0);
-  if (b.rank() == 3) return grouped_by_rows(offsets, a, b);
-  if (a.rank() == 2) return grouped_by_terms(offsets, transpose(a, {1, 0}), b);
-  return transpose(grouped_by_rows(offsets, transpose(b, {1, 0}), transpose(a, {0, 2, 1})), {1, 0});
+  const auto [by_rows, by_terms] = kTiledProducts;
+  if (b.rank() == 3) return by_rows(offsets, a, b, false);
+  if (a.rank() == 2) return by_terms(offsets, transpose(a, {1, 0}), b);
+  return transpose(by_rows(offsets, transpose(b, {1, 0}), a, true), {1, 0});
 }
 
 }  // namespace wholeop::ops

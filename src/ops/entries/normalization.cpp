@@ -5,6 +5,7 @@
 
 #include "ops/catalogue.h"
 #include "ops/formulas/common.h"
+#include "ops/versions.h"
 
 namespace wholeop::ops {
 namespace {
@@ -142,18 +143,24 @@ WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"}
           sum(grad, outer)};
 }
 
-WHOLEOP_COMPOSITE(rms_norm, 1, .aten = {"_fused_rms_norm"}, .keeps_sizes = true, .splits = by_row) {
+// `min_rms` is a floor under the divisor, as F.normalize has one. ATen's schemas lack it.
+[[maybe_unused]] static const bool kAreExtended =
+    extend_by("rms_norm", 2, {"min_rms"}) && extend_by("rms_norm_backward", 2, {"min_rms"});
+
+WHOLEOP_COMPOSITE(rms_norm, 2, .aten = {"_fused_rms_norm"}, .more_attributes = "min_rms: f64?",
+                  .keeps_sizes = true, .splits = by_row) {
   const Value x = op.tensor("input");
   const double rounding = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon()
                                                   : std::numeric_limits<float>::epsilon();
   const double eps = op.has("eps") ? op.number("eps") : rounding;
-  const Value rstd = rsqrt(mean(x * x, normalized_dims(op, x), true) + eps);
+  Value rstd = rsqrt(mean(x * x, normalized_dims(op, x), true) + eps);
+  if (op.has("min_rms")) rstd = minimum(rstd, 1 / op.number("min_rms"));
   return {op.has("weight") ? x * rstd * op.tensor("weight") : x * rstd, rstd};
 }
 
-WHOLEOP_COMPOSITE(rms_norm_backward, 1, .aten = {"_fused_rms_norm_backward"},
-                  .result_names = {"grad_input", "grad_weight"}, .keeps_sizes = true,
-                  .splits = by_row) {
+WHOLEOP_COMPOSITE(rms_norm_backward, 2, .aten = {"_fused_rms_norm_backward"},
+                  .more_attributes = "min_rms: f64?", .result_names = {"grad_input", "grad_weight"},
+                  .keeps_sizes = true, .splits = by_row) {
   op.ignore({"output_mask"});
   const Value grad = op.tensor("grad_out");
   const Value x = op.tensor("input");
@@ -161,7 +168,9 @@ WHOLEOP_COMPOSITE(rms_norm_backward, 1, .aten = {"_fused_rms_norm_backward"},
   const Value rstd = op.tensor("rstd");
   const Value normalized = x * rstd;
   const Value scaled = op.has("weight") ? grad * op.tensor("weight") : grad;
-  return {rstd * (scaled - normalized * mean(scaled * normalized, inner, true)),
+  Value along = mean(scaled * normalized, inner, true);
+  if (op.has("min_rms")) along = select(rstd >= 1 / op.number("min_rms"), 0, along);
+  return {rstd * (scaled - normalized * along),
           sum(grad * normalized, ir::other_dims(x.rank(), inner))};
 }
 

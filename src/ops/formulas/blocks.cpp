@@ -29,7 +29,7 @@ class Stacking {
   }
 
   [[nodiscard]] Value joined(Value stack) const {
-    Shape shape = shape_of_block(stack);
+    Shape shape = shape_of_slice(stack);
     shape[dim_] = count_ * rows_;
     const Value apart = transpose(stack, ir::inverse(blocks_first(stack.rank())));
     return narrow(reshape(apart, shape), dim_, 0, length_);
@@ -38,10 +38,6 @@ class Stacking {
   [[nodiscard]] Value places(Value i) const {
     const Value first = convert(i, DType::I32);
     return iota(*i.builder, {DType::I32, {rows_}}, 0) * scalar_like(first, count_) + first;
-  }
-
-  static Shape shape_of_block(Value stack) {
-    return ir::pick(stack.shape(), ir::dims_between(1, stack.rank()));
   }
 
  private:
@@ -57,24 +53,32 @@ class Stacking {
   std::int64_t rows_;
 };
 
-Shape with_first(std::int64_t size, Shape shape) {
-  shape.insert(shape.begin(), size);
-  return shape;
-}
-
 Values start_of(Value i, Value stack) {
   Values start(stack.rank(), scalar_like(i, std::int64_t{0}));
   start[0] = i;
   return start;
 }
 
-template <typename Change>
-Values each_given(Values values, const Change& change) {
-  for (Value& value : values) value = is_given(value) ? change(value) : value;
-  return values;
+}  // namespace
+
+Shape with_first(std::int64_t size, Shape shape) {
+  shape.insert(shape.begin(), size);
+  return shape;
 }
 
-}  // namespace
+Shape shape_of_slice(Value stack) {
+  return ir::pick(stack.shape(), ir::dims_between(1, stack.rank()));
+}
+
+Value slice_of(Value stack, Value i) {
+  const Shape shape = shape_of_slice(stack);
+  return reshape(dynamic_slice(stack, start_of(i, stack), with_first(1, shape)), shape);
+}
+
+Value with_slice(Value stack, Value i, Value slice) {
+  return dynamic_update_slice(stack, reshape(slice, with_first(1, slice.shape())),
+                              start_of(i, stack));
+}
 
 BlockResults in_blocks(const RowBlock& whole, std::int64_t dim, std::int64_t most_rows,
                        const std::function<BlockResults(const RowBlock&)>& formula) {
@@ -93,9 +97,7 @@ BlockResults in_blocks(const RowBlock& whole, std::int64_t dim, std::int64_t mos
     auto next = now.begin();
     const auto rows_of = [&](Value x) {
       const Value stack = *next++;
-      if (stack.rank() == x.rank()) return stack;
-      const Shape shape = Stacking::shape_of_block(stack);
-      return reshape(dynamic_slice(stack, start_of(i, stack), with_first(1, shape)), shape);
+      return stack.rank() == x.rank() ? stack : slice_of(stack, i);
     };
     return formula({each_given(whole.rows, rows_of),
                     each_given(whole.shared, [&](Value) { return *next++; }), stacking.places(i)});
@@ -119,8 +121,7 @@ BlockResults in_blocks(const RowBlock& whole, std::int64_t dim, std::int64_t mos
     auto next = now.begin() + operands;
     each_given(found.rows, [&](Value y) {
       Value& stack = *next++;
-      return stack = dynamic_update_slice(stack, reshape(y, with_first(1, y.shape())),
-                                          start_of(i, stack));
+      return stack = with_slice(stack, i, y);
     });
     each_given(found.sums, [&](Value y) {
       Value& total = *next++;

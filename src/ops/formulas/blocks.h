@@ -10,6 +10,18 @@ namespace wholeop::ops {
 /// Whether it is a value at all. Lists of operands and results may have gaps.
 inline bool is_given(Value x) { return x.builder != nullptr; }
 
+template <typename Change>
+Values each_given(Values values, const Change& change) {
+  for (Value& value : values) value = is_given(value) ? change(value) : value;
+  return values;
+}
+
+// A stack's first dimension counts its slices, and `i` is a rank-0 int64.
+Shape with_first(std::int64_t size, Shape shape);
+Shape shape_of_slice(Value stack);
+Value slice_of(Value stack, Value i);
+Value with_slice(Value stack, Value i, Value slice);
+
 /// What a formula gets. Block `i` of `n` has the rows `i`, `i + n` and so on. Where rows are split
 /// over devices, each device then has its share of every block.
 struct RowBlock {

@@ -1,8 +1,10 @@
 // Attention through cuDNN: which calls it takes, and what makes a mask fit for it.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
+#include "ops/formulas/key_limits.h"
 #include "targets/cuda/cudnn.h"
 
 namespace wholeop::cuda {
@@ -14,6 +16,29 @@ constexpr double kLowestFloat16 = -65504;
 bool is_set(const ops::Call& call, const char* name) {
   const ir::Attribute* const found = find(call.attributes, name);
   return found != nullptr && found->number() != 0;
+}
+
+bool has(const ops::Call& call, const char* name) {
+  return call.find(name) || find(call.attributes, name) != nullptr;
+}
+
+/// Whether all that it hides is the keys after each query's own, and those long before.
+bool is_causal_window(const ops::Call& call) {
+  const auto has_any = [&](std::initializer_list<const char*> names) {
+    return std::ranges::any_of(names, [&](const char* name) { return has(call, name); });
+  };
+  return has(call, "window_right") && !is_set(call, "window_right") &&
+         (!has(call, "window_left") || get(call.attributes, "window_left").number() >= 0) &&
+         call.type("query").shape[2] == call.type("key").shape[2] &&
+         !has_any(
+             {"attn_mask", "hidden", "key_segments", "key_mask", "query_positions", "mask_value"});
+}
+
+bool needs_bias(const ops::Call& call) {
+  constexpr std::array kMasks{"attn_mask", "hidden",      "key_segments",
+                              "key_mask",  "window_left", "window_right"};
+  return !is_causal_window(call) &&
+         std::ranges::any_of(kMasks, [&](const char* name) { return has(call, name); });
 }
 
 std::string_view objection(const ops::Call& call) {
@@ -32,10 +57,12 @@ std::string_view objection(const ops::Call& call) {
   }
   if (query.shape[2] == 1 || key.shape[2] == 1) return "a single query or key gains nothing";
   if (!std::isfinite(get(call.attributes, "scale").number())) return "the scale is not finite";
-  if (!call.find("attn_mask") && !call.find("hidden")) return "";
+  if (has(call, "softcap") || has(call, "sinks"))
+    return "cuDNN's attention has no soft cap or sinks";
+  if (!needs_bias(call)) return "";
   if (is_set(call, "spelled_out"))
     return "cuDNN rounds a mask otherwise than attention that is spelled out in small ops";
-  if (call.type("attn_mask").dtype != query.dtype)
+  if (call.find("attn_mask") && call.type("attn_mask").dtype != query.dtype)
     return "the mask has more precision than cuDNN's";
   if (query.shape[2] % 2 != 0 || key.shape[2] % 2 != 0)
     return "with a mask, cuDNN needs even lengths";
@@ -50,10 +77,13 @@ Value columns_of(Value x) { return iota(*x.builder, {DType::I32, x.shape()}, x.r
 class Bias {
  public:
   Bias(ops::Context& op, Value query, Value key) {
-    Shape shape = ir::broadcast_shapes(op.raw("attn_mask").shape(), {1, 1, 1, 1});
-    shape[2] = query.size(2);
-    shape[3] = key.size(2);
-    mask_ = wide(broadcast_to(op.raw("attn_mask"), shape));
+    const Shape matrix{1, 1, query.size(2), key.size(2)};
+    mask_ = op.has("attn_mask") ? wide(op.raw("attn_mask")) : scalar_like(wide(query), 0.0);
+    const Value rows = iota(op.builder(), {DType::I32, {matrix[2], matrix[3]}}, 0);
+    if (const Value visible = ops::KeyLimits::of(op).visible(op, rows); ops::is_given(visible))
+      mask_ = select(visible, mask_,
+                     mask_ + (op.has("mask_value") ? op.number("mask_value") : -kInfinity));
+    mask_ = broadcast_to(mask_, ir::broadcast_shapes(mask_.shape(), matrix));
     if (op.flag("is_causal"))
       mask_ = select(columns_of(mask_) <= rows_of(mask_), mask_, -kInfinity);
     // A bfloat16 mask that is so low absorbs the scores, as this power of two still does.
@@ -98,16 +128,18 @@ class Bias {
 };
 
 FusedAttention fused(ops::Context& op) {
+  const bool is_window = is_causal_window(op.call());
   return {.query = op.raw("query"),
           .key = op.raw("key"),
           .value = op.raw("value"),
           .scale = op.number("scale"),
-          .is_causal = op.flag("is_causal")};
+          .is_causal = op.flag("is_causal") || is_window,
+          .window = is_window && op.has("window_left") ? op.integer("window_left") + 1 : 0};
 }
 
 Values forward(ops::Context& op, const ir::Signature& /*signature*/) {
   FusedAttention a = fused(op);
-  if (!op.has("attn_mask")) return a.forward();
+  if (!needs_bias(op.call())) return a.forward();
   const Bias bias(op, a.query, a.key);
   a.bias = bias.values;
   const Values found = a.forward();
@@ -117,7 +149,7 @@ Values forward(ops::Context& op, const ir::Signature& /*signature*/) {
 Values backward(ops::Context& op, const ir::Signature& /*signature*/) {
   FusedAttention a = fused(op);
   Value grad = op.raw("grad_output");
-  if (!op.has("attn_mask")) return a.backward(grad, op.raw("output"), op.raw("logsumexp"), false);
+  if (!needs_bias(op.call())) return a.backward(grad, op.raw("output"), op.raw("logsumexp"), false);
   const Bias bias(op, a.query, a.key);
   a.bias = bias.values;
   const bool learns = op.gives("grad_attn_mask");
@@ -147,6 +179,13 @@ Value sample_mask(Value key, const ir::Type& type) {
   return reshape(convert(mask, type.dtype), type.shape);
 }
 
+/// Three documents, with a few keys hidden.
+Value sample_tokens(Value key, const std::string& name, const ir::Type& type) {
+  if (type.dtype == DType::Bool) return noise(key, 0, {DType::F32, type.shape}) > -1;
+  const Value place = iota(*key.builder, type, 1);
+  return name == "query_positions" ? place : place * 3 / scalar_like(place, type.shape[1]);
+}
+
 Values sample(const ops::Call& call, Value key) {
   std::map<std::string, Value> made;
   ops::Call first{.entry = &ops::entry("scaled_dot_product_attention"),
@@ -158,6 +197,7 @@ Values sample(const ops::Call& call, Value key) {
   for (const ops::Operand& operand : call.operands) {
     const std::string& name = operand.name;
     Value x = noise(key, 1 + std::ssize(made), operand.type);
+    if (!is_float(operand.type.dtype)) x = sample_tokens(key, name, operand.type);
     if (name == "query") x = x * (2 / std::clamp(spread, 0x1p-4, 0x1p8));
     if (name == "attn_mask") x = sample_mask(key, operand.type);
     // The third row's weights are not normalised, and would drown the other gradients.

@@ -8,8 +8,10 @@ namespace wholeop::cuda {
 namespace {
 
 std::vector<ir::Kernel> kernels() {
-  std::vector<ir::Kernel> all{make_kernel("grouped_mm", 1, kGroupedProduct)};
-  for (const int version : {1, 2}) {
+  std::vector<ir::Kernel> all{make_kernel("grouped_mm", 1, kGroupedProduct),
+                              make_kernel("experts", 1, kExperts),
+                              make_kernel("experts_backward", 1, kExpertsBackward)};
+  for (const int version : {1, 2, 3}) {
     all.push_back(make_kernel("scaled_dot_product_attention", version, kAttention));
     all.push_back(
         make_kernel("scaled_dot_product_attention_backward", version, kAttentionBackward));

@@ -40,8 +40,8 @@ std::string config_of(const FusedAttention& a, const std::string& products) {
   text << R"({"cudnn_fmha_backend_config": {"algorithm": {"math_type": "TENSOR_OP_MATH", )"
        << R"("tuning_knobs": {"17": "1", "24": "0"}, "is_cudnn_frontend": true, )"
        << R"("workspace_size": "0"}, "is_flash_attention": true, "max_seg_per_batch": 1, )"
-       << R"("dropout_rate": 0, "sliding_window_length": 0, "fmha_scale": )" << a.scale
-       << R"(, "mask_type": ")" << (a.is_causal ? "CAUSAL" : "NO_MASK")
+       << R"("dropout_rate": 0, "sliding_window_length": )" << a.window << R"(, "fmha_scale": )"
+       << a.scale << R"(, "mask_type": ")" << (a.is_causal ? "CAUSAL" : "NO_MASK")
        << R"(", "intermediate_tensor_shape": {"element_type": ")"
        << (a.query.dtype() == DType::BF16 ? "BF16" : "F16") << R"(", "dimensions": )"
        << quoted({a.query.size(0), a.query.size(1), a.query.size(2), a.key.size(2)})

@@ -13,6 +13,8 @@ struct FusedAttention {
   Value bias;
   double scale = 1;
   bool is_causal = false;
+  /// If positive, a query sees only this many keys, its own included.
+  std::int64_t window = 0;
 
   /// The output and the log-sum-exp.
   [[nodiscard]] Values forward() const;

@@ -1,7 +1,10 @@
-// grouped_mm as one launch. Its tiles are assigned to groups on the device, so nothing is read.
+// Each grouped product as one launch. Its tiles are assigned to groups on the device, so nothing is
+// read.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
+#include "ops/formulas/experts.h"
 #include "targets/cuda/kernel.h"
 #include "targets/cuda/tiled_product.h"
 
@@ -14,22 +17,28 @@ constexpr std::int64_t kMostBlocks = 65'535;
 
 constexpr std::int64_t tiles_in(std::int64_t size) { return (size + kTile - 1) / kTile; }
 
+constexpr std::string_view kOnlyHalves = "the kernel takes only bfloat16 and float16";
+
+std::string_view objection_to_sizes(std::initializer_list<ir::Shape> matrices,
+                                    std::int64_t groups) {
+  for (const ir::Shape& shape : matrices) {
+    const std::int64_t down = shape.at(shape.size() - 2) + kTile;
+    const std::int64_t across = shape.back() + kTile;
+    if (down * across > std::numeric_limits<std::int32_t>::max() ||
+        tiles_in(std::max(down, across)) + groups > kMostBlocks)
+      return "a matrix is too large for the kernel's 32-bit indices";
+  }
+  return "";
+}
+
 std::string_view objection(const ops::Call& call) {
   if (!call.find("offs")) return "with no offsets it is XLA's own batched product";
   const ir::Type& a = call.type("self");
   const ir::Type& b = call.type("mat2");
   if (a.rank() < 2 || b.rank() < 2 || a.rank() + b.rank() > 5 || call.type("offs").rank() != 1)
     return "the shapes are not those of a grouped product";
-  if (!is_half(a.dtype) || b.dtype != a.dtype || call.result().dtype != a.dtype)
-    return "the kernel takes only bfloat16 and float16";
-  for (const ir::Type& type : {a, b, call.result()}) {
-    const std::int64_t down = type.shape.at(type.rank() - 2) + kTile;
-    const std::int64_t across = type.shape.back() + kTile;
-    if (down * across > std::numeric_limits<std::int32_t>::max() ||
-        tiles_in(std::max(down, across)) + call.type("offs").shape[0] > kMostBlocks)
-      return "a matrix is too large for the kernel's 32-bit indices";
-  }
-  return "";
+  if (!is_half(a.dtype) || b.dtype != a.dtype || call.result().dtype != a.dtype) return kOnlyHalves;
+  return objection_to_sizes({a.shape, b.shape, call.result().shape}, call.type("offs").shape[0]);
 }
 
 /// A matrix or a stack of them, and whether it is a view of its own transpose.
@@ -108,6 +117,12 @@ Value by_rows(Value offsets, const Matrix& a, const Matrix& stack) {
                 {rows, stack.value.size(2)});
 }
 
+Value by_terms(Value offsets, const Matrix& a, const Matrix& b) {
+  const Value ends = ends_of(offsets, a.value.size(1));
+  return launch(a, b, table_of({starts_of(ends), ends}),
+                {offsets.size(0), a.value.size(0), b.value.size(1)});
+}
+
 Values emit(ops::Context& op, const ir::Signature& signature) {
   const auto matrix = [&](const char* name) {
     const Value x = op.raw(name);
@@ -120,8 +135,7 @@ Values emit(ops::Context& op, const ir::Signature& signature) {
   const Value offsets = op.raw("offs");
   if (b.value.rank() == 3) return {by_rows(offsets, a, b)};
   if (a.value.rank() == 3) return {transpose(by_rows(offsets, b.flipped(), a.flipped()), {1, 0})};
-  const Value ends = ends_of(offsets, a.value.size(1));
-  return {launch(a, b, table_of({starts_of(ends), ends}), op.result().shape)};
+  return {by_terms(offsets, a, b)};
 }
 
 /// The groups are uneven, the second is empty, and the last few rows belong to none.
@@ -139,8 +153,49 @@ Values sample(const ops::Call& call, Value key) {
           cumulative("maximum", convert(ends, offsets.dtype), 0)};
 }
 
+std::string_view experts_objection(const ops::Call& call) {
+  const ir::Type& up = call.type("up_weight");
+  const ir::DType dtype = call.type("input").dtype;
+  if (!is_half(dtype) || up.dtype != dtype || call.type("down_weight").dtype != dtype)
+    return kOnlyHalves;
+  const std::int64_t rows = call.type("indices").elements();
+  return objection_to_sizes({up.shape, {rows, up.shape.at(1)}, {rows, up.shape.at(2)}},
+                            up.shape[0]);
+}
+
+constexpr ops::GroupedProducts kLaunches{
+    [](Value offsets, Value a, Value stack, bool is_transposed) {
+      const Matrix given{stack, false};
+      return by_rows(offsets, {a, false}, is_transposed ? given.flipped() : given);
+    },
+    [](Value offsets, Value a, Value b) {
+      return by_terms(offsets, Matrix{a, false}.flipped(), {b, false});
+    }};
+
+template <Values (*kFormula)(ops::Context&, const ops::GroupedProducts&)>
+Values emit_experts(ops::Context& op, const ir::Signature& /*signature*/) {
+  return kFormula(op, kLaunches);
+}
+
+/// The experts are chosen unevenly, and some choices name none.
+Values sample_experts(const ops::Call& call, Value key) {
+  const auto experts = static_cast<double>(call.type("up_weight").shape[0]);
+  Values operands;
+  for (const auto& operand : call.operands) {
+    const ir::Type& type = operand.type;
+    Value x = noise(key, std::ssize(operands), {DType::F32, type.shape});
+    if (operand.name == "indices") x = abs(x) * (experts / 2);
+    if (operand.name.ends_with("_weight")) x = x / std::sqrt(static_cast<double>(type.shape[2]));
+    operands.push_back(convert(x, type.dtype));
+  }
+  return operands;
+}
+
 }  // namespace
 
 const Definition kGroupedProduct{objection, emit, sample};
+const Definition kExperts{experts_objection, emit_experts<ops::experts>, sample_experts};
+const Definition kExpertsBackward{experts_objection, emit_experts<ops::experts_backward>,
+                                  sample_experts};
 
 }  // namespace wholeop::cuda

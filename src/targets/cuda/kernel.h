@@ -39,5 +39,7 @@ Values custom_call(const std::string& target, const Values& operands,
 extern const Definition kAttention;
 extern const Definition kAttentionBackward;
 extern const Definition kGroupedProduct;
+extern const Definition kExperts;
+extern const Definition kExpertsBackward;
 
 }  // namespace wholeop::cuda

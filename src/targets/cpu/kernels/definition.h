@@ -32,30 +32,10 @@ constexpr std::int64_t grain_for(std::int64_t item_elements) {
 inline std::string operand_key(std::string_view name) { return "operand_" + std::string(name); }
 inline std::string result_key(std::string_view name) { return "result_" + std::string(name); }
 
-/// One execution of a custom call. Operands and results go by the names that the plan gave them,
-/// and are null if it left them out.
-class Call {
+/// The threads that share some work.
+class Threads {
  public:
-  virtual ~Call() = default;
-
-  [[nodiscard]] virtual Input input(std::string_view name) const = 0;
-  [[nodiscard]] virtual Output output(std::string_view name) const = 0;
-  /// For other element types.
-  template <typename T>
-  [[nodiscard]] const T* operand(std::string_view name) const {
-    return static_cast<const T*>(input(name).data);
-  }
-  template <typename T>
-  [[nodiscard]] T* result(std::string_view name) const {
-    return static_cast<T*>(output(name).data);
-  }
-  [[nodiscard]] float* scratch() const { return result<float>("scratch"); }
-
-  /// These read the plan's config.
-  [[nodiscard]] virtual bool flag(std::string_view name) const = 0;
-  [[nodiscard]] virtual std::int64_t integer(std::string_view name) const = 0;
-  [[nodiscard]] virtual double real(std::string_view name) const = 0;
-  [[nodiscard]] virtual std::span<const std::int64_t> integers(std::string_view name) const = 0;
+  virtual ~Threads() = default;
 
   /// Work may be divided by this, but only in ways that change no result.
   [[nodiscard]] virtual std::int64_t threads() const = 0;
@@ -73,6 +53,31 @@ class Call {
   using ChunkFunction = std::function<void(std::int64_t)>;
 
   virtual void run_chunks(std::int64_t chunks, const ChunkFunction& function) const = 0;
+};
+
+/// One execution of a custom call. Operands and results go by the names that the plan gave them,
+/// and are null if it left them out.
+class Call : public Threads {
+ public:
+  [[nodiscard]] virtual Input input(std::string_view name) const = 0;
+  [[nodiscard]] virtual Output output(std::string_view name) const = 0;
+  /// For other element types.
+  template <typename T>
+  [[nodiscard]] const T* operand(std::string_view name) const {
+    return static_cast<const T*>(input(name).data);
+  }
+  template <typename T>
+  [[nodiscard]] T* result(std::string_view name) const {
+    return static_cast<T*>(output(name).data);
+  }
+  [[nodiscard]] float* scratch() const { return result<float>("scratch"); }
+
+  /// These read the plan's config.
+  [[nodiscard]] virtual bool has(std::string_view name) const = 0;
+  [[nodiscard]] virtual bool flag(std::string_view name) const = 0;
+  [[nodiscard]] virtual std::int64_t integer(std::string_view name) const = 0;
+  [[nodiscard]] virtual double real(std::string_view name) const = 0;
+  [[nodiscard]] virtual std::span<const std::int64_t> integers(std::string_view name) const = 0;
 };
 
 struct Definition {

@@ -19,6 +19,9 @@ class Direct::Call final : public kernels::Call {
        Workers workers)
       : use_(use), operands_(operands), results_(results), workers_(workers) {}
 
+  [[nodiscard]] bool has(std::string_view name) const override {
+    return find(use_.others_, name) != nullptr;
+  }
   [[nodiscard]] bool flag(std::string_view name) const override { return get(name).as<bool>(); }
   [[nodiscard]] std::int64_t integer(std::string_view name) const override {
     return get(name).as<std::int64_t>();

@@ -33,6 +33,7 @@ class XlaCall final : public Call {
           ffi::Dictionary config)
       : pool_(pool), operands_(operands), results_(results), config_(config) {}
 
+  [[nodiscard]] bool has(std::string_view name) const override { return config_.contains(name); }
   [[nodiscard]] bool flag(std::string_view name) const override {
     return checked(config_.get<bool>(name));
   }

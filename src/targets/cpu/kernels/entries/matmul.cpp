@@ -26,10 +26,6 @@ Activation activation_of(const ir::Signature& signature) {
   return mode == "none" ? Activation::ExactGelu : Activation::None;
 }
 
-bool has_unit_stride(const ir::Dims& strides) {
-  return strides.back() == 1 || strides[strides.size() - 2] == 1;
-}
-
 /// Such a product reads its large operand once, and copying that first would double the time.
 bool is_thin(std::int64_t rows, std::int64_t depth, std::int64_t columns) {
   return std::min(rows, columns) <= matrix::kMostThinRows &&
@@ -65,8 +61,8 @@ void plan_product(Plan& plan) {
     require(static_cast<float>(plan.attribute("alpha").number()) != 0,
             "with an alpha of 0 the product may not count");
   }
-  plan.strided_floats("left", {batches, rows, depth}, has_unit_stride);
-  plan.strided_floats("right", {batches, depth, columns}, has_unit_stride);
+  plan.strided_floats("left", {batches, rows, depth}, matrix::has_unit_stride);
+  plan.strided_floats("right", {batches, depth, columns}, matrix::has_unit_stride);
   plan.float_result("product", shape);
   plan.set("sizes", ir::dense_array({batches, rows, depth, columns}));
 

@@ -28,6 +28,8 @@ Shapes plan_rows(Plan& plan, const char* first) {
           "normalized_shape is not the end of the input's shape");
   ir::Shape statistic = input;
   std::fill(statistic.begin() + axis, statistic.end(), 1);
+  if (const ir::Attribute* floor = ir::find(plan.signature().attributes, "min_rms"))
+    plan.set("most_scale", 1 / floor->number());
   plan.set("rows", ir::element_count(statistic));
   plan.set("width", ir::element_count(normalized));
   return {input, normalized, statistic};
@@ -45,7 +47,13 @@ void plan_forward(Plan& plan) {
   plan.set("eps", eps != nullptr ? eps->number() : double{std::numeric_limits<float>::epsilon()});
 }
 
+float most_scale(const Call& call) {
+  return call.has("most_scale") ? static_cast<float>(call.real("most_scale"))
+                                : std::numeric_limits<float>::infinity();
+}
+
 void normalize_rows(const Call& call) {
+  const float most = most_scale(call);
   const std::int64_t width = call.integer("width");
   const auto epsilon = static_cast<float>(call.real("eps"));
   const Input input = call.input("input");
@@ -63,7 +71,7 @@ void normalize_rows(const Call& call) {
       const Moments moments =
           means ? moments_of(source, whole) : Moments{0, mean_square_of(source, whole)};
       const float mean = moments.mean;
-      const float scale = 1 / std::sqrt(moments.variance + epsilon);
+      const float scale = std::min(1 / std::sqrt(moments.variance + epsilon), most);
       if (means) means.set(row, mean);
       scales.set(row, scale);
       simd::for_each(0, width, [=](auto at) {
@@ -109,6 +117,8 @@ struct BackwardRow {
   bool has_mean;
   float mean;
   float scale;
+  /// The scale is at its limit, and so does not follow the input.
+  bool is_clamped;
   Output input_gradient;
   float* weight_sum;
   float* bias_sum;
@@ -134,7 +144,7 @@ struct BackwardRow {
   });
   if (!row.input_gradient) return;
   const float offset = row.has_mean ? total.result() / static_cast<float>(width) : 0;
-  const float slope = projection.result() / static_cast<float>(width);
+  const float slope = row.is_clamped ? 0 : projection.result() / static_cast<float>(width);
   simd::for_each(0, width, [&](auto at) {
     at.store(row.input_gradient,
              (weighted(at, at.load(row.gradient)) - multiply_add(normalized(at), slope, offset)) *
@@ -147,6 +157,7 @@ void differentiate_rows(const Call& call) {
   const std::int64_t width = call.integer("width");
   const std::int64_t grain = call.integer("grain");
   const std::int64_t chunks = divide_up(rows, grain);
+  const float most = most_scale(call);
   const Input gradient = call.input("gradient");
   const Input input = call.input("input");
   const Input means = call.input("mean");
@@ -166,8 +177,8 @@ void differentiate_rows(const Call& call) {
     if (bias_sum) simd::fill(bias_sum, width, 0);
     for (auto row = begin; row < end; ++row) {
       differentiate({gradient + row * width, input + row * width, weight, static_cast<bool>(means),
-                     means ? means[row] : 0, scales[row], input_gradient + row * width,
-                     weight_sum.floats(), bias_sum.floats()},
+                     means ? means[row] : 0, scales[row], scales[row] >= most && !std::isinf(most),
+                     input_gradient + row * width, weight_sum.floats(), bias_sum.floats()},
                     width);
     }
   });
@@ -180,11 +191,14 @@ const Registration kLayer("layer_norm",
 const Registration kLayerBackward("layer_norm_backward", {.version = 1,
                                                           .plan = plan_backward<true>,
                                                           .run = differentiate_rows});
-const Registration kRms("rms_norm",
-                        {.version = 1, .plan = plan_forward<false>, .run = normalize_rows});
-const Registration kRmsBackward("rms_norm_backward", {.version = 1,
+const Registration kRms("rms_norm", {.version = 2,
+                                     .plan = plan_forward<false>,
+                                     .run = normalize_rows,
+                                     .earlier_versions = 1});
+const Registration kRmsBackward("rms_norm_backward", {.version = 2,
                                                       .plan = plan_backward<false>,
-                                                      .run = differentiate_rows});
+                                                      .run = differentiate_rows,
+                                                      .earlier_versions = 1});
 
 }  // namespace
 }  // namespace wholeop::kernels

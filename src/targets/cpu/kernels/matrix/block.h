@@ -50,6 +50,8 @@ struct Right {
   const float* words;
   std::int64_t depth;  ///< In words.
   std::int64_t columns;
+  /// The words of the depth that a product leaves out.
+  std::int64_t skipped = 0;
 
   /// Between the rows of the panel that holds this column. The last panel can be narrower.
   [[nodiscard]] std::int64_t stride(std::int64_t column) const {
@@ -57,12 +59,16 @@ struct Right {
                     round_up(columns - column / kPanelWidth * kPanelWidth, simd::native::kLanes));
   }
   [[nodiscard]] std::int64_t place(std::int64_t word, std::int64_t column) const {
-    return column / kPanelWidth * kPanelWidth * depth + word * stride(column) +
+    return column / kPanelWidth * kPanelWidth * depth + (skipped + word) * stride(column) +
            column % kPanelWidth;
   }
   /// The columns from the start of a panel on.
   [[nodiscard]] Right from(std::int64_t column) const {
-    return {words + column * depth, depth, columns - column};
+    return {words + column * depth, depth, columns - column, skipped};
+  }
+  /// The rows from a multiple of 32 on.
+  [[nodiscard]] Right below(Unit unit, std::int64_t row) const {
+    return {words, depth, columns, unit == Unit::Float32 ? row : row / 2};
   }
 };
 

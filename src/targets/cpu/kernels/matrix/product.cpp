@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -163,13 +164,20 @@ class Task {
   std::atomic<std::int64_t> finished_ = 0;
 };
 
+class OneThread final : public Threads {
+  [[nodiscard]] std::int64_t threads() const override { return 1; }
+  void run_chunks(std::int64_t chunks, const ChunkFunction& function) const override {
+    for (std::int64_t chunk = 0; chunk < chunks; ++chunk) function(chunk);
+  }
+};
+
 }  // namespace
 
 void Product::store(const Segment& segment) const {
   finish ? finish(segment) : simd::copy(segment.sums, segment.count, segment.target);
 }
 
-void compute(const Call& call, const Product& product) {
+void compute(const Threads& team, const Product& product) {
   // Handing work to another thread takes about as long as this many multiplications.
   constexpr std::int64_t kLeastWork = 1U << 20U;
   const Unit unit = unit_for(product.left.data.is_half && product.right.data.is_half);
@@ -177,7 +185,7 @@ void compute(const Call& call, const Product& product) {
   // Packing, not multiplying, is the work of a thin product.
   const std::int64_t work = (product.rows + 16) * (product.columns + 16) * product.depth;
   const std::int64_t threads =
-      std::clamp<std::int64_t>(product.batches * work / kLeastWork, 1, call.threads());
+      std::clamp<std::int64_t>(product.batches * work / kLeastWork, 1, team.threads());
   const Schedule schedule{
       product, unit, step, unit == Unit::Amx ? kStripHeight : kStripHeight / 2,
       divide(product, unit == Unit::Float32 ? step : divide_up(step, 2), threads)};
@@ -192,7 +200,7 @@ void compute(const Call& call, const Product& product) {
   const std::int64_t first_shared = count - std::ssize(last);
   for (std::int64_t i = 0; i < std::ssize(last); ++i) last[i].locate(schedule, first_shared + i);
   std::atomic<std::int64_t> claimed = 0;
-  call.parallel_for(threads, 1, [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
+  team.parallel_for(threads, 1, [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
     // Each part is a whole number of cache lines.
     const auto strip_size = left_size(unit, schedule.strip, step) + schedule.strip * sums_size;
     const auto packed_size = round_up(right_size(unit, step, schedule.tasks.width), 16);
@@ -213,6 +221,18 @@ void compute(const Call& call, const Product& product) {
       std::this_thread::yield();
     }
   });
+}
+
+void for_each_group(const Threads& threads, std::span<const std::int64_t> sizes,
+                    const std::function<void(const Threads&, std::int64_t)>& body) {
+  std::vector<std::int64_t> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater(), [&](std::int64_t group) { return sizes[group]; });
+  const std::int64_t most = std::reduce(sizes.begin(), sizes.end()) / (3 * threads.threads());
+  auto next = order.begin();
+  for (; next != order.end() && sizes[*next] > most; ++next) body(threads, *next);
+  threads.parallel_for(order.end() - next, 1,
+                       [&](auto place, auto /*end*/) { body(OneThread(), next[place]); });
 }
 
 }  // namespace wholeop::kernels::matrix

@@ -9,6 +9,11 @@
 
 namespace wholeop::kernels::matrix {
 
+/// Whether a matrix, or a stack of them, with these strides can be read where it is.
+inline bool has_unit_stride(const ir::Dims& strides) {
+  return strides.back() == 1 || strides[strides.size() - 2] == 1;
+}
+
 /// Part of one row of a product, whose sums are complete.
 struct Segment {
   std::int64_t batch;
@@ -42,6 +47,11 @@ struct Product {
 };
 
 /// Each sum is taken in an order that depends on the depth alone.
-void compute(const Call& call, const Product& product);
+void compute(const Threads& threads, const Product& product);
+
+/// Calls `body(threads, group)` for groups of work of these sizes. A large one has all threads, and
+/// the others have one each.
+void for_each_group(const Threads& threads, std::span<const std::int64_t> sizes,
+                    const std::function<void(const Threads&, std::int64_t)>& body);
 
 }  // namespace wholeop::kernels::matrix

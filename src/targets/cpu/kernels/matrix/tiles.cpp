@@ -113,7 +113,7 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
       kBySize[(rows - 1) * kTileRegisters + registers - 1](
           {.left = left.words + row * left.stride,
            .left_stride = left.stride,
-           .right = right.words + column * right.depth,
+           .right = right.words + right.place(0, column),
            .right_stride = right.stride(column),
            .depth = left.depth,
            .sums = {sums.data + row * sums.stride + column, sums.stride, sums.accumulates},

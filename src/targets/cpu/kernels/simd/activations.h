@@ -70,6 +70,20 @@ struct Silu {
 
 struct Relu {
   static auto value(const auto& x) { return larger(0.0F, x); }
+  static auto slope(const auto& x) { return where_negative(0.0F - x, 1.0F, x * 0.0F); }
+};
+
+struct SquaredRelu {
+  static auto value(const auto& x) { return Relu::value(x) * Relu::value(x); }
+  static auto slope(const auto& x) { return Relu::value(x) * 2.0F; }
+};
+
+struct Identity {
+  static auto value(const auto& x) { return x; }
+  template <typename Vector>
+  static Vector slope(const Vector& /*x*/) {
+    return 1.0F;
+  }
 };
 
 }  // namespace wholeop::kernels::simd

@@ -48,6 +48,14 @@ Vector<Registers> exp(const Vector<Registers>& x) {
   return exp_bounded(smaller(89.0F, x));
 }
 
+template <int Registers>
+Vector<Registers> tanh(const Vector<Registers>& x) {
+  // Near zero the difference would cancel, so there it is the series.
+  const auto series = x * polynomial(x * x, 1.0F, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835,
+                                     -1382.0F / 155925);
+  return where_negative(abs(x) - 0.3F, series, 1.0F - 2.0F / (exp(x + x) + 1.0F));
+}
+
 /// ln x for positive normal x. NaN gives NaN.
 template <int Registers>
 Vector<Registers> log_positive(const Vector<Registers>& x) {

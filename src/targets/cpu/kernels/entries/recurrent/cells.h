@@ -16,13 +16,6 @@ using Blocks = std::array<Lanes, kCount>;
 
 inline Lanes sigmoid(const Lanes& x) { return 1.0F / (1.0F + exp(0.0F - x)); }
 
-inline Lanes tanh(const Lanes& x) {
-  // Near zero the difference would cancel, so there it is the series.
-  const Lanes series = x * polynomial(x * x, 1.0F, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835,
-                                      -1382.0F / 155925);
-  return where_negative(abs(x) - 0.3F, series, 1.0F - 2.0F / (exp(x + x) + 1.0F));
-}
-
 // From the functions' results.
 inline Lanes sigmoid_slope(const Lanes& y) { return (1.0F - y) * y; }
 inline Lanes tanh_slope(const Lanes& y) { return 1.0F - y * y; }

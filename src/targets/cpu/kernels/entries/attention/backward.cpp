@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "targets/cpu/kernels/entries/attention.h"
+#include "targets/cpu/kernels/entries/attention/masking.h"
 #include "targets/cpu/kernels/float_mode.h"
 #include "targets/cpu/kernels/simd/math.h"
 
@@ -42,6 +42,7 @@ void plan_backward(Plan& plan) {
     plan.float_result("grad_attn_mask", plan.next_result().shape);
     plan.set("mask_shape", ir::dense_array(shapes.mask));
   }
+  plan.optional_float_result("grad_sinks", shapes.logsumexp);
   plan.set("head_sums", head_sums);
   plan.reserve_scratch(head_sums + mask_sums);
 }
@@ -56,6 +57,7 @@ struct Gradients {
   Heads<Output> value;
   /// Float32 sums, whose strides are 0 where the mask is broadcast.
   Heads<Output> mask;
+  Output sinks;
   /// Whether this is one of the cases in which the decomposition makes the weights sum to 1.
   bool normalizes = false;
 };
@@ -78,8 +80,9 @@ struct Weighing {
 
 class Backward {
  public:
-  Backward(const Problem& problem, const Gradients& gradients)
+  Backward(const Problem& problem, const Masking& masking, const Gradients& gradients)
       : p_(problem),
+        m_(problem, masking),
         g_(gradients),
         widest_(std::max(problem.key_width, problem.value_width)),
         keys_(problem, problem.key_width, true),
@@ -94,8 +97,6 @@ class Backward {
 
   /// `sums` gets the gradient of each key, and then that of each value.
   void differentiate(std::int64_t batch, std::int64_t head, float* sums) {
-    batch_ = batch;
-    head_ = head;
     keys_.pack(p_.key.rows(batch, head / p_.group, 0));
     values_.pack(p_.value.rows(batch, head / p_.group, 0));
     key_rows_.pack(p_.key.rows(batch, head / p_.group, 0));
@@ -103,8 +104,8 @@ class Backward {
       value_size_ = size_of(p_.value.rows(batch, head / p_.group, 0), p_.keys, p_.value_width);
     }
     simd::fill(sums, p_.keys * (p_.key_width + p_.value_width), 0);
-    for (top_ = 0; top_ < p_.queries; top_ += kQueryBlock) {
-      height_ = std::min(kQueryBlock, p_.queries - top_);
+    for (std::int64_t top = 0; top < p_.queries; top += kQueryBlock) {
+      m_.take_queries({batch, head, top});
       add_queries(sums, sums + p_.keys * p_.key_width);
     }
   }
@@ -112,60 +113,58 @@ class Backward {
  private:
   void add_queries(float* key_sums, float* value_sums) {
     const matrix::Unit unit = p_.unit;
-    const matrix::Matrix queries = p_.query.rows(batch_, head_, top_);
-    const matrix::Matrix upstreams = g_.upstream.rows(batch_, head_, top_);
-    const auto query = as_left(unit, queries, height_, p_.key_width, lefts_.data());
-    const auto upstream = as_left(unit, upstreams, height_, p_.value_width,
+    const std::int64_t height = m_.height;
+    const matrix::Matrix queries = m_.rows(p_.query);
+    const matrix::Matrix upstreams = m_.rows(g_.upstream);
+    const auto query = as_left(unit, queries, height, p_.key_width, lefts_.data());
+    const auto upstream = as_left(unit, upstreams, height, p_.value_width,
                                   lefts_.data() + left_size(unit, kQueryBlock, widest_));
-    const auto query_rows = as_right(unit, queries, height_, p_.key_width, rights_.data());
-    const auto upstream_rows = as_right(unit, upstreams, height_, p_.value_width,
+    const auto query_rows = as_right(unit, queries, height, p_.key_width, rights_.data());
+    const auto upstream_rows = as_right(unit, upstreams, height, p_.value_width,
                                         rights_.data() + right_size(unit, kQueryBlock, widest_));
     prepare_rows(query);
     if (p_.is_spelled_out && is_extreme(upstreams)) find_means_from_weights(query, upstream);
 
     float* weights = scores_.data();
     float* slopes = weights + kQueryBlock * kScoreStride;
-    for (std::int64_t first = 0; seen_by_any(first) > 0; first += kKeyBlock) {
-      const std::int64_t width = seen_by_any(first);
-      multiply(query, keys_[first], width, {weights, kScoreStride});
-      multiply(upstream, values_[first], width, {slopes, kScoreStride});
-      weigh(first, width, weights, slopes);
-      if (g_.query.data) {
-        multiply(as_left(unit, {slopes, kScoreStride, 1}, height_, width, packed_.data()),
-                 key_rows_[first], p_.key_width, {query_sums_.data(), p_.key_width, first > 0});
-      }
-      if (g_.key.data) {
-        multiply(as_left(unit, {slopes, 1, kScoreStride}, width, height_, packed_.data()),
-                 query_rows, p_.key_width, {key_sums + first * p_.key_width, p_.key_width, true});
-      }
-      if (g_.value.data) {
-        multiply(as_left(unit, {weights, 1, kScoreStride}, width, height_, packed_.data()),
-                 upstream_rows, p_.value_width,
-                 {value_sums + first * p_.value_width, p_.value_width, true});
-      }
-    }
-    for (std::int64_t line = 0; g_.query.data && line < height_; ++line) {
-      simd::copy(query_sums_.data() + line * p_.key_width, p_.key_width,
-                 g_.query.row(batch_, head_, top_ + line));
+    const auto add_to_keys = [&](const float* factors, const matrix::Right& rows, float* sums) {
+      const std::int64_t begin = m_.keys.begin;
+      multiply(
+          as_left(unit, {factors + begin, 1, kScoreStride}, m_.keys.size(), height, packed_.data()),
+          rows, rows.columns, {sums + (m_.first + begin) * rows.columns, rows.columns, true});
+    };
+    const bool has_sums = m_.for_each_block([&] {
+      m_.multiply_keys(query, keys_, weights);
+      m_.multiply(upstream, values_, slopes);
+      weigh(weights, slopes);
+      if (g_.query.data)
+        m_.combine(slopes, key_rows_, p_.key_width, query_sums_.data(), packed_.data());
+      if (g_.key.data) add_to_keys(slopes, query_rows, key_sums);
+      if (g_.value.data) add_to_keys(weights, upstream_rows, value_sums);
+    });
+    if (!has_sums) simd::fill(query_sums_.data(), height * p_.key_width, 0);
+    for (std::int64_t line = 0; line < height; ++line) {
+      if (g_.query.data)
+        simd::copy(query_sums_.data() + line * p_.key_width, p_.key_width, m_.row(g_.query, line));
+      if (g_.sinks) g_.sinks.set(m_.number(line), -sink_weight(line) * norms_[line] * means_[line]);
     }
   }
 
-  [[nodiscard]] std::int64_t seen_by_any(std::int64_t first) const {
-    return p_.seen(top_ + height_ - 1, first);
+  [[nodiscard]] float sink_weight(std::int64_t line) const {
+    return p_.sinks.data ? std::exp(m_.row(p_.sinks, line)[0] - shifts_[line]) : 0;
   }
 
-  [[nodiscard]] Weighing weighing(std::int64_t line, std::int64_t first) const {
-    return {p_.scoring(batch_, head_, top_ + line, first), p_.rounds(shifts_[line]), shifts_[line],
-            norms_[line]};
+  [[nodiscard]] Weighing weighing(std::int64_t line) {
+    return {m_.scoring(line), p_.rounds(shifts_[line]), shifts_[line], norms_[line]};
   }
 
   [[gnu::flatten]] void find_means() {
-    for (std::int64_t line = 0; line < height_; ++line) {
-      const Input upstream = g_.upstream.row(batch_, head_, top_ + line);
-      const Input output = g_.output.row(batch_, head_, top_ + line);
+    for (std::int64_t line = 0; line < m_.height; ++line) {
+      const Input upstream = m_.row(g_.upstream, line);
+      const Input output = m_.row(g_.output, line);
       means_[line] = simd::reduce<simd::Sum>(
           0, p_.value_width, [=](auto at) { return at.load(upstream) * at.load(output); });
-      shifts_[line] = g_.logsumexp[p_.number(batch_, head_, top_ + line)];
+      shifts_[line] = g_.logsumexp[m_.number(line)];
     }
   }
 
@@ -174,30 +173,32 @@ class Backward {
     find_means();
     norms_.fill(1);
     if (!g_.normalizes) return;
-    if (std::none_of(shifts_.begin(), shifts_.begin() + height_, is_huge)) return;
+    if (std::none_of(shifts_.begin(), shifts_.begin() + m_.height, is_huge)) return;
     std::array<float, kQueryBlock> totals{};
-    for (std::int64_t first = 0; seen_by_any(first) > 0; first += kKeyBlock) {
-      multiply(query, keys_[first], seen_by_any(first), {scores_.data(), kScoreStride});
-      for (std::int64_t line = 0; line < height_; ++line) {
-        const Weighing weight = weighing(line, first);
-        totals[line] += simd::reduce<simd::Sum>(0, p_.seen(top_ + line, first), [&](auto at) {
-          return weight(at, scores_.data() + line * kScoreStride);
-        });
+    m_.for_each_block([&] {
+      m_.multiply_keys(query, keys_, scores_.data());
+      for (std::int64_t line = 0; line < m_.height; ++line) {
+        const Weighing weight = weighing(line);
+        totals[line] += simd::reduce<simd::Sum>(
+            m_.seen[line].begin, m_.seen[line].end,
+            [&](auto at) { return weight(at, scores_.data() + line * kScoreStride); });
       }
+    });
+    for (std::int64_t line = 0; line < m_.height; ++line) {
+      const float total = totals[line] + sink_weight(line);
+      norms_[line] = total == 0 ? 1 : 1 / total;
     }
-    for (std::int64_t line = 0; line < height_; ++line)
-      norms_[line] = totals[line] == 0 ? 1 : 1 / totals[line];
   }
 
   /// Whether the output gives other means than the weights do. That is so if a weight's gradient is
   /// not finite, or if a huge key or query would magnify the rounding in a row that it decides.
   [[nodiscard]] bool is_extreme(const matrix::Matrix& upstreams) const {
-    for (std::int64_t line = 0; line < height_; ++line) {
+    for (std::int64_t line = 0; line < m_.height; ++line) {
       // A row that is masked entirely has many equal weights.
       if (is_huge(shifts_[line]) && norms_[line] > 0.75F) return true;
     }
     constexpr float kNearOverflow = 1e30F;
-    return !std::isless(value_size_ * size_of(upstreams, height_, p_.value_width), kNearOverflow);
+    return !std::isless(value_size_ * size_of(upstreams, m_.height, p_.value_width), kNearOverflow);
   }
 
   /// As softmax's gradient has them. That costs two more products.
@@ -205,61 +206,65 @@ class Backward {
     float* products = scores_.data();
     float* slopes = products + kQueryBlock * kScoreStride;
     means_.fill(0);
-    for (std::int64_t first = 0; seen_by_any(first) > 0; first += kKeyBlock) {
-      multiply(query, keys_[first], seen_by_any(first), {products, kScoreStride});
-      multiply(upstream, values_[first], seen_by_any(first), {slopes, kScoreStride});
-      for (std::int64_t line = 0; line < height_; ++line) {
-        const Weighing weight = weighing(line, first);
-        const std::int64_t number = p_.number(batch_, head_, top_ + line) * p_.keys + first;
-        means_[line] += simd::reduce<simd::Sum>(0, p_.seen(top_ + line, first), [&](auto at) {
-          const auto factor = p_.dropout ? p_.dropout->factors(at, number) : 1.0F;
-          return weight(at, products + line * kScoreStride) *
-                 (at.load(slopes + line * kScoreStride) * factor);
-        });
+    m_.for_each_block([&] {
+      m_.multiply_keys(query, keys_, products);
+      m_.multiply(upstream, values_, slopes);
+      for (std::int64_t line = 0; line < m_.height; ++line) {
+        const Weighing weight = weighing(line);
+        const std::int64_t number = m_.number(line) * p_.keys + m_.first;
+        means_[line] +=
+            simd::reduce<simd::Sum>(m_.seen[line].begin, m_.seen[line].end, [&](auto at) {
+              const auto factor = p_.dropout ? p_.dropout->factors(at, number) : 1.0F;
+              return weight(at, products + line * kScoreStride) *
+                     (at.load(slopes + line * kScoreStride) * factor);
+            });
       }
-    }
+    });
   }
 
   /// From products to weights after dropout, and from the weights' gradients to the products'.
-  [[gnu::flatten]] void weigh(std::int64_t first, std::int64_t width, float* weights,
-                              float* slopes) const {
+  [[gnu::flatten]] void weigh(float* weights, float* slopes) {
     const std::optional<simd::Dropout> dropout = p_.dropout;
-    for (std::int64_t line = 0; line < height_;
+    const float scale = p_.scale;
+    const bool is_capped = p_.softcap > 0;
+    // The mask's gradient is that of the scores, before the scale, the cap and the fill.
+    std::array<float, kKeyBlock> memory;
+    float* const of_scores = g_.mask.data ? memory.data() : nullptr;
+    for (std::int64_t line = 0; line < m_.height;
          ++line, weights += kScoreStride, slopes += kScoreStride) {
-      const std::int64_t row = top_ + line;
-      const std::int64_t seen = p_.seen(row, first);
-      const Weighing weight_of = weighing(line, first);
-      const std::int64_t number = p_.number(batch_, head_, row) * p_.keys + first;
+      const Weighing weight_of = weighing(line);
+      const std::int64_t number = m_.number(line) * p_.keys + m_.first;
       const float mean = means_[line];
-      // The mask's gradient is that of the scores, before the scale and the fill.
-      const Scoring scoring = g_.mask.data ? Scoring{.scale = 1} : weight_of.scoring;
-      simd::for_each(0, seen, [&](auto at) {
+      simd::for_each(m_.seen[line].begin, m_.seen[line].end, [&](auto at) {
         const auto weight = weight_of(at, weights);
         const auto factor = dropout ? dropout->factors(at, number) : 1.0F;
+        const auto of_score = weight * (at.load(slopes) * factor - mean);
+        if (of_scores != nullptr) at.store(of_scores, of_score);
+        auto slope = weight_of.scoring.unless_hidden(at, of_score * scale, 0);
+        if (is_capped) slope = slope * (1.0F - at.load(weights) * at.load(weights));
         at.store(weights, weight * factor);
-        at.store(slopes, scoring.backward(at, weight * (at.load(slopes) * factor - mean)));
+        at.store(slopes, slope);
       });
-      if (g_.mask.data) add_to_mask(row, first, seen, slopes);
-      simd::fill(weights + seen, width - seen, 0);
-      simd::fill(slopes + seen, width - seen, 0);
+      if (of_scores != nullptr) add_to_mask(line, of_scores);
+      m_.clear_unseen(line, weights);
+      m_.clear_unseen(line, slopes);
     }
   }
 
-  [[gnu::noinline]] void add_to_mask(std::int64_t row, std::int64_t first, std::int64_t seen,
-                                     float* slopes) const {
-    const Scoring scoring = p_.scoring(batch_, head_, row, first);
+  [[gnu::noinline]] void add_to_mask(std::int64_t line, const float* slopes) const {
     const bool is_flat = g_.mask.strides[3] == 0;
-    float* sums = g_.mask.row(batch_, head_, row).floats() + (is_flat ? 0 : first);
-    const float total = simd::reduce<simd::Sum>(0, seen, [&](auto at) {
-      const auto slope = at.load(slopes);
-      if (!is_flat) at.store(sums, at.load(sums) + slope);
-      at.store(slopes, scoring.backward(at, slope));
-      return slope;
-    });
+    float* sums = m_.row(g_.mask, line).floats() + (is_flat ? 0 : m_.first);
+    const float total =
+        simd::reduce<simd::Sum>(m_.seen[line].begin, m_.seen[line].end, [&](auto at) {
+          const auto slope = at.load(slopes);
+          if (!is_flat) at.store(sums, at.load(sums) + slope);
+          return slope;
+        });
     if (is_flat) *sums += total;
   }
 
   const Problem& p_;
+  Meeting m_;
   const Gradients& g_;
   std::int64_t widest_;
   Blocks keys_;
@@ -272,11 +277,7 @@ class Backward {
   Buffer query_sums_;
   /// Of the head in hand. With a block of the upstream gradient, it bounds their products.
   float value_size_ = 0;
-  // The block of queries in hand.
-  std::int64_t batch_ = 0;
-  std::int64_t head_ = 0;
-  std::int64_t top_ = 0;
-  std::int64_t height_ = 0;
+  // Of the block of queries in hand.
   std::array<float, kQueryBlock> means_{};
   std::array<float, kQueryBlock> shifts_{};
   std::array<float, kQueryBlock> norms_{};
@@ -304,9 +305,11 @@ void store_key_head(const Problem& problem, const Gradients& gradients, std::int
 void backward(const Call& call) {
   const FlushedDenormals flushed;
   const Problem problem(call);
+  const Masking masking(call, problem);
   Gradients gradients{input_heads(call, "grad_output"), input_heads(call, "output"),
                       call.input("logsumexp"),          output_heads(call, "grad_query"),
                       output_heads(call, "grad_key"),   output_heads(call, "grad_value")};
+  gradients.sinks = call.output("grad_sinks");
   gradients.normalizes = call.flag("normalizes");
   // Heads that add to the same part of the mask's gradient are one task, and so add in order.
   std::int64_t task_batches = problem.batches;
@@ -330,7 +333,7 @@ void backward(const Call& call) {
   float* shared_sums = problem.group > 1 ? call.scratch() : nullptr;
   call.parallel_for(
       task_batches * task_heads, problem.grain(), [&](std::int64_t begin, std::int64_t end) {
-        Backward worker(problem, gradients);
+        Backward worker(problem, masking, gradients);
         const Buffer own_sums(shared_sums != nullptr ? 0 : head_size);
         for (std::int64_t task = begin; task < end; ++task) {
           for (auto batch = task / task_heads; batch < problem.batches; batch += task_batches) {
@@ -358,10 +361,10 @@ void backward(const Call& call) {
   });
 }
 
-const Registration kBackward("scaled_dot_product_attention_backward", {.version = 2,
+const Registration kBackward("scaled_dot_product_attention_backward", {.version = 3,
                                                                        .plan = plan_backward,
                                                                        .run = backward,
-                                                                       .earlier_versions = 1});
+                                                                       .earlier_versions = 2});
 
 }  // namespace
 }  // namespace wholeop::kernels::attention

@@ -4,38 +4,35 @@
 #include <cmath>
 #include <initializer_list>
 
-#include "targets/cpu/kernels/definition.h"
+#include "targets/cpu/kernels/entries/optimizers/updates.h"
 #include "targets/cpu/kernels/float_mode.h"
-#include "targets/cpu/kernels/simd/loops.h"
 
-namespace wholeop::kernels {
+namespace wholeop::kernels::optimizers {
 namespace {
 
 using Names = std::initializer_list<const char*>;
 
 /// The operands are the parameter, its gradient, `state`, `optional_state`, and the `scalars`.
-void plan_update(Plan& plan, Names state, const char* optional_state, Names scalars) {
+void plan_update(Plan& plan, Names state, Names optional_state, Names scalars) {
   const ir::Shape shape = plan.floats("param");
   plan.floats("grad", shape);
   for (const char* name : state) plan.floats(name, shape);
-  plan.optional_floats(optional_state, shape);
+  for (const char* name : optional_state) plan.optional_floats(name, shape);
   for (const char* name : scalars) plan.operand(name, {ir::DType::F32, {}});
   for (const char* name : {"grad_scale", "found_inf"}) {
     if (plan.has(name)) plan.operand(name, {ir::DType::F32, {}});
   }
-  const auto overwrite = [&](const char* name) {
-    plan.float_result(name, shape);
-    plan.alias(name, name);
-  };
-  overwrite("param");
-  for (const char* name : state) overwrite(name);
-  if (plan.has(optional_state)) overwrite(optional_state);
-  if (plan.gives("grad")) overwrite("grad");
+  plan_overwrite(plan, "param", shape);
+  for (const char* name : state) plan_overwrite(plan, name, shape);
+  for (const char* name : optional_state) {
+    if (plan.has(name)) plan_overwrite(plan, name, shape);
+  }
+  if (plan.gives("grad")) plan_overwrite(plan, "grad", shape);
   plan.set("elements", ir::element_count(shape));
 }
 
 void plan_adam_as(Plan& plan, bool is_decoupled, bool maximizes) {
-  plan_update(plan, {"exp_avg", "exp_avg_sq"}, "max_exp_avg_sq",
+  plan_update(plan, {"exp_avg", "exp_avg_sq"}, {"max_exp_avg_sq"},
               {"lr", "beta1", "beta2", "eps", "weight_decay", "step", "one_minus_beta1",
                "one_minus_beta2"});
   plan.set("is_decoupled", is_decoupled);
@@ -50,14 +47,15 @@ void plan_adam(Plan& plan) {
 }
 
 void plan_sgd(Plan& plan) {
-  plan_update(plan, {}, "momentum_buffer",
+  plan_update(plan, {}, {"momentum_buffer"},
               {"lr", "momentum", "dampening", "weight_decay", "one_minus_dampening"});
   for (const char* name : {"nesterov", "maximize", "is_first_step"}) plan.pass(name);
 }
 
-double scalar(const Call& call, const char* name, double absent = 0) {
-  const auto* value = call.operand<float>(name);
-  return value != nullptr ? *value : absent;
+void plan_rmsprop(Plan& plan) {
+  plan_update(plan, {"square_avg"}, {"grad_avg", "momentum_buffer"},
+              {"lr", "alpha", "eps", "weight_decay", "momentum", "one_minus_alpha"});
+  plan.pass("maximize");
 }
 
 /// 1 - beta^count, from whichever of beta and its complement has more of its digits.
@@ -75,7 +73,7 @@ void step(const Call& call, float penalty, auto update) {
   const Input gradients = call.input("grad");
   const Output unscaled = call.output("grad");
   const Output parameters = call.output("param");
-  call.parallel_for(call.integer("elements"), 8 * grain_for(1), [&](auto begin, auto end) {
+  call.parallel_for(call.integer("elements"), kGrain, [&](auto begin, auto end) {
     simd::for_each(begin, end, [=](auto at) {
       const auto parameter = at.load(parameters);
       auto gradient = at.load(gradients);
@@ -103,9 +101,6 @@ void adam(const Call& call) {
   // A second division for each element would make the divider, not memory, the limit.
   const auto correction =
       static_cast<float>(1 / std::sqrt(bias_correction(square_kept, square_share, count)));
-  // ATen interpolates from the nearer end, so that both ends are exact.
-  const bool from_average = std::abs(gradient_share) < 0.5F;
-  const float distance = from_average ? gradient_share : gradient_share - 1;
 
   const Output averages = call.output("exp_avg");
   const Output squares = call.output("exp_avg_sq");
@@ -114,9 +109,7 @@ void adam(const Call& call) {
   const FlushedDenormals flushed(epsilon > 1e-16F);
   step(call, static_cast<float>(is_decoupled ? 0 : weight_decay),
        [=](auto at, const auto& parameter, const auto& gradient) {
-         const auto previous = at.load(averages);
-         const auto average =
-             multiply_add(gradient - previous, distance, from_average ? previous : gradient);
+         const auto average = lerp(at.load(averages), gradient, gradient_share);
          auto square = at.load(squares) * square_kept + square_share * gradient * gradient;
          at.store(averages, average);
          at.store(squares, square);
@@ -150,9 +143,38 @@ void sgd(const Call& call) {
        });
 }
 
+void rmsprop(const Call& call) {
+  const auto single = [&](const char* name) { return static_cast<float>(scalar(call, name)); };
+  const float learning_rate = single("lr");
+  const float kept = single("alpha");
+  const float share = single("one_minus_alpha");
+  const float epsilon = single("eps");
+  const float momentum = single("momentum");
+  const Output squares = call.output("square_avg");
+  const Output averages = call.output("grad_avg");
+  const Output buffers = call.output("momentum_buffer");
+  const FlushedDenormals flushed(epsilon > 1e-16F);
+  step(call, single("weight_decay"), [=](auto at, const auto& parameter, const auto& gradient) {
+    auto square = at.load(squares) * kept + share * gradient * gradient;
+    at.store(squares, square);
+    if (averages) {
+      const auto average = lerp(at.load(averages), gradient, share);
+      at.store(averages, average);
+      square = square - average * average;
+    }
+    auto direction = gradient / (sqrt(square) + epsilon);
+    if (buffers) {
+      direction = at.load(buffers) * momentum + direction;
+      at.store(buffers, direction);
+    }
+    return multiply_add(direction, -learning_rate, parameter);
+  });
+}
+
+const Registration kRmsprop("rmsprop", {.version = 1, .plan = plan_rmsprop, .run = rmsprop});
 const Registration kAdamw("adamw", {.version = 2, .plan = plan_adamw, .run = adam});
 const Registration kAdam("adam", {.version = 2, .plan = plan_adam, .run = adam});
 const Registration kSgd("sgd", {.version = 2, .plan = plan_sgd, .run = sgd});
 
 }  // namespace
-}  // namespace wholeop::kernels
+}  // namespace wholeop::kernels::optimizers

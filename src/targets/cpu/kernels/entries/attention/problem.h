@@ -20,6 +20,8 @@ inline constexpr std::int64_t kKeyBlock = 256;
 inline constexpr std::int64_t kScoreStride = kKeyBlock + 16;
 /// In a spelled-out call with a bfloat16 mask, scores under this are rounded to that type.
 inline constexpr float kDeepScore = -1024;
+/// Bounds windows and positions, so that their sums cannot overflow.
+inline constexpr std::int64_t kFarthest = 0x1000'0000'0000'0000;
 
 struct Shapes {
   ir::Shape query;
@@ -30,7 +32,7 @@ struct Shapes {
   ir::Shape mask;  ///< With four dimensions.
 };
 
-/// Names query, key, value, attn_mask and hidden.
+/// Names the operands from the query to the positions.
 Shapes plan_inputs(Plan& plan);
 bool is_spelled_out(const Plan& plan);
 /// Names seed and offset.
@@ -58,36 +60,14 @@ Heads<Output> output_heads(const Call& call, const std::string& name);
 /// The sum of the magnitudes.
 float size_of(const matrix::Matrix& matrix, std::int64_t rows, std::int64_t width);
 
-/// Turns one row of products of a query and keys into scores.
-struct Scoring {
-  float scale;
-  Input mask;
-  /// The mask has one value for the whole row.
-  bool is_flat;
-  /// Bools, or null.
-  const std::uint8_t* hidden;
-  float fill;
+/// A number for each token of each sample.
+template <typename T>
+struct Tokens {
+  const T* data = nullptr;
+  std::int64_t batch_stride = 0;
 
-  template <typename Cursor>
-  [[nodiscard]] auto operator()(const Cursor& at, const float* products) const {
-    const auto scaled = unless_hidden(at, at.load(products) * scale, fill);
-    if (!mask) return scaled;
-    return scaled + (is_flat ? mask[0] : at.load(mask));
-  }
-
-  /// From the gradient of the scores to that of the products.
-  [[nodiscard]] auto backward(const auto& at, const auto& gradient) const {
-    return unless_hidden(at, gradient * scale, 0);
-  }
-
-  template <typename Vector>
-  [[nodiscard]] Vector unless_hidden(const auto& at, const Vector& x, float replacement) const {
-    if (hidden == nullptr) return x;
-    return Vector::generate([&](int part) {
-      return simd::native::widen(hidden + at.place(part), at.count) != 0
-                 ? simd::native::broadcast(replacement)
-                 : x.parts[part];
-    });
+  T operator()(std::int64_t batch, std::int64_t token) const {
+    return data[batch * batch_stride + token];
   }
 };
 
@@ -108,6 +88,8 @@ struct Problem {
   std::int64_t value_width;
   float scale;
   float fill;
+  /// Zero if there is none.
+  float softcap = 0;
   bool is_causal;
   bool is_spelled_out;
   Heads<Input> query;
@@ -115,29 +97,26 @@ struct Problem {
   Heads<Input> value;
   Heads<Input> mask;
   Heads<const std::uint8_t*> hidden{};
+  Heads<Input> sinks;
+  /// Whether it has a window, segments or a key mask. `mask_value` is added to what those hide.
+  bool has_limits = false;
+  float mask_value = 0;
+  std::int64_t window_left = 0;
+  std::int64_t window_right = 0;
+  Tokens<std::int64_t> query_segments;
+  Tokens<std::int64_t> key_segments;
+  Tokens<std::int64_t> positions;
+  Tokens<std::uint8_t> key_mask;
   matrix::Unit unit;
   std::optional<simd::Dropout> dropout;
 
-  /// How many keys of the block that starts at `first` this query attends to.
-  [[nodiscard]] std::int64_t seen(std::int64_t row, std::int64_t first) const {
-    return std::clamp<std::int64_t>((is_causal ? std::min(keys, row + 1) : keys) - first, 0,
-                                    kKeyBlock);
-  }
-  [[nodiscard]] Scoring scoring(std::int64_t batch, std::int64_t head, std::int64_t row,
-                                std::int64_t first) const {
-    const std::uint8_t* flags =
-        hidden.data != nullptr ? hidden.row(batch, head, row) + first : nullptr;
-    if (!mask.data) return {scale, {}, false, flags, fill};
-    return {scale, mask.row(batch, head, row) + first * mask.strides[3], mask.strides[3] == 0,
-            flags, fill};
+  /// No query attends to the keys past the last one's.
+  [[nodiscard]] std::int64_t keys_in_use() const {
+    return is_causal ? std::min(keys, queries) : keys;
   }
   /// Whether deep scores are rounded, and could have any weight in a row with this largest one.
   [[nodiscard]] bool rounds(float peak) const {
     return is_spelled_out && mask.data.is_half && peak < kDeepScore / 2;
-  }
-  /// The row-major number of a query.
-  [[nodiscard]] std::int64_t number(std::int64_t batch, std::int64_t head, std::int64_t row) const {
-    return (batch * heads + head) * queries + row;
   }
   /// How many heads are worth handing to another thread.
   [[nodiscard]] std::int64_t grain() const { return grain_for(queries * (keys + 64)); }

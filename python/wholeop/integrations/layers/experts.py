@@ -1,0 +1,109 @@
+"""Records the experts of transformers' mixtures as one composite, through its experts interface."""
+
+import copy
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholeop import _native
+from wholeop._device.own_calls import Call, may_be_whole
+from wholeop._patches import Original, imports
+from wholeop.integrations.layers import activations
+
+# The others are loops that the user has asked for, and kernels for GPUs.
+_IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
+_TRAITS = (
+    *("has_gate", "has_bias", "has_post_expert_norm"),
+    *("is_transposed", "_is_expert_parallel", "_apply_gate"),
+)
+
+
+def _register(moe: ModuleType) -> None:
+    for name in _IMPLEMENTATIONS:
+        if (original := moe.ALL_EXPERTS_FUNCTIONS.get(name)) is not None:
+            moe.ExpertsInterface.register(name, _whole_on_device(original, moe._default_apply_gate))
+
+
+def _whole_on_device(original: Original, usual_gate: Original) -> Original:
+    @functools.wraps(original)
+    def forward(
+        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Any:
+        given = (hidden_states, top_k_index, top_k_weights)
+        if may_be_whole(*given) and all(hasattr(self, name) for name in _TRAITS):
+            if (objection := _objection(self, usual_gate)) is not None:
+                _native.report_miss(f"experts stays in grouped products, since {objection}.")
+            elif (output := _record(original, self, *given)) is not None:
+                return output
+        return original(self, *given)
+
+    return forward
+
+
+def _objection(module: Any, usual_gate: Original) -> str | None:
+    if module.has_gate and getattr(module._apply_gate, "__func__", None) is not usual_gate:
+        return "it has a gate of its own"
+    if activations.name_of(getattr(module, "act_fn", None)) is None:
+        return "its activation has hooks, or is not one that the composite has"
+    return "it has a norm after each expert" if module.has_post_expert_norm else None
+
+
+def _record(
+    original: Original, module: Any, tokens: Tensor, indices: Tensor, weights: Tensor
+) -> Tensor | None:
+    """None for tensors that do not fit, for which transformers has the error."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    names = {"up_weight": first, "down_weight": "down_proj"}
+    if module.has_bias:
+        names |= {"up_bias": f"{first}_bias", "down_bias": "down_proj_bias"}
+    own: dict[str, Tensor] = {name: getattr(module, key) for name, key in names.items()}
+    if not may_be_whole(*own.values()) or own["up_weight"].dim() != 3:
+        return None
+
+    def turned(name: str, tensor: Tensor) -> Tensor:
+        return tensor.mT if module.is_transposed and name.endswith("weight") else tensor
+
+    own = {name: turned(name, tensor) for name, tensor in own.items()}
+    (count, outputs, width), dtype = own["up_weight"].shape, own["up_weight"].dtype
+    shapes = {
+        "up_weight": (count, outputs, width),
+        "up_bias": (count, outputs),
+        "down_weight": (count, width, outputs / (2 if module.has_gate else 1)),
+        "down_bias": (count, width),
+    }
+    if (
+        any((x.shape, x.dtype) != (shapes[name], dtype) for name, x in own.items())
+        or (indices.dim(), indices.shape) != (2, weights.shape)
+        or tokens.shape != (len(indices), width)
+        or indices.is_floating_point()
+        or not all(x.is_floating_point() and x.numel() for x in (tokens, weights, *own.values()))
+    ):
+        return None
+
+    def small_ops(input: Tensor, indices: Tensor, weights: Tensor, **given: Tensor) -> list[Tensor]:
+        twin: nn.Module = copy.copy(module)
+        vars(twin).update({key: turned(name, given[name]) for name, key in names.items()})
+        return [original(twin, input, indices, weights)]
+
+    is_tracked = torch.is_grad_enabled() and any(
+        x.requires_grad for x in (tokens, weights, *own.values())
+    )
+    call = Call(
+        "experts",
+        {"activation": activations.name_of(module.act_fn), "gated": bool(module.has_gate)},
+        {
+            "output": (tokens.shape, dtype),
+            "workspace": ((*indices.shape, outputs), dtype) if is_tracked else None,
+        },
+        small_ops,
+        kept=["workspace"],
+    )
+    operands = {name: own.get(name) for name in shapes}
+    (output,) = call(input=tokens.to(dtype), indices=indices.long(), weights=weights, **operands)
+    return output.to(tokens.dtype)  # type: ignore[no-any-return]
+
+
+imports.after_import("transformers.integrations.moe", _register)

@@ -1,0 +1,258 @@
+#include "targets/cpu/kernels/entries/attention/masking.h"
+
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <unordered_map>
+
+#include "targets/cpu/kernels/simd/math.h"
+
+namespace wholeop::kernels::attention {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+/// Keys are skipped in whole tiles, which every panel and every step of a product's depth divides.
+constexpr std::int64_t kTile = 64;
+constexpr std::int64_t kTilesInBlock = kKeyBlock / kTile;
+/// With fewer queries, looking for keys to skip takes as long as attending to them.
+constexpr std::int64_t kFewestQueries = 16;
+/// A mask counts as hiding a key from this far down, so that -10000 does.
+constexpr float kHidingDepth = 8192;
+/// The exponential of minus this is zero.
+constexpr float kUnderflow = 128;
+/// What a search gives if it has found nothing to skip.
+constexpr float kNothing = 0;
+
+struct MaximumOrNan {
+  static constexpr float kIdentity = -kInfinity;
+  auto operator()(const auto& a, const auto& b) const { return larger_or_nan(a, b); }
+};
+
+/// The length of the longest row. Infinite if one is not finite.
+float longest_row(const Call& call, const Heads<Input>& tensor, std::int64_t batches,
+                  std::int64_t heads, std::int64_t rows, std::int64_t width) {
+  std::vector<float> squares(batches * heads);
+  call.parallel_for(batches * heads, grain_for(rows * width), [&](auto begin, auto end) {
+    for (auto head = begin; head < end; ++head) {
+      float most = 0;
+      for (std::int64_t row = 0; row < rows; ++row) {
+        const Input values = tensor.row(head / heads, head % heads, row);
+        const float square = simd::reduce<simd::Sum>(
+            0, width, [=](auto at) { return at.load(values) * at.load(values); });
+        most = std::max(most, std::isnan(square) ? kInfinity : square);
+      }
+      squares[head] = most;
+    }
+  });
+  return std::sqrt(std::ranges::max(squares));
+}
+
+/// Whether the numbers are small enough to skip the keys whose mask is `depth` below another's.
+bool may_skip(const Call& call, const Problem& p, float depth) {
+  if (depth == kNothing) return false;
+  const auto of_queries = [&](const Heads<Input>& tensor, std::int64_t width) {
+    return longest_row(call, tensor, p.batches, p.heads, p.queries, width);
+  };
+  const auto of_keys = [&](const Heads<Input>& tensor, std::int64_t width) {
+    return longest_row(call, tensor, p.batches, p.heads / p.group, p.keys, width);
+  };
+  constexpr float kNearOverflow = 1e30F;
+  const float product = of_queries(p.query, p.key_width) * of_keys(p.key, p.key_width);
+  const float score = product * std::abs(p.scale);
+  const float bound = p.softcap > 0 ? std::min(score, p.softcap) : score;
+  if (!std::isless(product + score, kNearOverflow) || 2 * bound + kUnderflow >= depth) return false;
+  float slope = of_keys(p.value, p.value_width);
+  if (const Input logsumexp = call.input("logsumexp")) {
+    slope *= of_queries(input_heads(call, "grad_output"), p.value_width);
+    slope += simd::reduce<simd::Sum>(0, p.batches * p.heads * p.queries,
+                                     [=](auto at) { return at.load(logsumexp) * 0.0F; });
+  }
+  return std::isless(slope, kNearOverflow);
+}
+
+}  // namespace
+
+Masking::Masking(const Call& call, const Problem& problem) : p_(problem) {
+  const bool is_dense = p_.mask.data || p_.hidden.data != nullptr;
+  if (p_.queries < kFewestQueries || !(is_dense ? p_.keys > kTile : p_.has_limits)) return;
+  if (may_skip(call, p_, is_dense ? find_tiles(call) : find_reaches())) return;
+  reaches_.clear();
+  tiles_.clear();
+}
+
+Span Masking::seen(const Query& query, std::int64_t first) const {
+  Span keys{first, std::min(first + kKeyBlock, p_.keys)};
+  if (p_.is_causal) keys = keys.within({0, query.row + 1});
+  if (!reaches_.empty()) keys = keys.within(reaches_[query.batch * p_.queries + query.row].keys);
+  if (!tiles_.empty()) {
+    const unsigned bits =
+        tiles_[place_of(query) * divide_up(p_.keys, kKeyBlock) + first / kKeyBlock];
+    keys = keys.within({first + kTile * std::countr_zero(bits),
+                        first + kTile * static_cast<std::int64_t>(std::bit_width(bits))});
+  }
+  return {keys.begin - first, keys.end - first};
+}
+
+Scoring Masking::scoring(const Query& query, std::int64_t first, const Span& keys,
+                         float* memory) const {
+  const auto [batch, head, row] = query;
+  Scoring made{.scale = p_.softcap > 0 ? p_.softcap : p_.scale, .fill = p_.fill};
+  if (p_.hidden.data != nullptr) made.hidden = p_.hidden.row(batch, head, row) + first;
+  if (p_.mask.data) {
+    made.mask = p_.mask.row(batch, head, row) + first * p_.mask.strides[3];
+    made.is_flat = p_.mask.strides[3] == 0;
+  }
+  if (!p_.has_limits || (!reaches_.empty() && !reaches_[batch * p_.queries + row].has_holes))
+    return made;
+  const Span window = window_of(query);
+  for (std::int64_t i = keys.begin; i < keys.end; ++i) {
+    const std::int64_t key = first + i;
+    const bool is_visible = key >= window.begin && key < window.end && is_related(query, key);
+    memory[i] =
+        (made.mask ? made.mask[made.is_flat ? 0 : i] : 0) + (is_visible ? 0 : p_.mask_value);
+  }
+  made.mask = memory;
+  made.is_flat = false;
+  return made;
+}
+
+Span Masking::window_of(const Query& query) const {
+  const std::int64_t position =
+      p_.positions.data != nullptr
+          ? std::clamp(p_.positions(query.batch, query.row), -kFarthest, kFarthest)
+          : query.row;
+  return Span{position - p_.window_left, position + p_.window_right + 1}.within({0, p_.keys});
+}
+
+bool Masking::is_related(const Query& query, std::int64_t key) const {
+  return (p_.key_mask.data == nullptr || p_.key_mask(query.batch, key) != 0) &&
+         (p_.key_segments.data == nullptr ||
+          p_.key_segments(query.batch, key) == p_.query_segments(query.batch, query.row));
+}
+
+std::int64_t Masking::place_of(const Query& query) const {
+  return (query.batch % distinct_[0] * distinct_[1] + query.head % distinct_[1]) * distinct_[2] +
+         query.row % distinct_[2];
+}
+
+float Masking::find_reaches() {
+  struct Segment {
+    Span keys;
+    std::int64_t count = 0;
+  };
+  const bool has_segments = p_.key_segments.data != nullptr;
+  reaches_.reserve(p_.batches * p_.queries);
+  for (std::int64_t batch = 0; batch < p_.batches; ++batch) {
+    std::unordered_map<std::int64_t, Segment> segments;
+    for (std::int64_t key = 0; key < p_.keys; ++key) {
+      if (p_.key_mask.data != nullptr && p_.key_mask(batch, key) == 0) continue;
+      Segment& segment = segments[has_segments ? p_.key_segments(batch, key) : 0];
+      segment.keys = {segment.count++ == 0 ? key : segment.keys.begin, key + 1};
+    }
+    for (Query query{.batch = batch}; query.row < p_.queries; ++query.row) {
+      const Segment& own = segments[has_segments ? p_.query_segments(batch, query.row) : 0];
+      Span keys = own.keys.within(window_of(query));
+      if (p_.is_causal) keys = keys.within({0, query.row + 1});
+      while (keys.size() > 0 && !is_related(query, keys.end - 1)) --keys.end;
+      // Under a finite mask, a query that sees no key attends to them all.
+      const bool takes_all = keys.size() == 0 && p_.mask_value != -kInfinity;
+      reaches_.push_back(takes_all ? Reach{{0, p_.keys}}
+                                   : Reach{keys, own.count < own.keys.size()});
+    }
+  }
+  return std::isless(p_.mask_value, 0) ? -p_.mask_value : kNothing;
+}
+
+float Masking::find_tiles(const Call& call) {
+  const std::array sizes{p_.batches, p_.heads, p_.queries};
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    const bool varies = (p_.mask.data && p_.mask.strides[dim] != 0) ||
+                        (p_.hidden.data != nullptr && p_.hidden.strides[dim] != 0) ||
+                        (dim != 1 && p_.has_limits) || (dim == 2 && p_.is_causal);
+    distinct_[dim] = varies ? sizes[dim] : 1;
+  }
+  std::vector<float> depths(distinct_[0] * distinct_[1] * distinct_[2]);
+  tiles_.resize(depths.size() * divide_up(p_.keys, kKeyBlock));
+  call.parallel_for(std::ssize(depths), grain_for(p_.keys), [&](auto begin, auto end) {
+    std::vector<float> peaks;
+    for (auto place = begin; place < end; ++place) {
+      const std::int64_t matrix = place / distinct_[2];
+      depths[place] =
+          find_tiles({matrix / distinct_[1], matrix % distinct_[1], place % distinct_[2]}, peaks);
+    }
+  });
+  std::erase(depths, kNothing);
+  return depths.empty() ? kNothing : std::ranges::min(depths);
+}
+
+[[gnu::flatten]] float Masking::find_tiles(const Query& query, std::vector<float>& peaks) {
+  static constexpr std::array<float, kKeyBlock> kZeros{};
+  std::array<float, kKeyBlock> memory;
+  const std::int64_t keys = p_.is_causal ? std::min(p_.keys, query.row + 1) : p_.keys;
+  peaks.clear();
+  for (std::int64_t first = 0; first < keys; first += kKeyBlock) {
+    const std::int64_t count = std::min(kKeyBlock, keys - first);
+    const Scoring masks = scoring(query, first, {0, count}, memory.data());
+    for (std::int64_t begin = 0; begin < count; begin += kTile) {
+      peaks.push_back(
+          simd::reduce<MaximumOrNan>(begin, std::min(count, begin + kTile),
+                                     [&](auto at) { return masks(at, kZeros.data()); }));
+    }
+  }
+  // Rounding to bfloat16 can bring deep scores closer together.
+  const float highest = std::ranges::max(peaks);
+  const float level = highest - std::abs(highest) / 64;
+  std::uint8_t* const bits = &tiles_[place_of(query) * divide_up(p_.keys, kKeyBlock)];
+  float least = kNothing;
+  for (std::int64_t tile = 0; tile < std::ssize(peaks); ++tile) {
+    const float depth = level - peaks[tile];
+    if (depth > kHidingDepth) {
+      least = least == kNothing ? depth : std::min(least, depth);
+    } else {
+      bits[tile / kTilesInBlock] |= 1U << static_cast<unsigned>(tile % kTilesInBlock);
+    }
+  }
+  return least;
+}
+
+void Meeting::take_queries(const Query& top) {
+  top_ = top;
+  height = std::min(kQueryBlock, p_.queries - top.row);
+}
+
+bool Meeting::find_keys() {
+  keys = {kKeyBlock, 0};
+  for (std::int64_t line = 0; line < height; ++line) {
+    const Span own = seen[line] = masking_.seen(query(line), first);
+    if (own.size() > 0)
+      keys = {std::min(keys.begin, own.begin / kTile * kTile), std::max(keys.end, own.end)};
+  }
+  for (std::int64_t line = 0; line < height; ++line) {
+    if (seen[line].size() == 0) seen[line] = {keys.begin, keys.begin};
+  }
+  return keys.size() > 0;
+}
+
+void Meeting::multiply(const matrix::Left& left, const Blocks& right, float* products) const {
+  matrix::multiply(left, right[first].from(keys.begin), keys.size(),
+                   {products + keys.begin, kScoreStride});
+}
+
+void Meeting::multiply_keys(const matrix::Left& left, const Blocks& right, float* products) const {
+  multiply(left, right, products);
+  if (p_.softcap == 0) return;
+  const float scale = p_.scale / p_.softcap;
+  for (std::int64_t line = 0; line < height; ++line, products += kScoreStride) {
+    simd::for_each(seen[line].begin, seen[line].end,
+                   [=](auto at) { at.store(products, simd::tanh(at.load(products) * scale)); });
+  }
+}
+
+void Meeting::combine(const float* weights, const Blocks& right, std::int64_t width, float* sums,
+                      float* memory) const {
+  matrix::multiply(
+      as_left(p_.unit, {weights + keys.begin, kScoreStride, 1}, height, keys.size(), memory),
+      right[first].below(p_.unit, keys.begin), width, {sums, width, is_later});
+}
+
+}  // namespace wholeop::kernels::attention
