@@ -17,7 +17,7 @@ BUILD_INPUTS := $(shell find src cmake -not -path "*/__pycache__*") CMakeLists.t
 # The editable install lists the Python modules, so a new one calls for another.
 PYTHON_FOLDERS := $(shell find python -type d -not -name __pycache__)
 
-.PHONY: build demo test test-everything conformance sanitize catalogue fuzz lint lint-quickly format bench gpu compile-for-gpu check-install check-versions clean
+.PHONY: build demo test test-everything conformance sweep sanitize catalogue fuzz lint lint-quickly format bench gpu compile-for-gpu check-install check-versions clean
 
 build: .venv/built-werror-$(WERROR)
 
@@ -48,6 +48,9 @@ test test-everything: build .venv/cuda
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py $(ARGS)
+
+sweep: build
+	$(BIN)/python tests/models/sweep.py $(ARGS)
 
 sanitize: .venv/cuda
 	tests/sanitize.sh $(ARGS)

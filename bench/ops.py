@@ -54,7 +54,7 @@ def op(function: Callable[..., Any], *sources: Source, wanted: int = 0) -> Workl
     return build
 
 
-def update(kind: type[torch.optim.Optimizer], **settings: Any) -> Workload:
+def update(kind: type[torch.optim.Optimizer], fuses: bool = True, **settings: Any) -> Workload:
     def build(contender: Contender, dtype: torch.dtype) -> Run:
         def weight() -> torch.Tensor:
             return torch.randn(3072, 768).to(contender.device, dtype)
@@ -62,7 +62,8 @@ def update(kind: type[torch.optim.Optimizer], **settings: Any) -> Workload:
         parameters = [weight().requires_grad_() for _ in range(6)]
         for parameter in parameters:
             parameter.grad = weight()
-        return kind(parameters, lr=1e-4, fused=contender.fused, **settings).step
+        fused = {"fused": contender.fused} if fuses else {}
+        return kind(parameters, lr=1e-4, **fused, **settings).step
 
     return build
 
@@ -144,4 +145,7 @@ OPS: dict[str, Workload] = {
     "adamw": update(torch.optim.AdamW),
     "adam": update(torch.optim.Adam, weight_decay=0.01, amsgrad=True),
     "sgd": update(torch.optim.SGD, weight_decay=0.01, momentum=0.9),
+    "rmsprop": update(torch.optim.RMSprop, fuses=False),
+    "adafactor": update(torch.optim.Adafactor, fuses=False),
+    "muon": update(torch.optim.Muon, fuses=False),
 }

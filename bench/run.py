@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+import current
 import irregular
 import ops
 import ranks
@@ -24,6 +25,7 @@ def main() -> None:
         "steps": reports.steps,
         "bfloat16": reports.bfloat16,
         "long": reports.long,
+        "current": current.table,
         "irregular": irregular.table,
         "growth": warm_up.growth,
         "warm-up": warm_up.full_depth,
@@ -39,6 +41,7 @@ def main() -> None:
     # A row may be named alone, and then chooses its tables.
     rows = dict.fromkeys(reports.TIMED, "steps") | dict.fromkeys(ops.OPS, "kernels")
     rows |= dict.fromkeys(irregular.WORKLOADS, "irregular")
+    rows |= dict.fromkeys(current.WORKLOADS, "current")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(

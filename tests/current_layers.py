@@ -30,7 +30,10 @@ def causal_convolution(x, weight, bias=None, **settings):
 
 @in_float32
 def gated_delta_rule(query, key, value, g, beta, state=None, normalizes=True, decay=0.2):
-    return function_of("qwen3_next", "torch_chunk_gated_delta_rule")(
+    """`g` has a number for each head, or for each channel of its keys."""
+    by_channel = function_of("kimi_linear", "chunk_kimi_delta_attention")
+    by_head = function_of("qwen3_next", "torch_chunk_gated_delta_rule")
+    return (by_channel if g.dim() == 4 else by_head)(
         query,
         key if normalizes else key / 8,
         value,
@@ -59,14 +62,17 @@ def selective_scan(x, dt, a, b, c, d=None):
 
 
 class Experts(SimpleNamespace):
-    _apply_gate = property(lambda self: moe()._default_apply_gate.__get__(self))
+    limit, alpha = 0.875, 1.702
+    _apply_gate = property(lambda self: (self.gate or moe()._default_apply_gate).__get__(self))
 
 
 def moe():
     return importlib.import_module("transformers.integrations.moe")
 
 
-def experts(x, indices, weights, up, down, *biases, activation="silu", is_transposed=False):
+def experts(
+    x, indices, weights, up, down, *biases, activation="silu", is_transposed=False, gate=None
+):
     """The CPU takes `batched_mm`, which has no rules for widths and dtypes."""
     is_gated = up.shape[1] != down.shape[2]
     first = "gate_up_proj" if is_gated else "up_proj"
@@ -76,6 +82,7 @@ def experts(x, indices, weights, up, down, *biases, activation="silu", is_transp
         **{first: up, "down_proj": down},
         **dict(zip((f"{first}_bias", "down_proj_bias"), biases, strict=False)),
         act_fn=importlib.import_module("transformers.activations").ACT2FN[activation],
+        gate=gate,
         num_experts=len(up),
         has_gate=is_gated,
         has_bias=bool(biases),

@@ -69,7 +69,10 @@ ValueRef copy_of(const Node& node, const Value& result) {
 }  // namespace
 
 bool defer_logits(const Cut& cut, const std::vector<ValueRef>& read) {
-  if (!may_hold_logits(cut)) return false;
+  // What syncs with no backward pass is an evaluation, which goes on to read what it has kept.
+  const auto is_backward = [](const auto& node) { return node->is_backward; };
+  if (!may_hold_logits(cut) || (read.empty() && std::ranges::none_of(cut.nodes, is_backward)))
+    return false;
   std::set<const Node*> makers;
   for (const size_t place : makers_in(cut)) makers.insert(cut.nodes[place].get());
   const auto is_made = [&](const ValueRef& value) { return makers.contains(value->node.get()); };

@@ -19,7 +19,7 @@ try:
     for rows in range(5, 1000):
         labels = torch.arange(rows, device=device)
         logits = model(torch.randn(rows, 8).to("wholeop"))
-        loss = nn.functional.cross_entropy(logits, labels)
+        loss = nn.functional.cross_entropy(logits, labels) + logits.square().mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -39,7 +39,7 @@ def test_a_script_is_compared(tmp_path):
         r"Peak host memory, MiB +[\d,]+ +[\d,]+",
         r"x eager's speed, and .*(break|lead)",
         r"The losses agree",
-        r"Lost fusions:\n +6 x .*train.py:11: The loss is not fused .* holds the logits",
+        r"Lost fusions:\n +6 x .*train.py:11: The loss is not fused .* the logits",
         r"changed:\n +5 x .*train.py:10: Interpreted. `addmm` .* \[5, 8\] and then \[6, 8\]",
         r"Fallbacks to the CPU: none",
     ):

@@ -235,3 +235,22 @@ def test_a_bad_profile(opt, tmp_path, text, message):
 def test_an_unknown_profile(opt):
     with pytest.raises(SystemExit, match="none of litert, tenstorrent"):
         opt("module {}", "--profile", "tflite")
+
+
+@pytest.mark.parametrize(
+    ("source", "version", "function"),
+    [
+        ("rms_norm", 2, lambda x: F.normalize(x, dim=-1) * 8**0.5),
+        (
+            "scaled_dot_product_attention",
+            3,
+            lambda x: (torch.tanh(x @ x.mT / 3) * 3).softmax(-1) @ x,
+        ),
+    ],
+)
+def test_a_version_with_another_meaning_must_be_named(opt, tmp_path, source, version, function):
+    module, profile = module_of(function, sample(*HEADS)), tmp_path / "chip.toml"
+    assert f'"composite.{source}"' in module
+    for line, fits in [("", False), (f"from_version = {version}", True)]:
+        profile.write_text(f'[[rule]]\nfrom = "{source}"\nto = "chip.op"\n{line}')
+        assert ('"chip.op"' in opt(module, "--profile", profile)) == fits

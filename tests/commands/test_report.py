@@ -69,6 +69,36 @@ def test_a_script(tmp_path):
     assert any("nonzero" in each["cause"] for each in report["syncs"])
 
 
+MISSES = """
+import torch, torch.nn.functional as F, wholeop
+x = torch.randn(2, 6, 4, device="wholeop", requires_grad=True)
+gelu = 0.5 * x * (1 + torch.erf(x * 0.707))
+norm = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6).detach()
+mixed = (x @ x.mT).clamp(-1, 1).softmax(-1) @ x
+logits = F.linear(gelu + norm + mixed, torch.randn(9, 4, device="wholeop")).flatten(0, 1)
+loss = F.cross_entropy(logits, torch.ones(12, dtype=torch.long, device="wholeop"))
+(loss + logits.square().mean()).backward()
+whole = 0.5 * x * (1 + torch.erf(x * 0.5**0.5))
+wholeop.sync()
+"""
+
+
+def test_near_misses_and_lost_fusions_have_their_lines_and_reasons(tmp_path):
+    (tmp_path / "train.py").write_text(MISSES)
+    result = run_python("-m", "wholeop", "report", "train.py", "--json", cwd=tmp_path)
+    lost = {each["line"]: each["reason"] for each in json.loads(result.stdout)["lost"]}
+    expected = {
+        "train.py:4": ("gelu stays", "a constant differs"),
+        "train.py:5": ("rms_norm stays", "a detach"),
+        "train.py:6": ("scaled_dot_product_attention stays", "go through an op"),
+        "train.py:8": ("The loss is not fused", "another op reads the logits"),
+    }
+    assert lost.keys() == expected.keys()
+    for line, (subject, reason) in expected.items():
+        assert lost[line].startswith(subject)
+        assert reason in lost[line]
+
+
 def test_an_export_and_its_module_agree(command):
     of_folder, of_module = (
         json.loads(command("report", "--json", x)) for x in (EXPORT, EXPORT / "step.mlir")

@@ -55,6 +55,9 @@ OPTIMIZERS = {
     "groups": in_groups,
     "adagrad": partial(optim.Adagrad, lr=0.1, lr_decay=0.1, initial_accumulator_value=0.1),
     "rmsprop": partial(optim.RMSprop, momentum=0.5),
+    "adafactor": optim.Adafactor,
+    # Its rounding to bfloat16 shows in a larger step.
+    "muon": lambda parameters: optim.Muon([x for x in parameters if x.dim() == 2], lr=1e-4),
     "nadam": optim.NAdam,
     "adamax": optim.Adamax,
     "asgd": optim.ASGD,

@@ -153,7 +153,8 @@ def test_rows_of_no_group_are_zeros():
 
 
 @pytest.mark.parametrize(
-    ("family", "kernels"), [("llama", ATTENTION), ("experts", ["grouped_mm", *ATTENTION])]
+    ("family", "kernels"),
+    [("llama", ATTENTION), ("experts", ["experts", "experts_backward", *ATTENTION])],
 )
 def test_a_model_trains_as_in_eager(family, kernels):
     model = steps.model(family, "tiny")

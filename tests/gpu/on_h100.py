@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
+from torch.nn.attention.varlen import varlen_attn
 
+import current_layers as layers
 import wholeop
 from gpu import figures, h100, simulated
 from support import DEVICE
@@ -75,6 +77,67 @@ def test_the_memory_of_the_loss_does_not_grow_with_all_logits():
         return found.memory.temp_size_in_bytes
 
     assert temporaries(32_768) - temporaries(8192) < (32_768 - 8192) * 1024 * 8
+
+
+def two_passes(function, *shapes, extra=()):
+    """`extra` goes after the first input."""
+
+    def total(*inputs):
+        results = function(*inputs[:1], *extra, *inputs[1:])
+        return results[0] if isinstance(results, tuple) else results
+
+    return compiled(total, *leaves(*shapes))
+
+
+def experts(n):
+    choices = torch.zeros(n, 4, dtype=torch.long).to(DEVICE)
+    shapes = (n, 512), (n, 4), (32, 512, 512), (32, 512, 256)
+    return two_passes(layers.experts, *shapes, extra=[choices])
+
+
+def capped_window(n):
+    def attend(query, key, value, sinks):
+        places = torch.arange(n, device=DEVICE)
+        seen = (places <= places[:, None]) & (places > places[:, None] - 256)
+        scores = torch.tanh(query @ key.mT / 30) * 30 + torch.where(seen, 0, -torch.inf).to(query)
+        scores = torch.cat([scores, sinks.expand(1, -1, n, 1)], -1)
+        return scores.softmax(-1)[..., :-1] @ value
+
+    return two_passes(attend, *[(1, 8, n, 64)] * 3, (1, 8, 1, 1))
+
+
+def packed(n):
+    def attend(*inputs):
+        ends = torch.arange(0, n + 1, 512, dtype=torch.int32).to(DEVICE)
+        return varlen_attn(*inputs, ends, ends, 512, 512, window_size=(-1, 0))
+
+    return two_passes(attend, *[(n, 8, 64)] * 3)
+
+
+LONG = {
+    "experts": experts,
+    "causal_conv1d": lambda n: two_passes(layers.causal_convolution, (1, n, 512), (512, 4)),
+    "gated_delta_rule": lambda n: two_passes(
+        layers.gated_delta_rule, *[(1, n, 8, 64)] * 3, *[(1, n, 8)] * 2
+    ),
+    "mamba2_scan": lambda n: two_passes(
+        layers.mamba2_scan, (1, n, 8, 64), (1, n, 8), (8,), *[(1, n, 1, 64)] * 2
+    ),
+    "selective_scan": lambda n: two_passes(
+        layers.selective_scan, *[(1, n, 512)] * 2, (512, 16), *[(1, n, 16)] * 2
+    ),
+    "linear_kl_div": lambda n: two_passes(layers.divergence, *[(n, 256), (32_768, 256)] * 2),
+    "scaled_dot_product_attention, capped": capped_window,
+    "scaled_dot_product_attention, packed": packed,
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_current_layers_take_linear_memory(name):
+    """Beyond a fixed amount, a token may take 64 KiB. All its scores or logits would take more."""
+    short, long = (LONG[name](n).memory.temp_size_in_bytes for n in (4096, 32_768))
+    assert wholeop.metrics().composites[name.split(",")[0]] == 2
+    assert long - short <= (32_768 - 4096) * 64 * 1024
 
 
 def test_checkpointing_saves_memory():

@@ -41,6 +41,33 @@ def test_plain_experts_with_transposed_weights(activation, check_accuracy):
     check_accuracy(and_gradients(function), random_inputs(halves=1), KERNELS)
 
 
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("gpt_oss", "GptOssExperts"),
+        ("deepseek_v4", "DeepseekV4Experts"),
+        ("bailing_hybrid", "BailingHybridExperts"),
+        ("beam", "BeamExperts"),
+    ],
+)
+def test_gates_with_limits_or_in_pairs(model, name, check_accuracy):
+    function = partial(layers.experts, gate=layers.function_of(model, name)._apply_gate)
+    check_accuracy(and_gradients(function), random_inputs(), KERNELS)
+
+
+def test_a_gate_of_the_users_gets_real_tensors_alone():
+    seen = []
+
+    def gate(self, projected):
+        seen.append(type(projected))
+        first, second = projected.chunk(2, dim=-1)
+        return self.act_fn(first) * second
+
+    assert_parity(partial(layers.experts, gate=gate), *random_inputs(), rtol=1e-4, atol=1e-4)
+    assert set(seen) == {torch.Tensor}
+    assert "experts" not in wholeop.metrics().composites
+
+
 @pytest.mark.parametrize("wanted", [(0,), (2,), (3,), (4, 5)], ids=str)
 def test_only_some_gradients(wanted, with_gradients, check_accuracy):
     inputs = [torch.randn(37, 21), *random_inputs()]

@@ -68,6 +68,14 @@ def test_gated_delta_rule_with_no_norm_state_or_decay(sizes, check_accuracy):
     check_accuracy(function, delta_inputs(*sizes)[:5], twins("gated_delta_rule"))
 
 
+@pytest.mark.parametrize("sizes", [(2, 75, 2, 2, 19, 83), (1, 3, 1, 1, 1, 2)], ids=str)
+def test_gated_delta_rule_with_a_decay_for_each_channel(sizes, check_accuracy):
+    inputs = delta_inputs(*sizes)
+    inputs[3] = torch.randn_like(inputs[1])
+    function = and_gradients(partial(layers.gated_delta_rule, normalizes=sizes[4] > 1))
+    check_accuracy(function, inputs, twins("gated_delta_rule"))
+
+
 @pytest.mark.parametrize("sizes", HEADS, ids=str)
 def test_mamba2_scan(sizes, dtype, check_accuracy):
     inputs = mamba2_inputs(*sizes)[: 7 if sizes[0] > 1 else 5]

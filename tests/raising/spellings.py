@@ -180,6 +180,12 @@ SPELLINGS = {
             lambda x, c, s: rope_of_pairs(in_pairs(x), c, s).type_as(x),
             *(HEADS, HALF_TABLE, HALF_TABLE),
         ),
+        "opposite": (
+            lambda *x: rope(*x, lambda x: torch.cat((x[..., 4:], -x[..., :4]), -1)),
+            HEADS,
+            TABLE,
+            TABLE,
+        ),
         "unbound": (lambda *x: rope(*x, turned_pairs), HEADS, TABLE, TABLE),
         "complex": (complex_rope, HEADS, HALF_TABLE),
         "in_place": (
@@ -204,6 +210,10 @@ SPELLINGS = {
         "scaled": (lambda *x: attention(*x, lambda s: s / math.sqrt(8)), *QKV),
         "tensor_scale": (lambda *x: attention(*x, lambda s: s / s.new_full((), 4)), *QKV),
         "capped": (lambda *x: attention(*x, lambda s: (s * 0.3 / 2).tanh() * 2), *QKV),
+        "shifted": (
+            lambda q, k, v: ((s := q @ k.mT) - s.max(-1, keepdim=True).values).softmax(-1) @ v,
+            *QKV,
+        ),
         "sinks": (with_sinks, *QKV, (3,)),
         "unshifted_sinks": (lambda *x: with_sinks(*x, shift=None), *QKV, (3,)),
         "matrices": (attention, (5, 8), (6, 8), (6, 4)),
@@ -289,7 +299,12 @@ NEAR_MISSES = {
     "swiglu_glu": (lambda a, b: torch.sigmoid(a) * b, X, X),
     "swiglu_steeper": (lambda a, b: a * torch.sigmoid(1.702 * a) * b, X, X),
     "swiglu_detached": (lambda a, b: F.silu(a).detach() * b, X, X),
-    "rope_sign": (lambda *x: rope(*x, lambda x: -rotate_half(x)), HEADS, TABLE, TABLE),
+    "rope_sign": (
+        lambda *x: rope(*x, lambda x: torch.cat((x[..., 4:], x[..., :4]), -1)),
+        HEADS,
+        TABLE,
+        TABLE,
+    ),
     "rope_unswapped": (
         lambda *x: rope(*x, lambda x: torch.cat((-x[..., :4], x[..., 4:]), -1)),
         *(HEADS, TABLE, TABLE),

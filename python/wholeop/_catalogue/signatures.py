@@ -25,14 +25,12 @@ Those marked † take their decomposition from PyTorch. A signature never change
 
 These are emitted as the earliest version that has all of a call's arguments and results:
 
-| Composite, and its gradient | Version | What it adds |
-| --- | --- | --- |
-| `scaled_dot_product_attention` | 2 | `spelled_out`, `hidden`, `fill` |
-| `scaled_dot_product_attention` | 3 | `softcap`, `sinks`, the window, the segments, `key_mask`, \
-`query_positions`, `mask_value` |
-| `linear_cross_entropy` | 2 | `scale`, `softcap`, `logsumexp`, `log_prob_sum` and the gradients \
-of those two |
-| `rms_norm` | 2 | `min_rms` |
+- Version 2 of `scaled_dot_product_attention` and its gradient adds `spelled_out`, `hidden` and `fill`.
+  Version 3 adds `softcap`, `sinks`, the window, the segments, `key_mask`, `query_positions` and
+  `mask_value`.
+- Version 2 of `linear_cross_entropy` adds `scale`, `softcap`, `logsumexp`, `log_prob_sum` and the
+  gradients of those two.
+- Version 2 of `rms_norm` and its gradient adds `min_rms`.
 
 | Composite | Version | Signature | Recorded from | Kernel |
 | --- | --- | --- | --- | --- |

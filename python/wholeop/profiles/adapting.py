@@ -12,8 +12,8 @@ from wholeop.profiles import rules
 _Type = tuple[list[int], bytes]
 _ZEROS, _ONES, _CAUSAL_MASK = range(3)
 _ATTENTION = "scaled_dot_product_attention"
-_STILL_CURRENT = {(_ATTENTION, 1), (f"{_ATTENTION}_backward", 1)}
-"""Earlier versions whose calls mean the same under the current one."""
+_EARLIER = {_ATTENTION: (1, 2), "rms_norm": (1,), "linear_cross_entropy": (1,)}
+"""Versions that are still emitted. A rule must name a later one, whose attributes it might drop."""
 
 
 class Port(NamedTuple):
@@ -52,7 +52,9 @@ class Use:
         self._bare = name.removeprefix("composite.")
         entry = selecting.CATALOGUE.get(self._bare) if self._bare != name else None
         self._own_version = entry["version"] if entry else None
-        if entry and (self._bare, version) in _STILL_CURRENT:
+        earlier = _EARLIER.get(self._bare.removesuffix("_backward"), ()) if entry else ()
+        self._must_be_named = bool(earlier) and version not in earlier
+        if version in earlier:
             self._own_version = version
         listed, _, given = signatures.parts(self._bare) if entry else ([], [], [])
         self._operand_names = _names(attributes.get("operand_names", listed), len(operands))
@@ -72,6 +74,8 @@ class Use:
                 self._own_version = -1  # It only has the name of one of ours.
 
     def adapted(self, rule: rules.Rule) -> Adaptation | None:
+        if self._must_be_named and rule.source_version is None:
+            return None
         versions = {rule.source_version, self._own_version} - {None}
         if versions - {self._version} or not all(self._holds(*each) for each in rule.when.items()):
             return None

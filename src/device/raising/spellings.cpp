@@ -96,10 +96,11 @@ Pattern attention() {
       added(plain, either({plain + kMask, apply(Op::AddMatmul, {kMask, x, kKey}, kAlpha)}));
   const Pattern scores =
       either({summed, filled(summed), added(filled(plain), filled(plain) + kMask)});
-  const Pattern with_sinks = cat(summed, kSinks);
-  const Pattern shifted = either({with_sinks, with_sinks - apply(Op::Maximum, {with_sinks})});
+  const auto softmax = [](const Pattern& given) {
+    return apply(Op::Softmax, {either({given, given - apply(Op::Maximum, {given})})});
+  };
   const Pattern weights =
-      either({apply(Op::Softmax, {scores}), apply(Op::DropLast, {apply(Op::Softmax, {shifted})})});
+      either({softmax(scores), apply(Op::DropLast, {softmax(cat(summed, kSinks))})});
   const Pattern dropped = apply(Op::Dropout, {weights, kSeed, kOffset}, kDropoutP);
   return apply(Op::Matmul, {either({weights, dropped}), kValue});
 }
@@ -136,6 +137,8 @@ const std::vector<Spelling>& spellings() {
       {&kSwiglu, swiglu()},
       {&kRope, rope(low, high, cat)},
       {&kInterleavedRope, rope(even, odd, stack)},
+      {&kOppositeRope, either({x * kCos + cat(high, -low) * kSin,
+                               cat(low * kCos + high * kSin, high * kCos - low * kSin)})},
       {&kRegroupingRope, rope_in_parts(even, odd, cat)},
       {&kComplexRope, apply(Op::Rotate, {x, kCos})},
       {&kAttention, attention()},

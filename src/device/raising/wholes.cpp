@@ -219,6 +219,12 @@ Recorded rope(const Match& /*match*/, const Tensors& given) {
       }};
 }
 
+Recorded opposite_rope(const Match& match, const Tensors& given) {
+  Tensors turned_back = given;
+  turned_back[kSin] = given[kSin].neg();
+  return rope<false>(match, turned_back);
+}
+
 /// Transposes the last dimension, seen as a matrix of this shape.
 at::Tensor regrouped(const at::Tensor& tensor, at::IntArrayRef shape) {
   return tensor.unflatten(-1, shape).transpose(-1, -2).flatten(-2);
@@ -290,6 +296,7 @@ const Whole kLayerNorm{"layer_norm", norm_objection, layer_norm};
 const Whole kSwiglu{"swiglu", needs_equal_shapes<kUp>, swiglu};
 const Whole kRope{"rope", rope_objection, rope<false>};
 const Whole kInterleavedRope{"rope", rope_objection, rope<true>};
+const Whole kOppositeRope{"rope", rope_objection, opposite_rope};
 const Whole kRegroupingRope{"rope", rope_objection, regrouping_rope};
 const Whole kComplexRope{"rope", rope_objection, complex_rope};
 

@@ -55,6 +55,8 @@ extern const Whole kSwiglu;
 /// With tables of the input's width, or of half of it.
 extern const Whole kRope;
 extern const Whole kInterleavedRope;
+/// It turns the other way.
+extern const Whole kOppositeRope;
 /// It takes neighbours as pairs, and gives them in halves.
 extern const Whole kRegroupingRope;
 /// It multiplies pairs, as complex numbers, by one table.

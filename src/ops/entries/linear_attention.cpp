@@ -73,7 +73,8 @@ Splits by_sample_and_head(const Call& call) {
 
 }  // namespace
 
-// `g` is the logarithm of the decay, and `beta` the strength. `scale` multiplies the query.
+// `g` is the logarithm of the decay, for a head or for each channel of its keys, and `beta` the
+// strength. `scale` multiplies the query.
 WHOLEOP_COMPOSITE(gated_delta_rule, 1,
                   .signature =
                       "(query, key, value, g, beta, initial_state?){scale: f64, norm_eps: f64?} -> "

@@ -68,24 +68,53 @@ class Routing {
 /// What lies between an expert's two products.
 class Gate {
  public:
-  Gate(Context& op, Value projected) : projected_(wide(projected)) {
+  Gate(Context& op, Value projected)
+      : is_interleaved_(op.has("interleaved") && op.flag("interleaved")) {
     const std::int64_t width = op.raw("down_weight").size(2);
-    activated_ = activate(op.text("activation"), narrow(projected_, 1, 0, width));
-    if (op.flag("gated")) up_ = narrow(projected_, 1, width, width);
+    Value halves = wide(projected);
+    if (is_interleaved_) halves = regrouped(halves, width, 2);
+    const auto limited = [&](const Activated& x, const char* name) -> Activated {
+      if (!op.has(name)) return x;
+      return {minimum(x.value, op.number(name)), select(x.value <= op.number(name), x.slope, 0)};
+    };
+    const Value gate = narrow(halves, 1, 0, width);
+    const Activated given = limited({gate, scalar_like(gate, 1.0)}, "gate_limit");
+    const bool is_sharp = op.has("sharpness");
+    gate_ = activate(op.text("activation"),
+                     is_sharp ? given.value * op.number("sharpness") : given.value);
+    if (is_sharp) gate_.value = gate_.value / op.number("sharpness");
+    if (op.has("gate_limit")) gate_.slope = gate_.slope * given.slope;
+    gate_ = limited(gate_, "activation_limit");
+    if (!op.flag("gated")) return;
+    up_ = narrow(halves, 1, width, width);
+    if (op.has("up_limit")) {
+      const double limit = op.number("up_limit");
+      is_up_free_ = abs(up_) <= limit;
+      up_ = minimum(maximum(up_, -limit), limit);
+    }
+    if (op.has("up_offset")) up_ = up_ + op.number("up_offset");
   }
 
-  [[nodiscard]] Value value() const {
-    return is_given(up_) ? activated_.value * up_ : activated_.value;
-  }
+  [[nodiscard]] Value value() const { return is_given(up_) ? gate_.value * up_ : gate_.value; }
   [[nodiscard]] Value backward(Value grad) const {
-    if (!is_given(up_)) return grad * activated_.slope;
-    return ir::concatenate({grad * up_ * activated_.slope, grad * activated_.value}, 1);
+    if (!is_given(up_)) return grad * gate_.slope;
+    Value of_up = grad * gate_.value;
+    if (is_given(is_up_free_)) of_up = select(is_up_free_, of_up, 0);
+    const Value halves = ir::concatenate({grad * up_ * gate_.slope, of_up}, 1);
+    return is_interleaved_ ? regrouped(halves, 2, grad.size(1)) : halves;
   }
 
  private:
-  Value projected_;
-  Activated activated_;
+  /// Transposes each row, seen as a matrix.
+  static Value regrouped(Value rows, std::int64_t height, std::int64_t width) {
+    return reshape(transpose(reshape(rows, {rows.size(0), height, width}), {0, 2, 1}),
+                   rows.shape());
+  }
+
+  bool is_interleaved_;
+  Activated gate_;
   Value up_;
+  Value is_up_free_;
 };
 
 }  // namespace

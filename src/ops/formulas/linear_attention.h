@@ -18,8 +18,9 @@ struct LinearAttention {
   Value key;
   /// [batch, length, heads, value width]
   Value value;
-  /// [batch, length, heads]
+  /// [batch, length, heads], or with the key width last to give each row of a state its own.
   Value log_decay;
+  /// [batch, length, heads]
   Value strength;
   /// [batch, heads, key width, value width]. If it is absent, the state starts as zeros.
   Value state;

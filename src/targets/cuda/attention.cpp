@@ -66,6 +66,10 @@ std::string_view objection(const ops::Call& call) {
     return "the mask has more precision than cuDNN's";
   if (query.shape[2] % 2 != 0 || key.shape[2] % 2 != 0)
     return "with a mask, cuDNN needs even lengths";
+  // Beyond this, a mask that the call does not already have would make memory quadratic.
+  constexpr std::int64_t kLargestShare = 4;
+  if (!call.find("attn_mask") && key.shape[2] > kLargestShare * query.shape[1] * query.shape[3])
+    return "its window or its segments would be too large as a mask";
   return "";
 }
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from wholeop import _native
 from wholeop._device.own_calls import Call, may_be_whole
 from wholeop._patches import Original, imports
-from wholeop.integrations.layers import activations
+from wholeop.integrations.layers import gates
 
 # The others are loops that the user has asked for, and kernels for GPUs.
 _IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
@@ -24,35 +24,38 @@ _TRAITS = (
 def _register(moe: ModuleType) -> None:
     for name in _IMPLEMENTATIONS:
         if (original := moe.ALL_EXPERTS_FUNCTIONS.get(name)) is not None:
-            moe.ExpertsInterface.register(name, _whole_on_device(original, moe._default_apply_gate))
+            moe.ExpertsInterface.register(name, _whole_on_device(original))
 
 
-def _whole_on_device(original: Original, usual_gate: Original) -> Original:
+def _whole_on_device(original: Original) -> Original:
     @functools.wraps(original)
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Any:
         given = (hidden_states, top_k_index, top_k_weights)
         if may_be_whole(*given) and all(hasattr(self, name) for name in _TRAITS):
-            if (objection := _objection(self, usual_gate)) is not None:
-                _native.report_miss(f"experts stays in grouped products, since {objection}.")
-            elif (output := _record(original, self, *given)) is not None:
+            if self.has_post_expert_norm:
+                _miss("it has a norm after each expert")
+            elif (attributes := gates.attributes_of(self)) is None:
+                _miss("its gate or its activation has hooks, or is not one that the composite has")
+            elif (output := _record(original, self, attributes, *given)) is not None:
                 return output
         return original(self, *given)
 
     return forward
 
 
-def _objection(module: Any, usual_gate: Original) -> str | None:
-    if module.has_gate and getattr(module._apply_gate, "__func__", None) is not usual_gate:
-        return "it has a gate of its own"
-    if activations.name_of(getattr(module, "act_fn", None)) is None:
-        return "its activation has hooks, or is not one that the composite has"
-    return "it has a norm after each expert" if module.has_post_expert_norm else None
+def _miss(reason: str) -> None:
+    _native.report_miss(f"experts stays in grouped products, since {reason}.")
 
 
 def _record(
-    original: Original, module: Any, tokens: Tensor, indices: Tensor, weights: Tensor
+    original: Original,
+    module: Any,
+    attributes: dict[str, Any],
+    tokens: Tensor,
+    indices: Tensor,
+    weights: Tensor,
 ) -> Tensor | None:
     """None for tensors that do not fit, for which transformers has the error."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
@@ -93,7 +96,7 @@ def _record(
     )
     call = Call(
         "experts",
-        {"activation": activations.name_of(module.act_fn), "gated": bool(module.has_gate)},
+        attributes,
         {
             "output": (tokens.shape, dtype),
             "workspace": ((*indices.shape, outputs), dtype) if is_tracked else None,

@@ -21,9 +21,10 @@ _Whole = Callable[..., Any]
 _NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _in_place_of(name: str) -> Callable[[_Whole], None]:
-    def decorate(whole: _Whole) -> None:
+def _in_place_of(name: str) -> Callable[[_Whole], _Whole]:
+    def decorate(whole: _Whole) -> _Whole:
         replace(f"transformers.models.*.modeling_*:{name}")(functools.partial(_wrapped, whole))
+        return whole
 
     return decorate
 
@@ -97,6 +98,7 @@ def _state_of(key: Tensor, value: Tensor) -> tuple[int, ...] | None:
 
 
 @_in_place_of("torch_chunk_gated_delta_rule")
+@_in_place_of("chunk_kimi_delta_attention")
 def _gated_delta_rule(
     original: Original,
     query: Tensor,
@@ -111,7 +113,8 @@ def _gated_delta_rule(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None] | None:
     state, gate = _state_of(key, value), value.shape[:3]
-    pairs = (query, key.shape), (key, key.shape), (value, value.shape), (g, gate), (beta, gate)
+    decays = (*gate, *key.shape[3:]) if g.dim() == 4 else gate
+    pairs = (query, key.shape), (key, key.shape), (value, value.shape), (g, decays), (beta, gate)
     if state is None or not _fit(*pairs, (initial_state, state)):
         return None
     norm = {"norm_eps": 1e-6} if use_qk_l2norm_in_kernel else {}
@@ -140,11 +143,11 @@ def _mamba2_scan(
     original: Original,
     hidden_states: Tensor,
     dt: Tensor,
-    A: Tensor,  # noqa: N803
-    B: Tensor,  # noqa: N803
-    C: Tensor,  # noqa: N803
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
     chunk_size: int,
-    D: Tensor | None = None,  # noqa: N803
+    D: Tensor | None = None,
     dt_bias: Tensor | None = None,
     initial_states: Tensor | None = None,
     dt_softplus: bool = False,
@@ -189,10 +192,10 @@ def _selective_scan(
     original: Original,
     hidden_states: Tensor,
     dt: Tensor,
-    A: Tensor,  # noqa: N803
-    B: Tensor,  # noqa: N803
-    C: Tensor,  # noqa: N803
-    D: Tensor | None = None,  # noqa: N803
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
     z: Tensor | None = None,
     delta_bias: Tensor | None = None,
     delta_softplus: bool = False,

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "targets/cpu/kernels/entries/activations.h"
+#include "targets/cpu/kernels/entries/expert_gate.h"
 #include "targets/cpu/kernels/matrix/product.h"
 
 namespace wholeop::kernels {
@@ -37,7 +37,7 @@ Shapes plan_operands(Plan& plan) {
   plan.optional_floats("down_bias", {shapes.down[0], shapes.down[1]});
   plan.set("sizes", ir::dense_array({shapes.slots[0], shapes.slots[1], shapes.up[0], shapes.up[2],
                                      shapes.up[1], shapes.down[2]}));
-  Activation::plan(plan);
+  ExpertGate::plan(plan);
   plan.reserve_scratch(ir::element_count(shapes.slots) * shapes.input[1]);
   return shapes;
 }
@@ -110,7 +110,6 @@ class Mixture {
         indices_(call.operand<std::int64_t>("indices")),
         up_(call, "up"),
         down_(call, "down"),
-        activation_(call),
         by_slot_(call.scratch()),
         slots_(call.integers("sizes")[2]) {
     for (std::int64_t slot = 0; slot < tokens_ * choices_; ++slot) {
@@ -161,6 +160,7 @@ class Mixture {
     const Rows inner(count, inner_, input_.is_half);
     const Input bias = up_.bias + expert * projected_;
     threads.parallel_for(count, grain_for(projected_), [&](auto begin, auto end) {
+      const ExpertGate gate(call_, inner_);
       for (auto row = begin; row < end; ++row) {
         float* const values = sums[row].floats();
         const Output saved = workspace + slots[row] * projected_;
@@ -170,11 +170,7 @@ class Mixture {
           at.store(values, value);
           if (saved) at.store(saved, value);
         });
-        activation_(values, inner_, values);
-        simd::for_each(0, inner_, [&](auto at) {
-          at.store(inner[row],
-                   is_gated() ? at.load(values) * at.load(values + inner_) : at.load(values));
-        });
+        gate.forward(values, inner[row]);
       }
     });
     multiply_into_slots(threads, slots, inner, inner_, down_.of(expert).transposed(),
@@ -193,11 +189,11 @@ class Mixture {
     const Rows slopes(count, projected_, input_.is_half);
     const Input bias = down_.bias + expert * width_;
     threads.parallel_for(count, grain_for(projected_), [&](auto begin, auto end) {
-      const Buffer memory(2 * inner_);
+      const ExpertGate gate(call_, inner_);
       for (auto row = begin; row < end; ++row) {
         const std::int64_t slot = slots[row];
-        float total = gate_backward(g.workspace + slot * projected_, unweighted[row].floats(),
-                                    weights_[slot], memory.data(), weighted[row], slopes[row]);
+        float total = gate.backward(g.workspace + slot * projected_, unweighted[row].floats(),
+                                    weights_[slot], weighted[row], slopes[row]);
         if (bias) {
           total += simd::reduce<simd::Sum>(
               0, width_, [&](auto at) { return at.load(upstream[row]) * at.load(bias); });
@@ -216,25 +212,6 @@ class Mixture {
     if (g.input && count > 0)
       multiply_into_slots(threads, slots, slopes, projected_, up_.of(expert), {});
   }
-
-  /// Stores the gate's value times `weight`, and the gradient of `projected`. Gives the weight's.
-  [[gnu::flatten]] float gate_backward(Input projected, const float* unweighted, float weight,
-                                       float* memory, Output weighted, Output gradient) const {
-    const float* const values = memory;
-    float* const slopes = memory + inner_;
-    activation_(projected, inner_, memory, slopes);
-    return simd::reduce<simd::Sum>(0, inner_, [&](auto at) {
-      const auto upstream = at.load(unweighted) * weight;
-      const auto up = is_gated() ? at.load(projected + inner_) : 1.0F;
-      at.store(gradient, upstream * up * at.load(slopes));
-      if (is_gated()) at.store(gradient + inner_, upstream * at.load(values));
-      const auto value = at.load(values) * up;
-      at.store(weighted, value * weight);
-      return value * at.load(unweighted);
-    });
-  }
-
-  [[nodiscard]] bool is_gated() const { return projected_ > inner_; }
 
   [[nodiscard]] Rows gathered(const Threads& threads, const Slots& slots, Input source) const {
     Rows rows(std::ssize(slots), width_, source.is_half);
@@ -309,7 +286,6 @@ class Mixture {
   const std::int64_t* indices_;
   Layer up_;
   Layer down_;
-  Activation activation_;
   /// What each slot adds to its token.
   float* by_slot_;
   /// For each expert.

@@ -132,7 +132,9 @@ class Adafactor {
         const double squares = sum_of_squares(
             0, columns_, [&](auto at) { return at.load(gradients_ + row * columns_); });
         const auto mean = static_cast<float>(squares / static_cast<double>(columns_));
-        of_rows_.set(row, std::lerp(of_rows_[row], mean, share_));
+        simd::for_each(row, row + 1, [&](auto at) {
+          at.store(of_rows_, lerp(at.load(of_rows_), typename decltype(at)::Value(mean), share_));
+        });
       }
     });
     for (std::int64_t matrix = 0; matrix < matrices_; ++matrix) {

@@ -29,6 +29,7 @@ struct Head {
   ByToken<const float*> query;
   ByToken<const float*> key;
   ByToken<Input> value;
+  /// For each token, one number, or one for each row of the state.
   std::vector<float> decay;
   std::vector<float> strength;
   /// This much of the value is added to the output, if it has a skip.
@@ -52,7 +53,7 @@ struct HeadGradients {
   double skip = 0;
 };
 
-template <bool kCorrects, typename Cursor>
+template <bool kCorrects, bool kDecaysByRow, typename Cursor>
 class Recurrence {
  public:
   Recurrence(const Head& head, const Cursor& at) : h_(head), at_(at) {}
@@ -83,7 +84,7 @@ class Recurrence {
     const Buffer of_gradient(floats_for(1));
     auto* const states = reinterpret_cast<Row*>(of_states.data());
     Row* const gradient = load(g.last_state, of_gradient);
-    const simd::LaneSums sums(size);
+    const std::array sums{simd::LaneSums(size), simd::LaneSums(kDecaysByRow ? size : 0)};
     std::array<Row, kStretch> residuals;
     for (std::int64_t first = (stretches - 1) * kStretch; first >= 0; first -= kStretch) {
       const std::int64_t count = std::min(kStretch, h_.length - first);
@@ -94,7 +95,7 @@ class Recurrence {
         advance<false>(first + i, states + i * size, states + (i + 1) * size, residuals[i], read);
       }
       for (std::int64_t i = count - 1; i >= 0; --i)
-        retreat(first + i, states + i * size, residuals[i], gradient, sums, g);
+        retreat(first + i, states + i * size, residuals[i], gradient, sums[0], sums[1], g);
     }
     store(gradient, g.first_state);
   }
@@ -119,15 +120,23 @@ class Recurrence {
     return fold_lanes(fold_registers(x, simd::Sum{}), simd::Sum{});
   }
 
+  [[nodiscard]] const float* decays(std::int64_t token) const {
+    return h_.decay.data() + token * (kDecaysByRow ? h_.key_width : 1);
+  }
+  /// A decay that all rows share is left to `residual`.
+  static float reader(const float* key, const float* decays, std::int64_t i) {
+    return kDecaysByRow ? key[i] * decays[i] : key[i];
+  }
+
   Row read_by(std::int64_t token, const Row* state) const {
     Row read = 0.0F;
     for (std::int64_t i = 0; kCorrects && i < h_.key_width; ++i)
-      read = multiply_add(state[i], h_.key[token][i], read);
+      read = multiply_add(state[i], reader(h_.key[token], decays(token), i), read);
     return read;
   }
   [[nodiscard]] Row residual(std::int64_t token, const Row& read) const {
     const Row value = at_.load(h_.value[token]);
-    return kCorrects ? value - read * h_.decay[token] : value;
+    return kCorrects ? value - (kDecaysByRow ? read : read * h_.decay[token]) : value;
   }
 
   /// Gives the output. `read` becomes what the next token's key reads of the new state.
@@ -135,17 +144,21 @@ class Recurrence {
   [[gnu::flatten]] Row advance(std::int64_t token, const Row* before, Row* after,
                                const Row& residual, Row& read) const {
     const Row written = residual * h_.strength[token];
-    const Row decay = h_.decay[token];
+    const float* const by_row = decays(token);
+    const Row decay = *by_row;
     const float* const query = h_.query[token];
     const float* const key = h_.key[token];
-    const float* const next_key = h_.key[std::min(token + 1, h_.length - 1)];
+    const std::int64_t following = std::min(token + 1, h_.length - 1);
+    const float* const next_key = h_.key[following];
+    const float* const next_decays = decays(following);
     Row output = 0.0F;
     Row next = 0.0F;
     for (std::int64_t i = 0, size = h_.key_width; i < size; ++i) {
-      const Row row = multiply_add(written, key[i], before[i] * decay);
+      const Row row =
+          multiply_add(written, key[i], before[i] * (kDecaysByRow ? Row(by_row[i]) : decay));
       after[i] = row;
       if (kOutputs) output = multiply_add(row, query[i], output);
-      if (kCorrects) next = multiply_add(row, next_key[i], next);
+      if (kCorrects) next = multiply_add(row, reader(next_key, next_decays, i), next);
     }
     read = next;
     return output;
@@ -153,7 +166,8 @@ class Recurrence {
 
   /// Takes `gradient` from the state after the token to the one `before`, which that one follows.
   [[gnu::flatten]] void retreat(std::int64_t token, const Row* before, const Row& residual,
-                                Row* gradient, const simd::LaneSums& sums, HeadGradients& g) const {
+                                Row* gradient, const simd::LaneSums& sums,
+                                const simd::LaneSums& of_decays, HeadGradients& g) const {
     const std::int64_t size = h_.key_width;
     const Row* const after = before + size;
     const float* const query = h_.query[token];
@@ -172,23 +186,34 @@ class Recurrence {
     at_.store(g.value[token], h_.has_skip ? of_value + upstream * h_.skip : of_value);
     if (h_.has_skip) g.skip += total(upstream * at_.load(h_.value[token]));
 
-    const Row decay = h_.decay[token];
+    const float* const by_row = decays(token);
+    Row decay = *by_row;
     const Row written = residual * h_.strength[token];
-    const Row of_read = of_value * -h_.decay[token];
+    Row of_read = of_value * -*by_row;
     Row of_decay = 0.0F;
     for (std::int64_t i = 0; i < size; ++i) {
+      if (kDecaysByRow) {
+        decay = by_row[i];
+        of_read = of_value * -by_row[i];
+      }
       Row of_key = gradient[i] * written;
       Row row = gradient[i] * decay;
       if (kCorrects) {
         of_key = multiply_add(before[i], of_read, of_key);
         row = multiply_add(of_read, key[i], row);
       }
-      of_decay = multiply_add(row, before[i], of_decay);
+      if (kDecaysByRow)
+        of_decays.set(i, row * before[i]);
+      else
+        of_decay = multiply_add(row, before[i], of_decay);
       gradient[i] = row;
       sums.set(i, of_key);
     }
     sums.add_to(g.key[token]);
-    g.log_decay[token] += total(of_decay);
+    if (kDecaysByRow)
+      of_decays.add_to(&g.log_decay[token * size]);
+    else
+      g.log_decay[token] += total(of_decay);
   }
 
   const Head& h_;

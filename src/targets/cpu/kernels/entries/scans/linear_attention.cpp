@@ -5,6 +5,7 @@
 
 #include "targets/cpu/kernels/entries/scans/head_recurrence.h"
 #include "targets/cpu/kernels/float_mode.h"
+#include "targets/cpu/kernels/simd/math.h"
 
 namespace wholeop::kernels::scans {
 namespace {
@@ -29,6 +30,8 @@ void plan_scan(Plan& plan) {
   const std::size_t ahead = !kIsBackward ? 0 : plan.has("grad_final_state") ? 2 : 1;
   const Shapes s(plan.next_operand(ahead + (kIsDeltaRule ? 1 : 3)).shape,
                  plan.next_operand(ahead + (kIsDeltaRule ? 2 : 0)).shape);
+  ir::Shape decays = s.gate();
+  if (kIsDeltaRule && plan.next_operand(ahead + 3).shape.size() == 4) decays.push_back(s.key[3]);
   if (kIsBackward) {
     plan_sequence(plan, "grad_output", s.value);
     plan.optional_floats("grad_final_state", s.state());
@@ -43,7 +46,7 @@ void plan_scan(Plan& plan) {
   Roles roles = kIsDeltaRule ? Roles{{"query", "query", s.key},
                                      {"key", "key", s.key},
                                      {"value", "value", s.value},
-                                     {"g", "g", s.gate()},
+                                     {"g", "g", decays},
                                      {"beta", "beta", s.gate()}}
                              : Roles{{"input", "value", s.value},
                                      {"dt", "beta", s.gate()},
@@ -51,7 +54,8 @@ void plan_scan(Plan& plan) {
                                      {"b", "key", s.key},
                                      {"c", "query", s.key}};
   for (const auto& [given, name, shape] : roles)
-    shape.size() == 4 ? plan_sequence(plan, name.c_str(), shape) : plan.floats(name, shape);
+    shape.size() == 4 && name != "g" ? plan_sequence(plan, name.c_str(), shape)
+                                     : plan.floats(name, shape);
   if (!kIsDeltaRule) {
     plan.optional_floats("d", s.heads());
     roles.push_back({"d", "d", s.heads()});
@@ -66,8 +70,8 @@ void plan_scan(Plan& plan) {
     plan.float_result("output", s.value);
     plan.optional_float_result("final_state", s.state());
   }
-  plan.set("sizes",
-           ir::dense_array({s.value[0], s.value[1], s.value[2], s.key[2], s.key[3], s.value[3]}));
+  plan.set("sizes", ir::dense_array({s.value[0], s.value[1], s.value[2], s.key[2], s.key[3],
+                                     s.value[3], decays.size() == 4 ? decays[3] : 1}));
   plan.set("scale", kIsDeltaRule ? plan.attribute("scale").number() : 1.0);
   if (const ir::Attribute* eps = ir::find(plan.signature().attributes, "norm_eps"))
     plan.set("norm_eps", eps->number());
@@ -87,6 +91,7 @@ class Scan {
         key_heads_(call.integers("sizes")[3]),
         key_width_(call.integers("sizes")[4]),
         value_width_(call.integers("sizes")[5]),
+        decays_(call.integers("sizes")[6]),
         normalizes_(call.has("norm_eps")),
         epsilon_(normalizes_ ? static_cast<float>(call.real("norm_eps")) : 0),
         sides_{side(0, "query", call.real("scale")), side(1, "key", 1)},
@@ -114,8 +119,9 @@ class Scan {
         const std::int64_t column = task % tiles * kWidestCursor;
         const Head head = head_of(number);
         simd::for_each(column, std::min(value_width_, column + kWidestCursor), [&](auto at) {
-          Recurrence<kIsDeltaRule, decltype(at)>(head, at).forward(rows_of(output, number),
-                                                                   last + number * state_size());
+          with_recurrence(head, at, [&](const auto& recurrence) {
+            recurrence.forward(rows_of(output, number), last + number * state_size());
+          });
         });
       }
     });
@@ -139,15 +145,17 @@ class Scan {
                         values ? rows_of(values, number) : ByToken<Output>{unwanted.data()},
                         cleared_sums(sides_[0], number),
                         cleared_sums(sides_[1], number),
-                        std::vector<float>(length_),
+                        std::vector<float>(length_ * decays_),
                         std::vector<float>(length_)};
         simd::for_each(0, value_width_, [&](auto at) {
-          Recurrence<kIsDeltaRule, decltype(at)>(head, at).backward(g);
+          with_recurrence(head, at, [&](const auto& recurrence) { recurrence.backward(g); });
         });
         of_a_and_d[number][1] = g.skip;
         for (std::int64_t token = 0; token < length_; ++token) {
           const float through_decay = a_ ? g.log_decay[token] * a_[number % heads_] : 0;
-          if (decays) decays.set(gate_of(number, token), g.log_decay[token]);
+          if (decays)
+            simd::copy(&g.log_decay[token * decays_], decays_,
+                       decays + gate_of(number, token) * decays_);
           if (strengths) strengths.set(gate_of(number, token), g.strength[token] + through_decay);
           of_a_and_d[number][0] += g.log_decay[token] * head.strength[token];
         }
@@ -185,6 +193,14 @@ class Scan {
             call_.scratch() + place * key_heads_ * size,
             is_backward ? call_.scratch() + (2 * key_heads_ + place * heads_) * size : nullptr,
             call_.output("grad_" + name)};
+  }
+
+  template <typename Cursor>
+  void with_recurrence(const Head& head, const Cursor& at, const auto& body) const {
+    if constexpr (kIsDeltaRule) {
+      if (decays_ > 1) return body(Recurrence<true, true, Cursor>(head, at));
+    }
+    body(Recurrence<kIsDeltaRule, false, Cursor>(head, at));
   }
 
   /// The body gets a row's place with heads before tokens, and with tokens before heads.
@@ -252,15 +268,20 @@ class Scan {
               {sides_[0].prepared + keys, key_width_},
               {sides_[1].prepared + keys, key_width_},
               {value_.at(number / heads_, 0, number % heads_), value_.strides[1]},
-              std::vector<float>(length_),
+              std::vector<float>(length_ * decays_),
               std::vector<float>(length_),
               static_cast<bool>(d_),
               d_ ? d_[number % heads_] : 0,
               state_ + number * state_size()};
     for (std::int64_t token = 0; token < length_; ++token) {
       const float strength = head.strength[token] = beta_[gate_of(number, token)];
-      head.decay[token] =
-          std::exp(kIsDeltaRule ? g_[gate_of(number, token)] : strength * a_[number % heads_]);
+      float* const decays = &head.decay[token * decays_];
+      const Input logarithms = g_ + gate_of(number, token) * decays_;
+      if (decays_ > 1)
+        simd::for_each(0, decays_,
+                       [&](auto at) { at.store(decays, simd::exp(at.load(logarithms))); });
+      else
+        *decays = std::exp(kIsDeltaRule ? logarithms[0] : strength * a_[number % heads_]);
     }
     return head;
   }
@@ -273,6 +294,8 @@ class Scan {
   std::int64_t key_heads_;
   std::int64_t key_width_;
   std::int64_t value_width_;
+  /// For each token and head.
+  std::int64_t decays_;
   bool normalizes_;
   float epsilon_;
   std::array<Side, 2> sides_;
