@@ -91,7 +91,7 @@ def test_near_misses_and_lost_fusions_have_their_lines_and_reasons(tmp_path):
         "train.py:4": ("gelu stays", "a constant differs"),
         "train.py:5": ("rms_norm stays", "a detach"),
         "train.py:6": ("scaled_dot_product_attention stays", "go through an op"),
-        "train.py:8": ("The loss is not fused", "another op reads the logits"),
+        "train.py:8": ("The loss is not fused", "reads them"),
     }
     assert lost.keys() == expected.keys()
     for line, (subject, reason) in expected.items():

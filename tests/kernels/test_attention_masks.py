@@ -47,6 +47,22 @@ def scattered(like, labels):
     return (labels % 2)[:, None, :, None] == (labels % 2)[:, None, None, :]
 
 
+def by_position(like, labels, spacing=1):
+    """Each document counts from a number of its own, which only an int64 holds."""
+    positions = torch.arange(like.shape[2], device=like.device) * spacing + 2**40 - labels * 300
+    query, key = positions[:, None, :, None], positions[:, None, None, :]
+    return (key <= query) & (key > query - 130) & (labels[:, None, :, None] == labels[:, None, None])
+
+
+def by_spread_position(like, labels):
+    return by_position(like, labels, spacing=3)
+
+
+def by_repeating_position(like, labels):
+    positions = (torch.arange(like.shape[2], device=like.device) * 7 + labels) % 250
+    return (positions[:, None, :, None] - positions[:, None, None, :]).abs() < 20
+
+
 def triangles(like, _):
     ones = torch.ones(like.shape[2], like.shape[2], dtype=torch.bool, device=like.device)
     return ~(ones.triu(1) | ones.tril(-200))
@@ -58,6 +74,9 @@ MASKS = {
     documents: {"window_right": "0"},
     padded_window: {"window_left": "129", "window_right": "0"},
     scattered: {},
+    by_position: {"window_left": "129", "window_right": "0"},
+    by_spread_position: {"window_left": "129", "window_right": "0"},
+    by_repeating_position: {"window_left": "19", "window_right": "19"},
     triangles: {"window_left": "199", "window_right": "0"},
 }
 
@@ -98,6 +117,13 @@ def test_a_mask_becomes_attributes_and_no_tensor(mask):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_masks_of_each_kind(mask, check_accuracy):
+    check_accuracy(and_gradients(fused(mask)), random_inputs(), KERNELS)
+
+
+def test_a_mask_that_mixes_positions_and_numbers(check_accuracy):
+    def mask(like, labels):
+        return by_repeating_position(like, labels) & window(like, labels)
+
     check_accuracy(and_gradients(fused(mask)), random_inputs(), KERNELS)
 
 

@@ -87,6 +87,7 @@ ZAMBA = {"attention_hidden_size": 64, "attention_head_dim": 16, "num_key_value_h
 OWN = {
     "bailing_hybrid": {"linear_num_heads": 4},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 50, "patch_in_forward": False, "use_cache": False},
     "cohere_compass_text": {
         "rope_parameters": {
             "full_attention": {
@@ -108,7 +109,7 @@ OWN = {
         "use_cache": False,
     },
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 12},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_text": {
         "enable_moe_block": True,
@@ -120,7 +121,7 @@ OWN = {
     "hunyuan_v1_dense": HEADS,
     "hunyuan_v1_moe": HEADS,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "lfm2": CONVOLVING,
     "lfm2_moe": CONVOLVING,
     "longcat_flash": {"head_dim": 4, "zero_expert_num": 2},
@@ -140,7 +141,7 @@ OWN = {
         "axial_pos_embds_dim": [16, 16],
         "local_attn_chunk_length": 8,
     },
-    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "chunk_size": 8, "use_cache": False},
+    "xlstm": {"vocab_size": 256, "hidden_size": 128, "embedding_dim": 128, "chunk_size": 8, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": ZAMBA,
     "zamba2": ZAMBA,

@@ -171,27 +171,45 @@ def _identities(grads: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(id(grad), grad._version) for grad in grads]
 
 
-@_patches.around("torch.nn.utils.clip_grad:_get_total_norm")
-def _total_norm(total_norm: _patches.Original, grads: Any, *rest: Any, **named: Any) -> Any:
-    is_whole = isinstance(grads, list) and len(rest) == 3 and not rest[1] and _are_alike(grads)
-    if not is_whole or len({x.dtype for x in grads}) > 1 or True in map(torch.is_inference, grads):
-        return total_norm(grads, *rest, **named)
-    total = grads[0].new_empty(())
-    attributes = {"norm_type": float(rest[0])}
-    record("clip_grad_norm", [("grads", grad) for grad in grads], attributes, [total])
-    _last_norm.made = (weakref.ref(total), _identities([total, *grads]), attributes)
+@_patches.around("torch.nn.utils.clip_grad:_get_total_norm", "torch.nn.utils:get_total_norm")
+def _total_norm(
+    total_norm: _patches.Original,
+    tensors: Any,
+    norm_type: Any = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Any:
+    is_whole = isinstance(tensors, list) and not error_if_nonfinite and _are_alike(tensors)
+    if (
+        not is_whole
+        or len({x.dtype for x in tensors}) > 1
+        or True in map(torch.is_inference, tensors)
+    ):
+        return total_norm(tensors, norm_type, error_if_nonfinite, foreach)
+    total = tensors[0].new_empty(())
+    attributes = {"norm_type": float(norm_type)}
+    record("clip_grad_norm", [("grads", grad) for grad in tensors], attributes, [total])
+    _last_norm.made = (weakref.ref(total), _identities([total, *tensors]), attributes)
     return total
 
 
-@_patches.around("torch.nn.utils.clip_grad:_clip_grads_with_norm_")
-def _clip(clip: _patches.Original, parameters: Any, *rest: Any, **named: Any) -> None:
+@_patches.around(
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_", "torch.nn.utils:clip_grads_with_norm_"
+)
+def _clip(
+    clip: _patches.Original,
+    parameters: Any,
+    max_norm: Any,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
     made = vars(_last_norm).pop("made", None)
-    if made and isinstance(parameters, list) and len(rest) == 3 and made[0]() is rest[1]:
-        total, grads = rest[1], [p.grad for p in parameters if p.grad is not None]
-        if made[1] == _identities([total, *grads]):
-            limit = _Scalars(max_norm=float(rest[0])).of(total)
+    if made and isinstance(parameters, list) and made[0]() is total_norm:
+        grads = [p.grad for p in parameters if p.grad is not None]
+        if made[1] == _identities([total_norm, *grads]):
+            limit = _Scalars(max_norm=float(max_norm)).of(total_norm)
             operands = [*[("grads", grad) for grad in grads], *limit]
-            record("clip_grad_norm", operands, made[2], [total, *grads])
+            record("clip_grad_norm", operands, made[2], [total_norm, *grads])
             torch.autograd.graph.increment_version(grads)
             return
-    clip(parameters, *rest, **named)
+    clip(parameters, max_norm, total_norm, foreach)

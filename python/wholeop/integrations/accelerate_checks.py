@@ -1,8 +1,12 @@
 """Accelerate finds the device by itself. These are the cases in which it would go wrong."""
 
+import math
 import os
 from typing import Any
 
+import torch
+
+from wholeop._device.own_calls import are_plain
 from wholeop._patches import Original, around
 from wholeop.integrations import placement
 
@@ -28,6 +32,21 @@ def _choose_ours(
 
 def _processes() -> str:
     return os.environ.get("WORLD_SIZE") or "1"
+
+
+@around("accelerate.accelerator:Accelerator._clip_grad_norm_dtensor_aware")
+def _clip_as_one_op(
+    clip: Original,
+    accelerator: Any,
+    parameters: Any,
+    max_norm: float,
+    norm_type: float = 2,
+    foreach: bool | None = None,
+) -> Any:
+    parameters = list(parameters)
+    if max_norm == math.inf or norm_type == 0 or not are_plain([p.grad for p in parameters]):
+        return clip(accelerator, parameters, max_norm, norm_type, foreach)
+    return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, foreach=foreach)
 
 
 @around("accelerate.accelerator:Accelerator.prepare_model")

@@ -7,6 +7,8 @@
 #include <array>
 #include <cmath>
 #include <string_view>
+#include <tuple>
+#include <utility>
 
 #include "ops/catalogue.h"
 
@@ -99,7 +101,7 @@ std::optional<double> constant_of(const trace::ValueRef& value) {
   return number ? std::optional(rounded(*number, value->type.dtype)) : std::nullopt;
 }
 
-/// `query * q + key * k + constant`, for the numbers `q` and `k` of a query and a key.
+/// `query * q + key * k + constant`, for the positions `q` and `k` of a query and a key.
 struct Affine {
   [[nodiscard]] Affine plus(const Affine& other, double factor) const {
     return {query + factor * other.query, key + factor * other.key,
@@ -164,7 +166,8 @@ class Analysis {
     const double diagonal = get(x.value->node->call->attributes, "diagonal").number();
     const double sign = (op_of(x) == "tril") != is_negated ? 1 : -1;
     const Spread kept = operand_of(x, "self");
-    return (is_negated ? constant_of(kept.value) == 1 : require(kept, false)) &&
+    return measure(kQuery, std::nullopt) && measure(kKey, std::nullopt) &&
+           (is_negated ? constant_of(kept.value) == 1 : require(kept, false)) &&
            require_not_positive({-sign, sign, -sign * diagonal + (is_negated ? 1 : 0)});
   }
 
@@ -194,13 +197,22 @@ class Analysis {
   }
 
   bool require_not_positive(const Affine& x) {
-    if (x.query <= 0 && x.key <= 0 && x.constant <= 0) return true;
+    const bool are_numbers = !found.positions[0] && !found.positions[1];
+    if (are_numbers && x.query <= 0 && x.key <= 0 && x.constant <= 0) return true;
     if (std::abs(x.key) != 1 || x.query != -x.key || std::abs(x.constant) > kLargestIndex)
       return false;
     std::optional<std::int64_t>& side = x.key > 0 ? found.right : found.left;
     const auto distance = static_cast<std::int64_t>(-x.constant);
     side = std::min(side.value_or(distance), distance);
     return true;
+  }
+
+  /// All conditions must measure an axis in the same positions.
+  bool measure(Spread::Axis axis, const std::optional<Spread>& positions) {
+    std::optional<Spread>& own = found.positions.at(axis - kQuery);
+    if (!std::exchange(is_measured_.at(axis - kQuery), true)) own = positions;
+    return own && positions ? own->value == positions->value && own->axes == positions->axes
+                            : !own && !positions;
   }
 
   std::optional<Affine> affine_of(const Spread& given) {
@@ -212,10 +224,12 @@ class Analysis {
     const auto number = [&](std::string_view name) {
       return constant_of(operand_of(x, name).value);
     };
+    const auto before = std::pair(found.positions, is_measured_);
     std::optional<Affine> sum;
     if (const auto constant = constant_of(x.value)) {
       sum = {.constant = *constant};
-    } else if (op == "arange" && x.axes.size() == 1 && x.axes[0] >= kQuery && number("step") == 1) {
+    } else if (op == "arange" && x.axes.size() == 1 && x.axes[0] >= kQuery && number("step") == 1 &&
+               (x.axes[0] == kNone || measure(x.axes[0], std::nullopt))) {
       sum = {x.axes[0] == kQuery ? 1.0 : 0.0, x.axes[0] == kKey ? 1.0 : 0.0,
              number("start").value_or(NAN)};
     } else if ((op == "add" || op == "sub") && number("alpha") == 1) {
@@ -227,10 +241,16 @@ class Analysis {
       return std::abs(each.constant) < kLargestIndex &&
              std::abs(each.query) + std::abs(each.key) <= 2;
     };
-    return sum && is_small(*sum) ? sum : std::nullopt;
+    if (sum && is_small(*sum)) return sum;
+    std::tie(found.positions, is_measured_) = before;
+    const bool is_query = follows(x, kQuery);
+    if (is_query == follows(x, kKey) || follows(x, kHead) || !measure(is_query ? kQuery : kKey, x))
+      return std::nullopt;
+    return Affine{is_query ? 1.0 : 0.0, is_query ? 0.0 : 1.0};
   }
 
   int visits_ = 0;
+  std::array<bool, 2> is_measured_{};
 };
 
 }  // namespace
@@ -241,6 +261,7 @@ std::optional<MaskStructure> structure_of(const trace::ValueRef& mask, const ir:
       !analysis.add_floats(broadcast(mask, {kBatch, kHead, kQuery, kKey}), mask->type.dtype))
     return std::nullopt;
   MaskStructure& found = analysis.found;
+  if (found.positions[0] || found.positions[1]) return std::move(found);
   if (found.left >= scores[kQuery] - 1) found.left.reset();
   if (found.right >= scores[kKey] - 1) found.right.reset();
   return std::move(found);

@@ -2,6 +2,7 @@
 // The caller holds the Lock.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -31,6 +32,8 @@ struct MaskStructure {
   /// How far a key may be before the query, and after it.
   std::optional<std::int64_t> left;
   std::optional<std::int64_t> right;
+  /// What those are measured in, for the queries and for the keys. Absent for their numbers.
+  std::array<std::optional<Spread>, 2> positions;
   /// Of the queries and of the keys, or neither.
   std::vector<Spread> segments;
   std::vector<KeyMask> key_masks;

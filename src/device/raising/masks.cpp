@@ -78,6 +78,10 @@ void record_attention(OwnCall call, bool is_always) {
     key_mask = key_mask.defined() ? key_mask.logical_and(own) : own;
   }
   add("key_mask", key_mask);
+  if (const auto& positions = found->positions[0])
+    add("query_positions", tokens_of(*positions, Spread::kQuery, scores).to(at::kLong));
+  if (const auto& positions = found->positions[1])
+    add("key_positions", tokens_of(*positions, Spread::kKey, scores).to(at::kLong));
   if (found->left) call.attributes.push_back({"window_left", *found->left});
   if (found->right) call.attributes.push_back({"window_right", *found->right});
   const bool hides_any =

@@ -5,7 +5,7 @@
 // true. To that come `attn_mask`, and `mask_value` (by default -inf) for each key that is not
 // visible. A key is visible if its `key_mask` is true, its segment is the query's, and it is at
 // most `window_left` before and `window_right` after the query's position. Segments, `key_mask` and
-// `query_positions` are [batch or 1, length]; without the last, a query's position is its number.
+// positions are [batch or 1, length]; without the last, a token's position is its number.
 // `sinks` broadcasts to [batch, heads, queries]. Each is the score of one more key, whose value is
 // zero, and `grad_sinks` has a number for every query.
 //
@@ -67,7 +67,7 @@ class Attention {
         .rows = {op.raw("query"), aligned("attn_mask", 4), aligned("hidden", 4),
                  aligned("sinks", 3), limits.query_segments, limits.positions},
         .shared = {op.raw("key"), op.raw("value"), op.has("seed") ? random_key(op) : Value(),
-                   limits.key_segments, limits.key_mask}};
+                   limits.key_segments, limits.key_mask, limits.key_positions}};
     whole.rows.insert(whole.rows.end(), more.begin(), more.end());
     return whole;
   }
@@ -79,7 +79,7 @@ class Attention {
         sinks(is_given(block.rows[3]) ? convert(block.rows[3], widened(query.dtype())) : Value()),
         key(block.shared[0]),
         value(block.shared[1]),
-        limits_{block.rows[4], block.rows[5], block.shared[3], block.shared[4]},
+        limits_{block.rows[4], block.rows[5], block.shared[3], block.shared[4], block.shared[5]},
         op_(op),
         stream_(block.shared[2]),
         places_(block.places) {}
@@ -180,6 +180,7 @@ Splits by_sample_and_head(const Call& call) {
                            {"key_segments", "b"},
                            {"key_mask", "b"},
                            {"query_positions", "b"},
+                           {"key_positions", "b"},
                            {"output", "bh"},
                            {"logsumexp", "bh"},
                            {"grad_output", "bh"}},
@@ -189,8 +190,8 @@ Splits by_sample_and_head(const Call& call) {
 bool extend(const char* entry) {
   return extend_by(entry, 2, {"spelled_out"}) &&
          extend_by(entry, 3,
-                   {"sinks", "key_segments", "key_mask", "query_positions", "softcap",
-                    "window_left", "window_right"});
+                   {"sinks", "key_segments", "key_mask", "query_positions", "key_positions",
+                    "softcap", "window_left", "window_right"});
 }
 
 [[maybe_unused]] const bool kAreExtended =
@@ -202,7 +203,8 @@ WHOLEOP_COMPOSITE(
     scaled_dot_product_attention, 3,
     .signature =
         "(query, key, value, attn_mask?, hidden?, sinks?, query_segments?, key_segments?, "
-        "key_mask?, query_positions?, seed?, offset?){dropout_p: f64, is_causal: bool, scale: f64, "
+        "key_mask?, query_positions?, key_positions?, seed?, offset?){dropout_p: f64, is_causal: "
+        "bool, scale: f64, "
         "fill: f64?, spelled_out: bool?, softcap: f64?, window_left: i64?, window_right: i64?, "
         "mask_value: f64?} -> (output, logsumexp)",
     .multiplies = true, .splits = by_sample_and_head) {
@@ -228,7 +230,8 @@ WHOLEOP_COMPOSITE(
     scaled_dot_product_attention_backward, 3,
     .signature =
         "(grad_output, query, key, value, attn_mask?, hidden?, sinks?, query_segments?, "
-        "key_segments?, key_mask?, query_positions?, output, logsumexp, seed?, offset?){dropout_p: "
+        "key_segments?, key_mask?, query_positions?, key_positions?, output, logsumexp, seed?, "
+        "offset?){dropout_p: "
         "f64, is_causal: bool, scale: f64, fill: f64?, spelled_out: bool?, softcap: f64?, "
         "window_left: i64?, window_right: i64?, mask_value: f64?} -> (grad_query, grad_key, "
         "grad_value, grad_attn_mask, grad_sinks)",

@@ -15,7 +15,7 @@ struct KeyLimits {
       return reshape(op.raw(name), shape);
     };
     return {along("query_segments", 2), along("query_positions", 2), along("key_segments", 3),
-            along("key_mask", 3)};
+            along("key_mask", 3), along("key_positions", 3)};
   }
 
   /// Absent if nothing limits them. `rows` is an int32 matrix of the queries' numbers.
@@ -23,11 +23,13 @@ struct KeyLimits {
     Value all = key_mask;
     const auto require = [&](Value holds) { all = is_given(all) ? all & holds : holds; };
     if (is_given(key_segments)) require(equal(query_segments, key_segments));
-    const Value position = is_given(positions) ? convert(positions, DType::I32) : rows;
-    const Value ahead = iota(*rows.builder, rows.type(), 1) - position;
-    const auto bound = [&](const char* name) { return scalar_like(rows, op.integer(name)); };
-    if (op.has("window_left")) require(-ahead <= bound("window_left"));
-    if (op.has("window_right")) require(ahead <= bound("window_right"));
+    const DType dtype = is_given(positions) || is_given(key_positions) ? DType::I64 : DType::I32;
+    const Value query = is_given(positions) ? positions : convert(rows, dtype);
+    const Value key =
+        is_given(key_positions) ? key_positions : iota(*rows.builder, {dtype, rows.shape()}, 1);
+    const auto bound = [&](const char* name) { return scalar_like(query, op.integer(name)); };
+    if (op.has("window_left")) require(query - bound("window_left") <= key);
+    if (op.has("window_right")) require(key <= query + bound("window_right"));
     return all;
   }
 
@@ -35,6 +37,7 @@ struct KeyLimits {
   Value positions;
   Value key_segments;
   Value key_mask;
+  Value key_positions;
 };
 
 }  // namespace wholeop::ops

@@ -30,8 +30,8 @@ bool is_causal_window(const ops::Call& call) {
   return has(call, "window_right") && !is_set(call, "window_right") &&
          (!has(call, "window_left") || get(call.attributes, "window_left").number() >= 0) &&
          call.type("query").shape[2] == call.type("key").shape[2] &&
-         !has_any(
-             {"attn_mask", "hidden", "key_segments", "key_mask", "query_positions", "mask_value"});
+         !has_any({"attn_mask", "hidden", "key_segments", "key_mask", "query_positions",
+                   "key_positions", "mask_value"});
 }
 
 bool needs_bias(const ops::Call& call) {
@@ -187,7 +187,7 @@ Value sample_mask(Value key, const ir::Type& type) {
 Value sample_tokens(Value key, const std::string& name, const ir::Type& type) {
   if (type.dtype == DType::Bool) return noise(key, 0, {DType::F32, type.shape}) > -1;
   const Value place = iota(*key.builder, type, 1);
-  return name == "query_positions" ? place : place * 3 / scalar_like(place, type.shape[1]);
+  return name.ends_with("_positions") ? place : place * 3 / scalar_like(place, type.shape[1]);
 }
 
 Values sample(const ops::Call& call, Value key) {

@@ -70,6 +70,18 @@ bool may_skip(const Call& call, const Problem& p, float depth) {
   return std::isless(slope, kNearOverflow);
 }
 
+std::int64_t position_of(const Tokens<std::int64_t>& positions, std::int64_t batch,
+                         std::int64_t token) {
+  return positions.data != nullptr ? positions(batch, token) : token;
+}
+
+/// Exact up to the widest window.
+std::int64_t distance(std::int64_t from, std::int64_t to) {
+  std::int64_t found = 0;
+  if (__builtin_sub_overflow(to, from, &found)) found = to > from ? kFarthest + 1 : -kFarthest - 1;
+  return std::clamp(found, -kFarthest - 1, kFarthest + 1);
+}
+
 }  // namespace
 
 Masking::Masking(const Call& call, const Problem& problem) : p_(problem) {
@@ -104,28 +116,24 @@ Scoring Masking::scoring(const Query& query, std::int64_t first, const Span& key
   }
   if (!p_.has_limits || (!reaches_.empty() && !reaches_[batch * p_.queries + row].has_holes))
     return made;
-  const Span window = window_of(query);
   for (std::int64_t i = keys.begin; i < keys.end; ++i) {
-    const std::int64_t key = first + i;
-    const bool is_visible = key >= window.begin && key < window.end && is_related(query, key);
-    memory[i] =
-        (made.mask ? made.mask[made.is_flat ? 0 : i] : 0) + (is_visible ? 0 : p_.mask_value);
+    memory[i] = (made.mask ? made.mask[made.is_flat ? 0 : i] : 0) +
+                (is_visible(query, first + i) ? 0 : p_.mask_value);
   }
   made.mask = memory;
   made.is_flat = false;
   return made;
 }
 
-Span Masking::window_of(const Query& query) const {
-  const std::int64_t position =
-      p_.positions.data != nullptr
-          ? std::clamp(p_.positions(query.batch, query.row), -kFarthest, kFarthest)
-          : query.row;
-  return Span{position - p_.window_left, position + p_.window_right + 1}.within({0, p_.keys});
+std::int64_t Masking::seat_of(const Query& query, std::int64_t key) const {
+  const std::int64_t own = position_of(p_.positions, query.batch, query.row);
+  return key + distance(position_of(p_.key_positions, query.batch, key), own);
 }
 
-bool Masking::is_related(const Query& query, std::int64_t key) const {
-  return (p_.key_mask.data == nullptr || p_.key_mask(query.batch, key) != 0) &&
+bool Masking::is_visible(const Query& query, std::int64_t key) const {
+  const std::int64_t ahead = key - seat_of(query, key);
+  return ahead <= p_.window_right && -ahead <= p_.window_left &&
+         (p_.key_mask.data == nullptr || p_.key_mask(query.batch, key) != 0) &&
          (p_.key_segments.data == nullptr ||
           p_.key_segments(query.batch, key) == p_.query_segments(query.batch, query.row));
 }
@@ -139,6 +147,8 @@ float Masking::find_reaches() {
   struct Segment {
     Span keys;
     std::int64_t count = 0;
+    /// Whether its keys' positions go up as their numbers do.
+    bool is_in_step = true;
   };
   const bool has_segments = p_.key_segments.data != nullptr;
   reaches_.reserve(p_.batches * p_.queries);
@@ -148,16 +158,23 @@ float Masking::find_reaches() {
       if (p_.key_mask.data != nullptr && p_.key_mask(batch, key) == 0) continue;
       Segment& segment = segments[has_segments ? p_.key_segments(batch, key) : 0];
       segment.keys = {segment.count++ == 0 ? key : segment.keys.begin, key + 1};
+      segment.is_in_step &= key - segment.keys.begin ==
+                            distance(position_of(p_.key_positions, batch, segment.keys.begin),
+                                     position_of(p_.key_positions, batch, key));
     }
     for (Query query{.batch = batch}; query.row < p_.queries; ++query.row) {
       const Segment& own = segments[has_segments ? p_.query_segments(batch, query.row) : 0];
-      Span keys = own.keys.within(window_of(query));
+      Span keys = own.keys;
+      if (own.is_in_step) {
+        const std::int64_t seat = seat_of(query, keys.begin);
+        keys = keys.within({seat - p_.window_left, seat + p_.window_right + 1});
+      }
       if (p_.is_causal) keys = keys.within({0, query.row + 1});
-      while (keys.size() > 0 && !is_related(query, keys.end - 1)) --keys.end;
+      while (keys.size() > 0 && !is_visible(query, keys.end - 1)) --keys.end;
       // Under a finite mask, a query that sees no key attends to them all.
       const bool takes_all = keys.size() == 0 && p_.mask_value != -kInfinity;
       reaches_.push_back(takes_all ? Reach{{0, p_.keys}}
-                                   : Reach{keys, own.count < own.keys.size()});
+                                   : Reach{keys, own.count < own.keys.size() || !own.is_in_step});
     }
   }
   return std::isless(p_.mask_value, 0) ? -p_.mask_value : kNothing;

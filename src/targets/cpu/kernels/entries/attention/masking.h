@@ -73,8 +73,9 @@ class Masking {
     bool has_holes = true;
   };
 
-  [[nodiscard]] Span window_of(const Query& query) const;
-  [[nodiscard]] bool is_related(const Query& query, std::int64_t key) const;
+  /// Where the query stands among keys that are numbered as this one is. It may be far outside.
+  [[nodiscard]] std::int64_t seat_of(const Query& query, std::int64_t key) const;
+  [[nodiscard]] bool is_visible(const Query& query, std::int64_t key) const;
   [[nodiscard]] std::int64_t place_of(const Query& query) const;
   // These give how far, at least, what they would skip lies below what they keep.
   float find_reaches();

@@ -36,6 +36,7 @@ void plan_extensions(Plan& plan, const ir::Shape& scores) {
   tokens("key_segments", ir::DType::I64, scores[3]);
   tokens("key_mask", ir::DType::Bool, scores[3]);
   tokens("query_positions", ir::DType::I64, scores[2]);
+  tokens("key_positions", ir::DType::I64, scores[3]);
 
   const auto given = [&](const char* name) { return ir::find(plan.signature().attributes, name); };
   const auto side = [&](const char* name) {
@@ -140,6 +141,7 @@ Problem::Problem(const Call& call)
       query_segments(tokens_of<std::int64_t>(call, "query_segments")),
       key_segments(tokens_of<std::int64_t>(call, "key_segments")),
       positions(tokens_of<std::int64_t>(call, "query_positions")),
+      key_positions(tokens_of<std::int64_t>(call, "key_positions")),
       key_mask(tokens_of<std::uint8_t>(call, "key_mask")),
       unit(matrix::unit_for(query.data.is_half && key.data.is_half && value.data.is_half)) {
   const auto sizes = call.integers("sizes");

@@ -106,6 +106,7 @@ struct Problem {
   Tokens<std::int64_t> query_segments;
   Tokens<std::int64_t> key_segments;
   Tokens<std::int64_t> positions;
+  Tokens<std::int64_t> key_positions;
   Tokens<std::uint8_t> key_mask;
   matrix::Unit unit;
   std::optional<simd::Dropout> dropout;
