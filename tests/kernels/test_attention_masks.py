@@ -51,7 +51,9 @@ def by_position(like, labels, spacing=1):
     """Each document counts from a number of its own, which only an int64 holds."""
     positions = torch.arange(like.shape[2], device=like.device) * spacing + 2**40 - labels * 300
     query, key = positions[:, None, :, None], positions[:, None, None, :]
-    return (key <= query) & (key > query - 130) & (labels[:, None, :, None] == labels[:, None, None])
+    return (
+        (key <= query) & (key > query - 130) & (labels[:, None, :, None] == labels[:, None, None])
+    )
 
 
 def by_spread_position(like, labels):

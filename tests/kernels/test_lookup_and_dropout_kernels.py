@@ -1,3 +1,4 @@
+import functools
 from functools import partial
 from math import inf
 
@@ -40,6 +41,22 @@ def test_a_tied_table_is_added_to_in_place(with_gradients, check_accuracy):
     check_accuracy(function, inputs, {"embedding_backward", "mm"})
 
 
+@pytest.mark.both_ways
+def test_sums_with_an_embeddings_gradient(check_accuracy):
+    def totals(addend, gradient, ids, alpha):
+        def table():
+            return torch.ops.aten.embedding_dense_backward(gradient, ids, 5, -1, False)
+
+        twice = table()
+        sums = [addend.T.add(table(), alpha=alpha), table().add(addend.T * 2, alpha=alpha)]
+        return [*sums, table() + table() + table(), twice + twice, table() + addend[:, 0]]
+
+    inputs = [torch.randn(7, 5), torch.randn(9, 7), torch.randint(5, (9,))]
+    for alpha in (1, 3, 1):
+        check_accuracy(functools.partial(totals, alpha=alpha), inputs, {"embedding_backward"})
+
+
+@pytest.mark.both_ways
 def test_an_addend_that_lives_on_is_not_overwritten(check_accuracy):
     def total(addend, gradient, ids):
         return [

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compiler/finish.h"
+#include "targets/cpu/interpreter/addends.h"
 #include "targets/cpu/interpreter/forecast.h"
 #include "targets/cpu/interpreter/program.h"
 
@@ -70,10 +71,10 @@ class Assembler {
       : graph_(graph), literals_(literals), made_(made), values_(graph.values.size()) {}
 
   /// Gives false if a node needs XLA.
-  bool run(bool has_kernels) {
+  bool run(const Preparer& prepare) {
     program_->instructions.reserve(graph_.nodes.size());
     for (size_t i = 0; i < graph_.nodes.size(); ++i) {
-      if (!add_instruction(i, has_kernels)) return false;
+      if (!add_instruction(i, prepare)) return false;
     }
     if (!add_outputs()) return false;
     place_inputs();
@@ -96,10 +97,9 @@ class Assembler {
     bool is_input = false;
   };
 
-  bool add_instruction(size_t index, bool has_kernels) {
+  bool add_instruction(size_t index, const Preparer& prepare) {
     const Graph::Node& node = graph_.nodes[index];
-    const std::shared_ptr<Prepared> prepared =
-        prepared_for(node.call, has_kernels && node.treatment == Treatment::Kernel);
+    const std::shared_ptr<Prepared> prepared = prepare(node);
     if (!prepared->step.run) return false;
     if (node.checked_at != nullptr) {
       const Checker& checker = prepared->checker
@@ -257,11 +257,21 @@ std::unique_ptr<compiler::Interpreted> prepare(const Graph& graph,
     for (const compiler::Use& use : uses) made->outcomes.add(use);
   }
   const Graph& plain = expanded ? expanded->graph : graph;
-  if (needs_xla(plain, destination) ||
-      !Assembler(plain, graph.values.size(), *made).run(destination.target().is_host()))
+  if (needs_xla(plain, destination)) return nullptr;
+  std::optional<Joined> joined;
+  const bool has_kernels = destination.target().is_host();
+  const Preparer preparer = [&](const Graph::Node& node) {
+    if (joined && joined->prepared.contains(node.call.get()))
+      return joined->prepared.at(node.call.get());
+    return prepared_for(node.call, has_kernels && node.treatment == Treatment::Kernel);
+  };
+  joined = join_addends(plain, preparer);
+  if (!Assembler(joined ? joined->graph : plain, graph.values.size(), *made).run(preparer))
     return nullptr;
-  for (compiler::NodeCheck& check : made->checks)
-    check.node = expanded ? expanded->sources[check.node] : check.node;
+  for (compiler::NodeCheck& check : made->checks) {
+    if (joined) check.node = joined->sources[check.node];
+    if (expanded) check.node = expanded->sources[check.node];
+  }
   return made;
 }
 

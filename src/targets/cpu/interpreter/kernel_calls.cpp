@@ -46,7 +46,8 @@ class KernelRun {
                             .unread_results = wishes.unread,
                             .result_places = call_.result_places(),
                             .version = version_of(call_)};
-    for (size_t i = 0; i < operands.size(); ++i) {
+    signature.offers_addend = call_.find(kAddend).has_value();
+    for (size_t i = 0; i + size_t{signature.offers_addend} < operands.size(); ++i) {
       const ir::Type& type = signature.operands.emplace_back(call_.operands[i].type);
       const Strides strides = strides_of(operands[i], type.shape);
       signature.placements.push_back({0, {strides.begin(), strides.end()}});

@@ -40,6 +40,9 @@ struct Step {
   double working_bytes = 0;
 };
 
+/// A last operand of this name is offered to the kernel, which adds its result to it.
+inline constexpr const char* kAddend = "addend";
+
 // They are tried in this order. The step keeps a reference to the call, which must outlive it.
 Step kernel_step(const ops::Call& call);
 /// Views, copies and counting.
