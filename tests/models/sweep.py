@@ -1,7 +1,7 @@
 """Trains one step of every causal language model in transformers, at a tiny size, beside eager.
 
 It prints the table of docs/reference/models.md, and fails if a model that eager trains differs,
-raises or falls back. Give model types as arguments to try only those.
+raises or falls back, other than those in KNOWN. Give model types as arguments to try only those.
 """
 
 import argparse
@@ -33,6 +33,7 @@ WHOLE = {
 }
 TOLERANCE = 1e-4
 """Of each gradient's difference from eager's, over the length of the whole gradient."""
+KNOWN = {"kolibri1_1": "It casts to float8, which the device does not have."}
 
 misses = set()
 
@@ -89,19 +90,22 @@ def main():
     parser.add_argument("--why", action="store_true", help="give each reason in full")
     arguments = parser.parse_args()
     print("| Model | Beside eager | Whole ops | Stays in small ops |\n| --- | --- | --- | --- |")
-    totals = Counter()
+    totals, has_failed = Counter(), False
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(None, context, begin) as pool:
         outcomes = pool.map(outcome_of, arguments.models)
         for name, (result, formed, reason) in zip(arguments.models, outcomes, strict=True):
             totals[result] += 1
+            has_failed |= result not in ("equal", "not tried") and name not in KNOWN
             if not arguments.why and result in ("equal", "not tried"):
                 reason = brief(reason) if result == "equal" else ""
+            elif not arguments.why:
+                reason = KNOWN.get(name, reason)
             print(
                 f"| `{name}` | {result} | {formed} | {' '.join(reason.split())[:400]} |", flush=True
             )
     print("\n" + ", ".join(f"{count} {result}" for result, count in totals.most_common()))
-    sys.exit(bool(totals.keys() - {"equal", "not tried"}))
+    sys.exit(has_failed)
 
 
 def brief(reasons):

@@ -25,8 +25,8 @@ Those marked † take their decomposition from PyTorch. A signature never change
 
 These are emitted as the earliest version that has all of a call's arguments and results:
 
-- Version 2 of `scaled_dot_product_attention` and its gradient adds `spelled_out`, `hidden` and `fill`.
-  Version 3 adds `softcap`, `sinks`, the window, the segments, the positions, `key_mask` and
+- Version 2 of `scaled_dot_product_attention` and its gradient adds `spelled_out`, `hidden` and
+  `fill`. Version 3 adds `softcap`, `sinks`, the window, the segments, the positions, `key_mask` and
   `mask_value`.
 - Version 2 of `linear_cross_entropy` adds `scale`, `softcap`, `logsumexp`, `log_prob_sum` and the
   gradients of those two.

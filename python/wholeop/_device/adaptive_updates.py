@@ -1,6 +1,6 @@
 """Records RMSprop, Adafactor and Muon as one op for each parameter, and clipping as one for all.
 
-Whatever a composite would not do as PyTorch does takes PyTorch's path, which also raises its errors.
+Whatever a composite would not do as PyTorch does takes PyTorch's path, with its errors.
 """
 
 import functools
@@ -162,8 +162,8 @@ def _muon(muon: _patches.Original, *lists: Any, **given: Any) -> None:
         _update("muon", param, grad, {"momentum_buffer": buffer}, scalars.of(param), own)
 
 
-# `clip_grad_norm_` is often imported by name, so the two halves that it calls are patched. The second
-# records the whole op, after which nothing needs what the first has recorded.
+# `clip_grad_norm_` is often imported by name, so the two halves that it calls are patched. The
+# second records the whole op, after which nothing needs what the first has recorded.
 _last_norm = threading.local()
 
 

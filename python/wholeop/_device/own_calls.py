@@ -62,7 +62,7 @@ class Call:
     kept: Sequence[str] = ()
 
     def __call__(self, **operands: Tensor | None) -> tuple[Any, ...]:
-        return _Whole.apply(self, list(operands), *operands.values())  # type: ignore[no-any-return]
+        return _Whole.apply(self, list(operands), *operands.values())  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Whole(torch.autograd.Function):

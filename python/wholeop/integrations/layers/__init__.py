@@ -1,3 +1,3 @@
-"""Keeps the layers of other libraries whole, where they are too large to be raised from small ops."""
+"""Keeps those layers of other libraries whole that are too large to be raised from small ops."""
 
 from wholeop.integrations.layers import experts, flex, scans, varlen  # noqa: F401

@@ -29,7 +29,8 @@ def _allow_ours(validate: _patches.Original, query: Tensor, key: Tensor, value: 
 
 
 def _register(module: ModuleType) -> None:
-    keys, op = torch.DispatchKey, module.flex_attention
+    keys: Any = torch.DispatchKey
+    op = module.flex_attention
     for key in (keys.AutocastPrivateUse1, keys.AutogradPrivateUse1, keys.PrivateUse1):
         op.py_impl(key)(functools.partial(_attend, module.sdpa_dense))
 

@@ -32,8 +32,9 @@ def _check(query: Tensor, key: Tensor, value: Tensor, ends: Sequence[Tensor | No
         or query.shape[1] % key.shape[1]
     ):
         raise ValueError(
-            "varlen_attn: query, key and value must be (tokens, heads, width), with the same tokens "
-            f"and heads in the last two and the same width in the first two, but are {shapes}"
+            "varlen_attn: query, key and value must be (tokens, heads, width), with the same "
+            "tokens and heads in the last two and the same width in the first two, "
+            f"but are {shapes}"
         )
     if not query.is_floating_point() or {key.dtype, value.dtype} != {query.dtype}:
         raise ValueError("varlen_attn: query, key and value must have one floating-point dtype")
