@@ -19,7 +19,8 @@ std::map<std::pair<std::string, int>, Names>& extensions() {
 }  // namespace
 
 bool extend_by(const std::string& entry, int version, Names names) {
-  return extensions().try_emplace({entry, version}, std::move(names)).second;
+  extensions()[{entry, version}] = std::move(names);
+  return true;
 }
 
 int version_of(const Call& call) {

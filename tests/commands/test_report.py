@@ -78,6 +78,9 @@ mixed = (x @ x.mT).clamp(-1, 1).softmax(-1) @ x
 logits = F.linear(gelu + norm + mixed, torch.randn(9, 4, device="wholeop")).flatten(0, 1)
 loss = F.cross_entropy(logits, torch.ones(12, dtype=torch.long, device="wholeop"))
 (loss + logits.square().mean()).backward()
+wholeop.sync()
+padded = F.linear(x, torch.randn(11, 4, device="wholeop"))[0, :, :7]
+F.cross_entropy(padded, torch.ones(6, dtype=torch.long, device="wholeop")).backward()
 whole = 0.5 * x * (1 + torch.erf(x * 0.5**0.5))
 wholeop.sync()
 """
@@ -92,6 +95,7 @@ def test_near_misses_and_lost_fusions_have_their_lines_and_reasons(tmp_path):
         "train.py:5": ("rms_norm stays", "a detach"),
         "train.py:6": ("scaled_dot_product_attention stays", "go through an op"),
         "train.py:8": ("The loss is not fused", "reads them"),
+        "train.py:12": ("The loss is not fused", "an op that no fused loss has"),
     }
     assert lost.keys() == expected.keys()
     for line, (subject, reason) in expected.items():

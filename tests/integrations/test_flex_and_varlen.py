@@ -39,6 +39,8 @@ def mods(name, slopes):
         "alibi": (lambda s, b, h, q, k: s + slopes[h] * (k - q) / 8, lambda b, h, q, k: q >= k),
         "capped": (lambda s, *_: 2 * torch.tanh(s / 2), lambda b, h, q, k: q >= k),
         "masking": (lambda s, b, h, q, k: torch.where(q > k, s, -INF), None),
+        "hiding": (lambda s, b, h, q, k: torch.where(q < k, -INF, s), None),
+        "filling": (lambda s, b, h, q, k: s.masked_fill(q < k, -INF), None),
         "other": (lambda s, *_: s * s.sigmoid(), None),
     }[name]
 
@@ -70,7 +72,19 @@ def flex_inputs():
 
 @pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.parametrize(
-    "name", ["plain", "causal", "documents", "empty rows", "alibi", "capped", "masking", "other"]
+    "name",
+    [
+        "plain",
+        "causal",
+        "documents",
+        "empty rows",
+        "alibi",
+        "capped",
+        "masking",
+        "hiding",
+        "filling",
+        "other",
+    ],
 )
 def test_flex_attention(name):
     assert_alike(*flex_pair(name), *flex_inputs())

@@ -121,6 +121,26 @@ def test_clipping_by_another_norm(order, on_device):
     assert wholeop.metrics().composites == {"clip_grad_norm": 1}
 
 
+@pytest.mark.parametrize("case", ["changed gradient", "changed norm", "shared", "flat"])
+def test_clipping_in_two_halves_uses_the_norm_that_it_is_given(case):
+    def clip(flat):
+        gradients = list(flat.clone().split(3))
+        if case == "shared":
+            gradients[1] = gradients[0].view(3)
+        parameters = [torch.zeros_like(x) for x in gradients]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        norm = torch.nn.utils.get_total_norm([x.grad for x in parameters])
+        if case.startswith("changed"):
+            (norm if case == "changed norm" else gradients[0]).data.mul_(3)
+        torch.nn.utils.clip_grads_with_norm_(parameters, 0.5, norm)
+        return [x.cpu() for x in (norm, *gradients)]
+
+    flat = torch.randn(9)
+    torch.testing.assert_close(clip(flat.to(DEVICE)), clip(flat))
+    assert wholeop.metrics().composites["clip_grad_norm"] == (case != "shared")
+
+
 def test_clipping_can_still_refuse_a_nan():
     with pytest.raises(RuntimeError, match="non-finite"):
         clipping(1, error_if_nonfinite=True)(torch.tensor([NAN], device=DEVICE))

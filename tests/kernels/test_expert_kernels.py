@@ -88,6 +88,19 @@ def test_a_second_derivative():
     assert_parity(gradients, *random_inputs(5, 2, 3, 4, 4), rtol=1e-4, atol=1e-4)
 
 
+def test_the_input_may_be_overwritten_before_the_backward_pass():
+    def residual(x, indices, *rest):
+        x, indices = x * 2, indices.clamp(max=8)
+        x += layers.experts(x, indices, *rest)
+        indices.zero_()
+        return x
+
+    *inputs, _, _ = random_inputs()
+    on_cpu = and_gradients(lambda x, i, *rest: 2 * x + layers.experts(2 * x, i.clamp(max=8), *rest))
+    found = and_gradients(residual)(*(x.to(DEVICE) for x in inputs))
+    torch.testing.assert_close([x.cpu() for x in found], on_cpu(*inputs), rtol=1e-4, atol=1e-4)
+
+
 def test_routing_changes_no_program():
     for _ in range(3):
         wholeop.reset_metrics()

@@ -1,7 +1,9 @@
 """Experts, windows, caps, sinks and scans stay whole in unmodified models, however they are run."""
 
 import copy
+import pickle
 
+import peft
 import pytest
 import torch
 from tiny_models import build
@@ -55,6 +57,7 @@ def assert_whole(model):
     assert not metrics.composites["grouped_mm"]
 
 
+@pytest.mark.both_ways
 def test_with_checkpointing(model):
     expected = gradients(model, IDS)
     model.gradient_checkpointing_enable()
@@ -94,6 +97,39 @@ def test_an_export_trains_as_eager(model, tmp_path):
     wholeop.reset_metrics()
     for ids in (IDS, IDS.flip(1), IDS):
         torch.testing.assert_close(loaded(ids), step(ids))
+    assert_whole(model)
+
+
+def test_a_pickled_model_loads_and_stays_whole():
+    model = build("mamba2", layers=1)
+    loaded = pickle.loads(pickle.dumps(model))
+    assert error(gradients(loaded, IDS.to(DEVICE)), gradients(model, IDS)) < 1e-5
+    assert_whole(model)
+
+
+def test_lora_on_the_experts_weights():
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
+    )
+    model = peft.get_peft_model(build("gpt_oss", layers=2), config)
+    assert error(gradients(model, IDS.to(DEVICE)), gradients(model, IDS)) < 1e-5
+    assert_whole(model)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_under_torch_compile(device):
+    model = build("qwen3_next", layers=2)
+    expected = gradients(model, IDS)
+    model.to(device).compile(backend="wholeop")
+    ids = IDS.to(device)
+    loss = model(ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    found = torch.cat(
+        [x.cpu().flatten() for x in (loss.detach(), *(p.grad for p in model.parameters()))]
+    )
+    assert error(found, expected) < 1e-5
     assert_whole(model)
 
 

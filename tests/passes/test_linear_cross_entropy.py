@@ -10,7 +10,7 @@ import wholeop
 from current_layers import divergence
 from support import DEVICE, assert_parity, composites, sample
 
-pytestmark = pytest.mark.compiled
+pytestmark = pytest.mark.both_ways
 
 LABELS = torch.tensor([[0, 4, -100], [2, 2, 1]])
 SPLIT = {"cross_entropy": 1, "cross_entropy_backward": 1}
@@ -99,6 +99,35 @@ def distilled(x, weight, bias):
     return entropy(logits) + 4 * (terms.sum(-1) * (LABELS >= 0).to(x.device)).mean()
 
 
+def two_labels(logits):
+    return entropy(logits[:, :-1], LABELS[:, 1:]) + 2 * entropy(logits, LABELS.flip(0))
+
+
+def likelihood(logits, **settings):
+    rows = logits[:, 1:].log_softmax(-1).flatten(0, 1)
+    return F.nll_loss(rows, LABELS[:, 1:].flatten().to(rows.device), **settings)
+
+
+def weighted_likelihood(x, weight, bias):
+    return likelihood(F.linear(x, weight), weight=bias.detach().abs(), reduction="none")
+
+
+def with_entropies(logits):
+    """As GRPO has them: a few rows at a time, and with no gradient."""
+    with torch.no_grad():
+        parts = [rows.log_softmax(-1) for rows in logits.flatten(0, 1).split(4)]
+        entropies = torch.cat([-(part.exp() * part).sum(-1) for part in parts])
+    return log_probabilities(logits), entropies
+
+
+def of_soft_targets(loss_of):
+    def function(x, weight, bias):
+        teacher = F.linear(x.detach().sin(), weight.detach().cos()).flatten(0, 1)
+        return loss_of(F.linear(x, weight, bias).flatten(0, 1), teacher.softmax(-1))
+
+    return function
+
+
 def taught(**settings):
     return lambda x, w, _: divergence(x, w, x.sin()[..., :3], w.cos()[:, :3], **settings)
 
@@ -135,6 +164,15 @@ CASES = {
     "divergence": (taught(reduction="batchmean"), {"linear_kl_div": 1}),
     "of logarithms": (taught(log_target=True, temperature=1), {"linear_kl_div": 1}),
     "distilled": (distilled, ONE | {"linear_kl_div": 1}),
+    "two labels": (of_logits(two_labels), TWO),
+    "likelihood": (of_logits(likelihood), ONE),
+    "weighted likelihood": (weighted_likelihood, ONE),
+    "with entropies": (of_logits(with_entropies), ONE),
+    "soft targets": (of_soft_targets(F.cross_entropy), {"linear_kl_div": 1}),
+    "soft targets by hand": (
+        of_soft_targets(lambda z, q: -(q * z.log_softmax(1)).sum(1)),
+        {"linear_kl_div": 1},
+    ),
     "also penalized": (also_penalized, SPLIT),
     "some classes": (of_logits(lambda z: entropy(z[..., :3], LABELS.clamp(max=2))), SPLIT),
     "repeated rows": (of_logits(lambda z: entropy(z[:1].expand(2, -1, -1))), SPLIT),
@@ -160,12 +198,35 @@ def test_they_fuse_unless_another_op_needs_the_logits(name):
     assert not wholeop.metrics().composites.keys() & {"log_softmax", "softmax", "logsumexp"}
 
 
-@pytest.mark.parametrize("name", ["capped", "row by row", "smoothed", "distilled"])
+@pytest.mark.parametrize(
+    "name", ["capped", "row by row", "smoothed", "distilled", "with entropies", "soft targets"]
+)
 def test_their_decompositions(name):
     with wholeop.options(kernels=False):
         assert_parity(CASES[name][0], sample(2, 3, 4), sample(5, 4), sample(5))
 
 
+def read_likelihood(logits):
+    loss = likelihood(logits)
+    return loss / loss.item()
+
+
+def entropy_bonus(logits):
+    return entropy(logits) - (logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+
+
+def reverse_divergence(logits):
+    teacher = logits.detach().sin().log_softmax(-1)
+    return F.kl_div(teacher, logits.log_softmax(-1), reduction="sum", log_target=True)
+
+
+@pytest.mark.parametrize("loss_of", [read_likelihood, entropy_bonus, reverse_divergence])
+def test_losses_that_need_their_logits_stay_right(loss_of):
+    assert_parity(of_logits(loss_of), sample(2, 3, 4), sample(5, 4), sample(5))
+    assert wholeop.metrics().composites["log_softmax_backward"] > 0
+
+
+@pytest.mark.compiled
 def test_a_temperature_that_keeps_changing_stops_costing_compiles():
     x, weight = sample(2, 3, 2), sample(11, 2)
     for step in range(20):

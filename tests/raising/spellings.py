@@ -68,9 +68,11 @@ def turned_pairs(x):
     return torch.stack((-imaginary, real), -1).flatten(3)
 
 
-def complex_rope(x, angles):
+def complex_rope(x, angles, change=lambda turns: turns):
     turns = torch.polar(torch.ones_like(angles.float()), angles.detach().float())
-    return torch.view_as_real(torch.view_as_complex(in_pairs(x)) * turns).flatten(3).type_as(x)
+    return (
+        torch.view_as_real(torch.view_as_complex(in_pairs(x)) * change(turns)).flatten(3).type_as(x)
+    )
 
 
 def with_sinks(q, k, v, sinks, shift=lambda scores: scores.max(-1, keepdim=True).values):
@@ -305,6 +307,7 @@ NEAR_MISSES = {
         TABLE,
         TABLE,
     ),
+    "rope_conjugate": (lambda *x: complex_rope(*x, torch.conj), HEADS, HALF_TABLE),
     "rope_unswapped": (
         lambda *x: rope(*x, lambda x: torch.cat((-x[..., :4], x[..., 4:]), -1)),
         *(HEADS, TABLE, TABLE),

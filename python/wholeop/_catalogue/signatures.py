@@ -28,8 +28,8 @@ These are emitted as the earliest version that has all of a call's arguments and
 - Version 2 of `scaled_dot_product_attention` and its gradient adds `spelled_out`, `hidden` and
   `fill`. Version 3 adds `softcap`, `sinks`, the window, the segments, the positions, `key_mask` and
   `mask_value`.
-- Version 2 of `linear_cross_entropy` adds `scale`, `softcap`, `logsumexp`, `log_prob_sum` and the
-  gradients of those two.
+- Version 2 of `linear_cross_entropy` adds `scale`, `softcap`, `entropy`, `logsumexp`,
+  `log_prob_sum` and the gradients of the last two.
 - Version 2 of `rms_norm` and its gradient adds `min_rms`.
 
 | Composite | Version | Signature | Recorded from | Kernel |

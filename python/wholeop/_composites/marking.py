@@ -31,7 +31,7 @@ def call(
     state: list[Any] = [pair for module in modules for pair in module.named_parameters()]
     state += [pair for module in modules for pair in module.named_buffers()]
     # Other backends get the graph of the undecorated code.
-    if not _is_our_backend() and not any(
+    if not is_our_backend() and not any(
         x.device.type == "wholeop" for x in _tensors([given, state])
     ):
         return function(*arguments, **keywords)
@@ -39,7 +39,7 @@ def call(
     bound = operands.signature(function).bind(*arguments, **keywords)
     bound.apply_defaults()
     named = {key: x for key, x in operands.by_name(bound) if not isinstance(x, nn.Module)}
-    if not _fits_in_graph(named):
+    if not fits_in_graph(named):
         return function(*arguments, **keywords)
     begin_composite(name, version, named, state)
     returned = function(*arguments, **keywords)
@@ -47,13 +47,13 @@ def call(
     return returned
 
 
-def _is_our_backend() -> bool:
+def is_our_backend() -> bool:
     compiler: Any = InstructionTranslator.current_tx().output.compiler_fn
     wrapper = innermost_backend(compiler)
     return getattr(wrapper, "compiler_fn", wrapper) in readers
 
 
-torch.compiler.assume_constant_result(_is_our_backend)
+torch.compiler.assume_constant_result(is_our_backend)
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -68,9 +68,9 @@ def _tensors(value: Any) -> list[Tensor]:
     return []
 
 
-def _fits_in_graph(value: Any) -> bool:
+def fits_in_graph(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _fits_in_graph(x) for key, x in value.items())
+        return all(isinstance(key, str) and fits_in_graph(x) for key, x in value.items())
     if isinstance(value, list | tuple):
-        return all(_fits_in_graph(each) for each in value)
+        return all(fits_in_graph(each) for each in value)
     return value is None or isinstance(value, Tensor | bool | int | float | str | torch.dtype)

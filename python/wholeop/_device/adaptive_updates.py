@@ -5,6 +5,7 @@ Whatever a composite would not do as PyTorch does takes PyTorch's path, with its
 
 import functools
 import importlib
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -27,10 +28,25 @@ def _are_alike(params: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
         return False
     types = [(x.shape, x.dtype) for x in params]
     return (
-        len(set(map(id, params))) == len(params)
+        not _overlap(params)
         and False not in [x.is_floating_point() and x.numel() > 0 for x in params]
         and False not in [[(x.shape, x.dtype) for x in each] == types for each in lists]
     )
+
+
+def _overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether any two may share an element, which PyTorch would then update twice."""
+    storages = [x.untyped_storage()._cdata for x in tensors]
+    if len(set(storages)) == len(storages):
+        return False
+    spans = []
+    for storage, x in zip(storages, tensors, strict=True):
+        first, width = int(x.storage_offset()), x.element_size()
+        last = first + sum(
+            [(size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)]
+        )
+        spans.append(((storage, first * width), (storage, (last + 1) * width)))
+    return True in [a[1] > b[0] for a, b in itertools.pairwise(sorted(spans))]
 
 
 def _are_numbers(*values: Any) -> bool:
@@ -168,7 +184,8 @@ _last_norm = threading.local()
 
 
 def _identities(grads: Sequence[Tensor]) -> list[tuple[int, int]]:
-    return [(id(grad), grad._version) for grad in grads]
+    """Any write changes these, even one through ``.data``."""
+    return list(zip(map(id, grads), torch.ops.wholeop.value_ids(grads), strict=True))
 
 
 @_patches.around("torch.nn.utils.clip_grad:_get_total_norm", "torch.nn.utils:get_total_norm")

@@ -12,12 +12,15 @@ using Kind = Statistic::Kind;
 
 constexpr size_t kLogsumexp = 4;
 constexpr size_t kLogProbabilitySum = 5;
+constexpr size_t kEntropy = 6;
+constexpr size_t kTeacherEntropy = 4;
 
 bool is_gathered(const Statistic& each) {
   return each.kind == Kind::LogProbability || each.kind == Kind::Logit;
 }
 bool decides_loss(const Statistic& each) {
-  return each.kind != Kind::Logsumexp && each.kind != Kind::LogProbabilitySum;
+  return each.kind != Kind::Logsumexp && each.kind != Kind::LogProbabilitySum &&
+         each.kind != Kind::Entropy;
 }
 
 /// Where each of `rows` is among `all`, or kNoRow.
@@ -34,13 +37,20 @@ std::optional<size_t> class_weight_of(const Statistic& each) {
   return place ? std::optional(each.node->operands[*place]) : std::nullopt;
 }
 
+/// Of a cross_entropy or an nll_loss, or of its gradient.
+ir::Attributes settings_of(const Statistic& each) {
+  ir::Attributes attributes = each.node->call->attributes;
+  if (ir::find(attributes, "label_smoothing") == nullptr)
+    attributes.push_back({"label_smoothing", 0.0});
+  return attributes;
+}
+
 bool have_one_loss(Reader& reader, const Statistic& a, const Statistic& b) {
   if (a.logits.rows != b.logits.rows) return false;
-  if (a.kind == Kind::Divergence) return b.kind == a.kind && a.teacher == b.teacher;
+  if (a.teacher.linear != nullptr) return a.teacher == b.teacher;
   if (is_gathered(a)) return is_gathered(b) && reader.are_same(a.target, b.target);
   const auto is_shared = [&](const char* name) {
-    return to_string(get(a.node->call->attributes, name)) ==
-           to_string(get(b.node->call->attributes, name));
+    return to_string(get(settings_of(a), name)) == to_string(get(settings_of(b), name));
   };
   const auto first = class_weight_of(a);
   const auto second = class_weight_of(b);
@@ -75,7 +85,7 @@ class HeadBuilder {
     operands_.emplace_back("target", head.leader != nullptr
                                          ? added.reshaped(head.leader->target, by_row_.shape)
                                          : added.zeros({ir::DType::I64, by_row_.shape}));
-    if (const auto weight = is_entropy_ ? class_weight_of(*head.leader) : std::nullopt)
+    if (const auto weight = head.leader != nullptr ? class_weight_of(*head.leader) : std::nullopt)
       operands_.emplace_back("class_weight", *weight);
   }
 
@@ -141,6 +151,8 @@ class HeadBuilder {
     if (each.kind == Kind::LogProbability) return {{kLoss, -1}};
     if (each.kind == Kind::Logit) return {{kLoss, -1}, {kLogsumexp, 1}};
     if (each.kind == Kind::Logsumexp) return {{kLogsumexp, 1}};
+    if (each.kind == Kind::Entropy) return {{kEntropy, -1}};
+    if (each.kind == Kind::CrossTerms) return {{kLoss, -1}, {kTeacherEntropy, -1}};
     return {{each.kind == Kind::LogProbabilitySum ? kLogProbabilitySum : size_t{kLoss}, 1}};
   }
 
@@ -153,7 +165,7 @@ class HeadBuilder {
   }
 
   [[nodiscard]] ir::Attributes loss_attributes() const {
-    if (is_entropy_) return head_.leader->node->call->attributes;
+    if (is_entropy_) return settings_of(*head_.leader);
     return {{"reduction", std::int64_t{0}},
             {"ignore_index", std::numeric_limits<std::int64_t>::min()},
             {"label_smoothing", 0.0}};

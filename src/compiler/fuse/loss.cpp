@@ -88,6 +88,7 @@ class Fusion {
 
   /// Gives whether it fused a layer, after which it is of no more use.
   bool fuse_one(std::vector<Miss>& misses) {
+    std::map<const Node*, const char*> obstacles;
     for (const auto& [linear, usage] : usages_) {
       const std::optional<std::vector<Head>> heads =
           heads_for(reader_, usage.statistics, usage.terms);
@@ -97,6 +98,10 @@ class Fusion {
         obstacle = held_values(linear).empty()
                        ? "another op reads the logits or their gradient"
                        : "something still holds the logits, and reads them or exports them";
+      } else if (std::ranges::any_of(usage.statistics, [&](const Statistic& each) {
+                   return each.node->results.size() > 1 && is_needed[each.node->results[1]];
+                 })) {
+        obstacle = "nll_loss is read before its backward pass";
       } else if (!heads) {
         obstacle = "it takes rows of the logits that no single view shows";
       } else if (!has_settled_numbers(*linear, usage)) {
@@ -105,10 +110,9 @@ class Fusion {
         replace(*linear, usage, *heads, is_needed);
         return true;
       }
-      const Statistic& first = usage.statistics.empty() ? usage.terms[0] : usage.statistics[0];
-      if (is_wide(*linear) || first.kind == Statistic::Kind::CrossEntropy)
-        misses.push_back({first.node->call, obstacle});
+      obstacles[linear] = obstacle;
     }
+    misses = misses_for(std::move(obstacles));
     return false;
   }
 
@@ -117,13 +121,21 @@ class Fusion {
     return linear.call->result().shape[1] > linear.call->operands.back().type.shape[0];
   }
 
-  /// The outputs that are made of this layer's logits, or with no layer of any wide one's.
+  /// Logits that wait keep the layer's weight, which must not cost much more than they would.
+  static bool is_worth_deferring(const Node& linear) {
+    constexpr std::int64_t kSmallWeight = 1U << 18U;
+    const ir::Type& weight = linear.call->operands.back().type;
+    return is_wide(linear) && (2 * linear.call->result().shape[0] >= weight.shape[0] ||
+                               weight.elements() <= kSmallWeight);
+  }
+
+  /// The outputs that are made of this layer's logits, or with no layer of any that may wait.
   [[nodiscard]] std::vector<size_t> held_values(const Node* linear = nullptr) const {
     std::vector<size_t> held;
     std::ranges::copy_if(graph_.outputs, std::back_inserter(held), [&](size_t output) {
       const Form* const form = forms_.of(output);
-      return form != nullptr &&
-             (linear != nullptr ? form->own.linear == linear : is_wide(*form->own.linear));
+      return form != nullptr && (linear != nullptr ? form->own.linear == linear
+                                                   : is_worth_deferring(*form->own.linear));
     });
     return held;
   }
@@ -140,6 +152,45 @@ class Fusion {
   }
 
  private:
+  /// The linear layer that a value comes from, through a few ops on tensors at least as wide.
+  [[nodiscard]] const Node* layer_behind(size_t value) const {
+    constexpr int kMostOps = 12;
+    const std::int64_t classes = reader_.type(value).shape.back();
+    for (int ops = 0; ops < kMostOps; ++ops) {
+      if (const Form* const form = forms_.of(value)) return form->own.linear;
+      const Node* const node = reader_.links().producer(value);
+      if (node == nullptr || is(node, "mm") || is(node, "addmm")) return node;
+      const auto wide = std::ranges::find_if(node->operands, [&](size_t operand) {
+        const ir::Type& type = reader_.type(operand);
+        return is_float(type.dtype) && type.rank() > 1 && type.shape.back() >= classes;
+      });
+      if (wide == node->operands.end()) return nullptr;
+      value = *wide;
+    }
+    return nullptr;
+  }
+
+  /// One for each layer, at the first op that normalizes its logits.
+  [[nodiscard]] std::vector<Miss> misses_for(std::map<const Node*, const char*> obstacles) const {
+    const auto is_backward = [](const Node& node) { return node.stage != Stage::Forward; };
+    const bool may_be_unknown = obstacles.empty() && std::ranges::any_of(graph_.nodes, is_backward);
+    std::vector<Miss> misses;
+    std::set<const Node*> seen;
+    for (const Node& node : graph_.nodes) {
+      if (classes_of(*node.call) <= 1) continue;
+      const Node* const linear = layer_behind(node.operands[node.call->index_of("self")]);
+      const bool is_known = obstacles.contains(linear);
+      if (linear == nullptr || !(is_known || may_be_unknown) ||
+          !(is_wide(*linear) || (is_known && is(&node, "cross_entropy"))) ||
+          !seen.insert(linear).second)
+        continue;
+      misses.push_back({node.call, is_known
+                                       ? obstacles.at(linear)
+                                       : "the logits go through an op that no fused loss has"});
+    }
+    return misses;
+  }
+
   [[nodiscard]] Matrix matrix_of(size_t value) const {
     const Node* const view = reader_.links().producer(value);
     const bool is_transposed = is_transpose(view);
@@ -213,8 +264,11 @@ class Fusion {
     std::vector<bool> is_needed(graph_.values.size());
     for (const size_t output : graph_.outputs) is_needed[output] = true;
     const auto need_narrow_operands = [&](const Node* node) {
-      for (const size_t operand : node != nullptr ? node->operands : std::vector<size_t>())
-        is_needed[operand] = is_needed[operand] || !forms_.is_wide(reader_.type(operand));
+      for (size_t i = 0; i < node->operands.size(); ++i) {
+        if (!forms_.is_wide(reader_.type(node->operands[i])) &&
+            node->call->operands[i].name != "total_weight")
+          is_needed[node->operands[i]] = true;
+      }
     };
     const auto need = [&](const Statistic& each) {
       need_narrow_operands(each.node);

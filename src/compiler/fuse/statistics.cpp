@@ -72,14 +72,20 @@ std::optional<Statistic> statistic_of(const Node& node, const Forms& forms) {
     return Statistic{kind, &node, form->own, form->teacher, form->factor, target};
   };
   if (is(&node, "cross_entropy") && is_raw) return taken(Kind::CrossEntropy, node.operands[1]);
+  if (is(&node, "nll_loss") && is_normalized && form->factor == 1 && wide.rank() == 2)
+    return taken(Kind::CrossEntropy, node.operands[1]);
   if (is(&node, "logsumexp") && is_raw && is_along_rows(node)) return taken(Kind::Logsumexp);
   if (is(&node, "gather") && (is_raw || is_normalized) && is_along_rows(node) &&
       node.call->type("index") == ir::Type{ir::DType::I64, one_for_each_row(wide.shape)})
     return taken(is_raw ? Kind::Logit : Kind::LogProbability, node.operands[1]);
-  if ((!is(&node, "sum") && !is(&node, "mean")) || !reduces_rows(node) ||
-      (!is_normalized && form->kind != Form::Kind::Divergence))
-    return std::nullopt;
+  if ((!is(&node, "sum") && !is(&node, "mean")) || !reduces_rows(node)) return std::nullopt;
   Statistic found = taken(is_normalized ? Kind::LogProbabilitySum : Kind::Divergence);
+  if (form->kind == Form::Kind::CrossTerms) {
+    found.kind = form->own == form->teacher ? Kind::Entropy : Kind::CrossTerms;
+    if (found.kind == Kind::Entropy) found.teacher = {};
+  } else if (!is_normalized && form->kind != Form::Kind::Divergence) {
+    return std::nullopt;
+  }
   if (is(&node, "mean")) found.factor /= static_cast<double>(wide.shape.back());
   return found;
 }
@@ -116,6 +122,10 @@ Gradients::Terms Gradients::start(const Node& node) {
         term_of({Kind::CrossEntropy, &node, form->own, {}, 1, node.operands[2]}, node.operands[0]);
     term.progress = Progress::Logits;
     return std::vector{term};
+  }
+  if (is(&node, "nll_loss_backward") && narrow.size() == 2) {
+    return std::vector{term_of(
+        {.kind = Kind::CrossEntropy, .node = &node, .target = node.operands[2]}, node.operands[0])};
   }
   if (is(&node, "scatter_add") && is_along_rows(node) &&
       node.call->type("index") == ir::Type{ir::DType::I64, narrow} &&

@@ -16,7 +16,9 @@ struct Statistic {
     Logit,           ///< Likewise.
     Logsumexp,
     LogProbabilitySum,
+    Entropy,  ///< The sum of p * log p. It has no gradient.
     Divergence,
+    CrossTerms,  ///< The sum of q * log p, whose gradient is that of minus the divergence.
   };
 
   Kind kind = Kind::CrossEntropy;

@@ -103,13 +103,15 @@ bool is_in_pairs(const at::Tensor& tensor) {
 
 Described product_or_rotation(Arguments given) {
   const auto is_fit = [](const c10::IValue& each) {
-    return holds_tensor(each) && each.toTensor().is_complex() && is_ours(each.toTensor());
+    return holds_tensor(each) && each.toTensor().is_complex() && !each.toTensor().is_conj() &&
+           is_ours(each.toTensor());
   };
   if (!is_fit(given[0]) || !is_fit(given[1])) return product(given);
   const size_t turned = given[0].toTensor().numel() >= given[1].toTensor().numel() ? 0 : 1;
   Described made = step(
       Op::Rotate, {use(given[turned], turned, true), use(given[1 - turned], 1 - turned, true)});
-  return made && is_in_pairs(given[turned].toTensor()) ? made : std::nullopt;
+  if (made && !is_in_pairs(given[turned].toTensor())) made.reset();
+  return made;
 }
 
 Described quotient(Arguments given) {

@@ -148,7 +148,9 @@ class Analysis {
     }
     if (op == "bitwise_not" || op == "logical_not")
       return require(operand_of(x, "self"), !is_negated);
-    if (op == (is_negated ? "bitwise_or" : "bitwise_and"))
+    const bool is_joined = is_negated ? op == "bitwise_or" || op == "logical_or"
+                                      : op == "bitwise_and" || op == "logical_and" || op == "mul";
+    if (is_joined)
       return require(operand_of(x, "self"), is_negated) &&
              require(operand_of(x, "other"), is_negated);
     if (op == "tril" || op == "triu") return require_triangle(x, is_negated);

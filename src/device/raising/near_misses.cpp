@@ -18,7 +18,7 @@ const char* reason_for(const Spelling& spelling, const Use& result,
     const auto accepts = [&](const Match& match) {
       const bool is_partly_raised = std::ranges::any_of(match.steps, &Step::is_raised);
       objection = objection_to(*spelling.whole, match);
-      return spelling.holds(match) && !(is_partly_raised && spelling.whole != &kAttention);
+      return spelling.holds(match) && (!is_partly_raised || spelling.whole == &kAttention);
     };
     return find_match(spelling.pattern, leniency, result, edge, accepts).has_value();
   };

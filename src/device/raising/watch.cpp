@@ -37,7 +37,7 @@ bool is_in_own_formula() {
 
 /// Gives whether the step's result is a new value that the tensor holds all of.
 bool complete(Step& step, const at::Tensor& result) {
-  if (!is_plain(result) || !(result.is_floating_point() || step.op == Op::Rotate) ||
+  if (!is_plain(result) || (!result.is_floating_point() && step.op != Op::Rotate) ||
       (result.is_view() && result.requires_grad()))
     return false;
   const trace::Storage& storage = storage_of(result.storage());

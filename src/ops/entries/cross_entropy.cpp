@@ -76,6 +76,11 @@ struct Normalized {
     return select(floats::is_infinite(peak), peak, peak + log_total);
   }
 
+  [[nodiscard]] Value entropy() const {
+    const Value weights = exp(log_probabilities);
+    return -sum(weights * select(weights > 0, log_probabilities, 0), {1});
+  }
+
   Value peak;
   Value log_total;
   Value log_probabilities;
@@ -159,7 +164,7 @@ Splits by_row(const Call& call) {
                                     {"grad_output", "r"},
                                     {"grad_logsumexp", "r"},
                                     {"grad_log_prob_sum", "r"}},
-                                   {"r", "r", "", "", "r", "r"});
+                                   {"r", "r", "", "", "r", "r", "r"});
   if (!call.find("target")) return splits;
   const auto reduction = get(call.attributes, "reduction").as<std::int64_t>();
   if (reduction != static_cast<std::int64_t>(Reduction::Mean)) return splits;
@@ -169,9 +174,10 @@ Splits by_row(const Call& call) {
   return splits;
 }
 
-[[maybe_unused]] const bool kIsExtended = extend_by(
-    "linear_cross_entropy", 2,
-    {"scale", "softcap", "logsumexp", "log_prob_sum", "grad_logsumexp", "grad_log_prob_sum"});
+[[maybe_unused]] const bool kIsExtended =
+    extend_by("linear_cross_entropy", 2,
+              {"scale", "softcap", "logsumexp", "log_prob_sum", "entropy", "grad_logsumexp",
+               "grad_log_prob_sum"});
 
 }  // namespace
 
@@ -194,15 +200,18 @@ WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
   return CrossEntropy(op, Normalized(wide(x)), Labels(op, "weight").with(x)).gradient();
 }
 
-// formulas/linear_head.h has the logits. Beside the loss it can give, for each row, their logsumexp
-// and the sum of all log-probabilities. The gradients are those of all three together.
+// formulas/linear_head.h has the logits. Beside the loss it can give, for each row, their
+// logsumexp, the sum of all log-probabilities and their entropy. The gradients are those of the
+// first three together.
 WHOLEOP_COMPOSITE(
     linear_cross_entropy, 2,
     .signature =
         "(input, weight, bias?, target, class_weight?, grad_output?, grad_logsumexp?, "
         "grad_log_prob_sum?){reduction: i64, ignore_index: i64, label_smoothing: f64, scale: f64?, "
-        "softcap: f64?} -> (loss, grad_input, grad_weight, grad_bias, logsumexp, log_prob_sum)",
-    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias", "logsumexp", "log_prob_sum"},
+        "softcap: f64?} -> (loss, grad_input, grad_weight, grad_bias, logsumexp, log_prob_sum, "
+        "entropy)",
+    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias", "logsumexp", "log_prob_sum",
+                     "entropy"},
     .bounds = target_bounds, .splits = by_row) {
   const auto on_block = [&](const RowBlock& block) {
     const LinearHead head(op, "", block.rows[0], block.shared[1], block.shared[2]);
@@ -210,7 +219,8 @@ WHOLEOP_COMPOSITE(
     const CrossEntropy entropy(op, logits, block);
     BlockResults results{
         .rows = {entropy.losses(), op.gives("logsumexp") ? logits.logsumexp() : Value(),
-                 op.gives("log_prob_sum") ? sum(logits.log_probabilities, {1}) : Value()}};
+                 op.gives("log_prob_sum") ? sum(logits.log_probabilities, {1}) : Value(),
+                 op.gives("entropy") ? logits.entropy() : Value()}};
     if (!LinearHead::is_differentiated(op)) return results;
     Value grad = op.has("grad_output") ? entropy.gradient() : scalar_like(head.logits, 0.0);
     const Value probabilities = exp(logits.log_probabilities);
@@ -227,27 +237,30 @@ WHOLEOP_COMPOSITE(
   for (const char* name : {"grad_logsumexp", "grad_log_prob_sum"})
     whole.rows.push_back(op.optional(name));
   auto [rows, sums] = in_blocks(whole, 0, LinearHead::rows_at_once(weight), on_block);
-  rows.resize(4);
+  rows.resize(5);
   sums.resize(2);
-  return {labels.reduced(rows[0]), rows[3], sums[0], sums[1], rows[1], rows[2]};
+  return {labels.reduced(rows[0]), rows[4], sums[0], sums[1], rows[1], rows[2], rows[3]};
 }
 
 // For each row, the Kullback-Leibler divergence from a teacher's distribution to the student's. The
 // teacher gets no gradient.
-WHOLEOP_COMPOSITE(linear_kl_div, 1,
-                  .signature =
-                      "(input, weight, bias?, teacher_input, teacher_weight, teacher_bias?, "
-                      "grad_output?){scale: f64?, softcap: f64?, teacher_scale: f64?, "
-                      "teacher_softcap: f64?} -> (loss, grad_input, grad_weight, grad_bias)",
-                  .result_names = {"loss", "grad_input", "grad_weight", "grad_bias"},
-                  .splits = by_row) {
+WHOLEOP_COMPOSITE(
+    linear_kl_div, 1,
+    .signature =
+        "(input, weight, bias?, teacher_input, teacher_weight, teacher_bias?, "
+        "grad_output?){scale: f64?, softcap: f64?, teacher_scale: f64?, "
+        "teacher_softcap: f64?} -> (loss, grad_input, grad_weight, grad_bias, teacher_entropy)",
+    .result_names = {"loss", "grad_input", "grad_weight", "grad_bias", "teacher_entropy"},
+    .splits = by_row) {
   const auto on_block = [&](const RowBlock& block) {
     const LinearHead student(op, "", block.rows[0], block.shared[0], block.shared[1]);
     const LinearHead teacher(op, "teacher_", block.rows[1], block.shared[2], block.shared[3]);
     const Value own = Normalized(student.logits).log_probabilities;
-    const Value wanted = convert(Normalized(teacher.logits).log_probabilities, own.dtype());
+    const Normalized taught(convert(teacher.logits, own.dtype()));
+    const Value wanted = taught.log_probabilities;
     const Value weights = exp(wanted);
-    BlockResults results{.rows = {sum(weights * (select(weights > 0, wanted, 0) - own), {1})}};
+    BlockResults results{.rows = {sum(weights * (select(weights > 0, wanted, 0) - own), {1}),
+                                  op.gives("teacher_entropy") ? taught.entropy() : Value()}};
     if (LinearHead::is_differentiated(op))
       student.add_gradients(unsqueezed(wide(block.rows[2]), 1) * (exp(own) - weights), results);
     return results;
@@ -257,8 +270,9 @@ WHOLEOP_COMPOSITE(linear_kl_div, 1,
       {{op.raw("input"), op.raw("teacher_input"), op.optional("grad_output")},
        {weight, op.optional("bias"), op.raw("teacher_weight"), op.optional("teacher_bias")}},
       0, LinearHead::rows_at_once(weight), on_block);
-  rows.insert(rows.end(), sums.begin(), sums.end());
-  return rows;
+  rows.resize(3);
+  sums.resize(2);
+  return {rows[0], rows[2], sums[0], sums[1], rows[1]};
 }
 
 }  // namespace wholeop::ops

@@ -1,17 +1,17 @@
 """Records the experts of transformers' mixtures as one composite, through its experts interface."""
 
-import copy
 import functools
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wholeop import _native
 from wholeop._device.own_calls import Call, may_be_whole
 from wholeop._patches import Original, imports
 from wholeop.integrations.layers import gates
+from wholeop.integrations.layers.twins import Twin
 
 # The others are loops that the user has asked for, and kernels for GPUs.
 _IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
@@ -28,21 +28,51 @@ def _register(moe: ModuleType) -> None:
 
 
 def _whole_on_device(original: Original) -> Original:
+    def choose(module: Any, *given: Tensor, **replaced: Tensor) -> Any:
+        module = Twin(module, **replaced) if replaced else module
+        if may_be_whole(*given) and (attributes := _attributes_of(module)) is not None:
+            output = _record(original, module, attributes, *given)
+            if output is not None:
+                return output
+        return original(module, *given)
+
     @functools.wraps(original)
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Any:
         given = (hidden_states, top_k_index, top_k_weights)
-        if may_be_whole(*given) and all(hasattr(self, name) for name in _TRAITS):
-            if self.has_post_expert_norm:
-                _miss("it has a norm after each expert")
-            elif (attributes := gates.attributes_of(self)) is None:
-                _miss("its gate or its activation has hooks, or is not one that the composite has")
-            elif (output := _record(original, self, attributes, *given)) is not None:
-                return output
-        return original(self, *given)
+        if not torch.compiler.is_dynamo_compiling():
+            return choose(self, *given)
+        from wholeop.integrations.layers import tracing
+
+        if not (tracing.may_keep(hidden_states) and tracing.constant(_may_be_whole, self)):
+            return original(self, *given)
+        weights = {key: getattr(self, key) for key in _names_of(self).values()}
+        return tracing.call(choose, self, *given, **weights)
 
     return forward
+
+
+def _may_be_whole(module: Any) -> bool:
+    return _attributes_of(module) is not None
+
+
+def _attributes_of(module: Any) -> dict[str, Any] | None:
+    if not all(hasattr(module, name) for name in _TRAITS):
+        return None
+    if module.has_post_expert_norm:
+        _miss("it has a norm after each expert")
+        return None
+    if (attributes := gates.attributes_of(module)) is None:
+        _miss("its gate or its activation has hooks, or is not one that the composite has")
+    return attributes
+
+
+def _names_of(module: Any) -> dict[str, str]:
+    """The module's name for each operand that it holds."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    biases = {"up_bias": f"{first}_bias", "down_bias": "down_proj_bias"} if module.has_bias else {}
+    return {"up_weight": first, "down_weight": "down_proj", **biases}
 
 
 def _miss(reason: str) -> None:
@@ -58,10 +88,7 @@ def _record(
     weights: Tensor,
 ) -> Tensor | None:
     """None for tensors that do not fit, for which transformers has the error."""
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    names = {"up_weight": first, "down_weight": "down_proj"}
-    if module.has_bias:
-        names |= {"up_bias": f"{first}_bias", "down_bias": "down_proj_bias"}
+    names = _names_of(module)
     own: dict[str, Tensor] = {name: getattr(module, key) for name, key in names.items()}
     if not may_be_whole(*own.values()) or own["up_weight"].dim() != 3:
         return None
@@ -87,8 +114,7 @@ def _record(
         return None
 
     def small_ops(input: Tensor, indices: Tensor, weights: Tensor, **given: Tensor) -> list[Tensor]:
-        twin: nn.Module = copy.copy(module)
-        vars(twin).update({key: turned(name, given[name]) for name, key in names.items()})
+        twin = Twin(module, **{key: turned(name, given[name]) for name, key in names.items()})
         return [original(twin, input, indices, weights)]
 
     is_tracked = torch.is_grad_enabled() and any(
@@ -105,7 +131,9 @@ def _record(
         kept=["workspace"],
     )
     operands = {name: own.get(name) for name in shapes}
-    (output,) = call(input=tokens.to(dtype), indices=indices.long(), weights=weights, **operands)
+    # The small ops keep only copies of these, so the caller may overwrite them.
+    copies = {"input": tokens.to(dtype), "indices": indices.long(), "weights": weights}
+    (output,) = call(**{name: x.clone() for name, x in copies.items()}, **operands)
     return output.to(tokens.dtype)  # type: ignore[no-any-return]
 
 

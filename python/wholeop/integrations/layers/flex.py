@@ -68,6 +68,8 @@ class _Score:
         name = func.__name__.strip("_")
         if name in ("add", "mul") and isinstance(args[1], cls):
             args = args[::-1]
+        if name == "where" and isinstance(args[-1], cls) and not isinstance(args[1], cls):
+            args = (~args[0], args[2], args[1])
         if name == "where" and isinstance(args[1], cls):
             args = (args[1], args[0], *args[2:])
         if kwargs or not isinstance(args[0], cls):
@@ -105,6 +107,9 @@ class _Score:
         return replace(
             self, bias=torch.where(condition, 0.0 if self.bias is None else self.bias, other)
         )
+
+    def masked_fill(self, condition: Tensor, value: Any) -> "_Score":
+        return self.where(~condition, value)
 
     __add__ = __radd__ = add
     __mul__ = __rmul__ = mul

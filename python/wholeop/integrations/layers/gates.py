@@ -3,12 +3,12 @@
 The model's own gate runs on a `_Term`, which writes down each op where a tensor would compute it.
 """
 
-import copy
 from typing import Any
 
 import torch
 
 from wholeop.integrations.layers import activations
+from wholeop.integrations.layers.twins import Twin
 
 _Form = tuple[Any, ...] | str
 _Attributes = dict[str, Any]
@@ -58,8 +58,7 @@ def attributes_of(module: Any) -> _Attributes | None:
     gate = getattr(module._apply_gate, "__func__", None)
     if not getattr(gate, "__module__", "").startswith("transformers."):
         return None
-    twin = copy.copy(module)
-    vars(twin)["act_fn"] = lambda x: _Term(("apply", x.form, activation))
+    twin = Twin(module, act_fn=lambda x: _Term(("apply", x.form, activation)))
     try:
         form = gate(twin, _Term("input")).form  # type: ignore[misc]
     except (AttributeError, TypeError):

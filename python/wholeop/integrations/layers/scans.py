@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from wholeop._device.own_calls import Call, may_be_whole
 from wholeop._patches import Original, replace
@@ -36,17 +36,30 @@ def _wrapped(whole: _Whole, original: Any) -> Any:
     if [name for name in names if name != "self"] != list(inspect.signature(whole).parameters)[1:]:
         return original
 
-    @functools.wraps(original, updated=())
-    def chosen(*arguments: Any, **keywords: Any) -> Any:
+    forward = type(original).forward if isinstance(original, nn.Module) else None
+
+    def plain(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return forward(owner, *arguments, **keywords) if forward else owner(*arguments, **keywords)
+
+    def choose(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
         tensors = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
         is_packed = keywords.get("cu_seqlens") is not None or keywords.get("seq_idx") is not None
         floats = [x for x in tensors if x.is_floating_point()]
         result = None
-        if not is_packed and may_be_whole(*floats):
-            result = whole(original, *arguments, **keywords)
-        return original(*arguments, **keywords) if result is None else result
+        if floats and not is_packed and torch.compiler.is_dynamo_compiling():
+            from wholeop.integrations.layers import tracing
 
-    return chosen
+            if tracing.may_keep(floats[0], arguments, keywords):
+                return tracing.call(choose, owner, *arguments, **keywords)
+        elif not is_packed and may_be_whole(*floats):
+            result = whole(functools.partial(plain, owner), *arguments, **keywords)
+        return plain(owner, *arguments, **keywords) if result is None else result
+
+    if forward is None:
+        return functools.wraps(original)(lambda *given, **named: choose(original, *given, **named))
+    # With the kernels package it is the one module of a class of its own, which pickles look up.
+    type(original).forward = functools.update_wrapper(choose, forward)
+    return original
 
 
 def _fit(*pairs: tuple[Tensor | None, tuple[int, ...]]) -> bool:

@@ -25,7 +25,7 @@ void each_of(float* result, std::int64_t count, const float* a, std::int64_t a_s
 }
 
 /// `formula` takes an element of the first operand, one of the second, and the third, which is a
-/// number. Those that the call lacks stand in as the first.
+/// scalar. Those that the call lacks stand in as the first.
 Step elementwise(const ops::Call& call, auto formula) {
   const ir::Type& type = call.result();
   const std::array<size_t, 2> places{0, call.operands.size() > 1 ? 1U : 0U};
@@ -37,6 +37,7 @@ Step elementwise(const ops::Call& call, auto formula) {
     for (size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].number != nullptr) numbers.at(i) = ir::number_as<float>(*operands[i].number);
     }
+    if (operands.size() > 2 && operands[2].number == nullptr) numbers[2] = *operands[2].as<float>();
     bool is_flat = true;
     for (size_t i = 0; i < 2; ++i) {
       const Array& operand = operands[places.at(i)];

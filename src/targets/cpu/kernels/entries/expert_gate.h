@@ -16,7 +16,8 @@ class ExpertGate {
       const ir::Attribute* const given = ir::find(plan.signature().attributes, name);
       plan.set(name, given != nullptr ? given->number() : absent);
     };
-    for (const char* name : {"gate_limit", "activation_limit", "up_limit"}) pass_on(name, kNoLimit);
+    for (const char* name : {"gate_limit", "activation_limit", "up_limit"})
+      pass_on(name, std::numeric_limits<double>::infinity());
     pass_on("up_offset", 0);
     pass_on("sharpness", 1);
     const bool is_gated = plan.attribute("gated").as<bool>();

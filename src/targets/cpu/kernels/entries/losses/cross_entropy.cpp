@@ -33,6 +33,7 @@ class Loss {
         result_(call.output("loss")),
         logsumexps_(call.output("logsumexp")),
         sums_(call.output("log_prob_sum")),
+        entropies_(call.output("entropy")),
         of_logsumexps_(call.input("grad_logsumexp")),
         of_sums_(call.input("grad_log_prob_sum")),
         all_weights_(weights_ && smoothing_ != 0 ? sum_of(weights_, {classes_})
@@ -46,7 +47,7 @@ class Loss {
   /// Notes the loss of a row. Its `gradient`, if wanted, may take the place of its `logits`.
   [[gnu::flatten]] void add_row(std::int64_t row, Input logits, Output gradient) {
     const bool counts = targets_[row] != ignored_;
-    if (!counts && !gradient && !logsumexps_ && !sums_) return;
+    if (!counts && !gradient && !logsumexps_ && !sums_ && !entropies_) return;
     const std::int64_t target = target_of(row);
     const float peak =
         simd::reduce<simd::Maximum>(0, classes_, [=](auto at) { return at.load(logits); });
@@ -55,6 +56,10 @@ class Loss {
     const Input weights = weights_;
     const double weighted = smoothing_ == 0 ? 0 : long_sum(classes_, [=](auto at) {
       return weights ? shifted(at) * at.load(weights) : shifted(at);
+    });
+    const double expected = !entropies_ ? 0 : long_sum(classes_, [=](auto at) {
+      const auto power = simd::exp_bounded(shifted(at));
+      return power * where_negative(0.0F - power, shifted(at), 0.0F);
     });
     const double unweighted = sums_ ? long_sum(classes_, shifted) : 0;
 
@@ -70,6 +75,7 @@ class Loss {
     if (logsumexps_)
       logsumexps_.set(row, std::isinf(peak) ? peak : static_cast<float>(peak + log_total));
     if (sums_) sums_.set(row, static_cast<float>(unweighted - classes * log_total));
+    if (entropies_) entropies_.set(row, static_cast<float>(log_total - expected / total));
     const double target_weight = counts ? weight_of(target) : 0;
     const double own = (1 - smoothing_) * target_weight;
     const double each = smoothing_ / classes;
@@ -127,7 +133,8 @@ class Loss {
   Output result_;
   Output logsumexps_;
   Output sums_;
-  /// The gradients of those two.
+  Output entropies_;
+  /// The gradients of the first two of those.
   Input of_logsumexps_;
   Input of_sums_;
   /// Only smoothing reads other classes' weights. That of a class that never occurs may be 1 / 0.
@@ -179,7 +186,7 @@ void plan_linear(Plan& plan) {
     plan.optional_floats(name, {sizes.rows});
   plan.optional_float_result("loss", loss);
   plan_head(plan, sizes, 1);
-  for (const char* name : {"logsumexp", "log_prob_sum"})
+  for (const char* name : {"logsumexp", "log_prob_sum", "entropy"})
     plan.optional_float_result(name, {sizes.rows});
 }
 

@@ -17,6 +17,7 @@ void plan_divergence(Plan& plan) {
   plan.optional_floats("grad_output", {sizes.rows});
   plan.optional_float_result("loss", {sizes.rows});
   plan_head(plan, sizes, 2);
+  plan.optional_float_result("teacher_entropy", {sizes.rows});
 }
 
 struct Distribution {
@@ -38,6 +39,7 @@ void divergence(const Call& call) {
   const std::int64_t classes = call.integer("classes");
   const Input upstream = call.input("grad_output");
   const Output losses = call.output("loss");
+  const Output entropies = call.output("teacher_entropy");
   run_head(call, [&](std::int64_t row, Input logits, Input taught, Output gradient) {
     const Distribution student(logits, classes);
     const Distribution teacher(taught, classes);
@@ -51,6 +53,12 @@ void divergence(const Call& call) {
       return weight * (where_negative(0.0F - weight, wanted, 0.0F) - own);
     });
     if (losses) losses.set(row, static_cast<float>(loss));
+    if (!entropies) return;
+    const double negated = long_sum(classes, [&](auto at) {
+      const auto weight = simd::exp_bounded(teacher.logarithm(at));
+      return weight * where_negative(0.0F - weight, teacher.logarithm(at), 0.0F);
+    });
+    entropies.set(row, static_cast<float>(-negated));
   });
 }
 

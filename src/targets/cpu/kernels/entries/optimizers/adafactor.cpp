@@ -89,7 +89,7 @@ class Adafactor {
 
   [[nodiscard]] std::int64_t grain() const { return 8 * grain_for(columns_); }
 
-  double sum_over_rows(const auto& term) const {
+  [[nodiscard]] double sum_over_rows(const auto& term) const {
     return parallel_sum(call_, matrices_ * rows_, grain(), [&](auto begin, auto end) {
       double total = 0;
       for (auto row = begin; row < end; ++row) total += term(row);

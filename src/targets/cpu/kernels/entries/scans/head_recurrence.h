@@ -106,7 +106,7 @@ class Recurrence {
   [[nodiscard]] std::int64_t floats_for(std::int64_t states) const {
     return states * h_.key_width * static_cast<std::int64_t>(sizeof(Row) / sizeof(float));
   }
-  Row* load(Input state, const Buffer& memory) const {
+  [[nodiscard]] Row* load(Input state, const Buffer& memory) const {
     auto* const rows = reinterpret_cast<Row*>(memory.data());
     for (std::int64_t i = 0; i < h_.key_width; ++i)
       rows[i] = state ? at_.load(state + i * h_.value_width) : Row(0.0F);
