@@ -65,10 +65,14 @@ def test_a_closure_is_recorded_as_any_forward_pass(by_keyword):
 )
 @pytest.mark.parametrize("page", ["how-to/hugging-face.md", "how-to/lightning.md"])
 def test_a_page(page, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    with contextlib.chdir(tmp_path), wholeop.options(strict=True):
-        exec(code, {"__name__": "__main__"})
-    assert wholeop.metrics().composites["adamw"]
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert blocks
+    for code in blocks:
+        wholeop.reset_metrics()
+        forget_device()
+        with contextlib.chdir(tmp_path), wholeop.options(strict=True):
+            exec(code, {"__name__": "__main__"})
+        assert wholeop.metrics().composites["adamw"]
 
 
 def tokenizer():

@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 from math import inf, nan
 
@@ -58,8 +59,11 @@ def test_all_targets_ignored(with_gradients, check_extremes):
     check_extremes(with_gradients(functional.cross_entropy), inputs, KERNELS)
 
 
-@pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("sizes", [(9, 7, 5), (301, 45, 1031)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "settings"),
+    [*itertools.product([(9, 7, 5), (301, 45, 1031)], SETTINGS), ((33, 9, 4500), SETTINGS[0])],
+    ids=str,
+)
 def test_linear_cross_entropy_is_accurate(sizes, settings, dtype, with_gradients, check_accuracy):
     def head(x, weight, bias, *rest):
         return loss(functional.linear(x, weight, bias), *rest, **settings)

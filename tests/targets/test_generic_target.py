@@ -15,8 +15,17 @@ FILES = [ROOT / "tests/targets/on_generic.py", *sorted(ROOT.glob("tests/models/t
 def test_the_generic_target(file):
     """A process has one platform, so the model tests run again in one of their own."""
     options = ["-q", "-p", "no:cacheprovider"]
+    left_out = ["sharded"]  # It has one device.
     if not os.environ.get("TESTS_EVERYTHING"):
-        options += ["-k", "not change_no_bit"]  # The CPU's run of that has no kernels either.
+        # The CPU's run of the first has no kernels either. The others are slow, and add no op.
+        left_out += [
+            "change_no_bit",
+            "an_export_trains",
+            "torch_compile",
+            "as_near_float32",
+            "lora_on",
+        ]
+    options += ["-k", " and ".join(f"not {words}" for words in left_out)]
     result = run_python("-m", "pytest", *options, file, cwd=ROOT, TESTS_PLATFORM="generic")
     assert result.returncode == 0, result.stdout[-8000:]
 

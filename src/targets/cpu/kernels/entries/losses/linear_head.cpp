@@ -92,6 +92,37 @@ void add_columns(const Call& call, const Layer& layer, std::int64_t rows, float*
   });
 }
 
+/// A small result of many classes is summed from slices of those. Threads that shared it by rows
+/// would each read the whole weight.
+void find_input_gradient(const Call& call, const Layer& layer, std::int64_t height, Output result) {
+  constexpr std::int64_t kSlices = 8;
+  constexpr std::int64_t kLargestResult = 1U << 16U;
+  constexpr std::int64_t kFewestClasses = 4096;
+  const matrix::Matrix gradient{layer.logits, logits_stride(layer.classes), 1};
+  const std::int64_t size = height * layer.width;
+  if (size > kLargestResult || layer.classes < kFewestClasses)
+    return compute(
+        call, matrix::Product{gradient, layer.weight, height, layer.classes, layer.width, result});
+  const std::int64_t depth = layer.classes / kSlices / 32 * 32;
+  const Buffer parts(kSlices * size);
+  matrix::Product slices{gradient, layer.weight, height, depth, layer.width, parts.data()};
+  slices.batches = kSlices;
+  slices.left_batch_stride = depth;
+  slices.right_batch_stride = depth * layer.weight.row_stride;
+  compute(call, slices);
+  if (const std::int64_t done = kSlices * depth; done < layer.classes) {
+    compute(call,
+            matrix::Product{gradient.from(0, done), layer.weight.from(done, 0), height,
+                            layer.classes - done, layer.width, parts.data(), layer.width, true});
+  }
+  simd::for_each(0, size, [&](auto at) {
+    auto total = at.load(parts.data());
+    for (std::int64_t slice = 1; slice < kSlices; ++slice)
+      total = total + at.load(parts.data() + slice * size);
+    at.store(result, total);
+  });
+}
+
 }  // namespace
 
 HeadSizes plan_layer(Plan& plan, const std::string& prefix) {
@@ -119,10 +150,12 @@ void plan_head(Plan& plan, const HeadSizes& sizes, std::int64_t layers) {
   plan.optional_float_result("grad_bias", {classes});
 
   // Each chunk reads the weight twice and adds to its gradient once, so a chunk needs enough rows
-  // to hide that.
+  // to hide that. Without that gradient, as much memory holds more rows.
   constexpr std::int64_t kMostLogits = 1U << 24U;
   constexpr std::int64_t kFewestRows = 128;
-  const std::int64_t most = std::clamp<std::int64_t>(kMostLogits / classes, kFewestRows, 1024);
+  const std::int64_t more = plan.gives("grad_weight") ? 0 : std::min(width, kFewestRows) / layers;
+  const std::int64_t most =
+      std::clamp<std::int64_t>(kMostLogits / classes, kFewestRows + more, 1024);
   const std::int64_t chunks =
       std::max<std::int64_t>(divide_up(rows, most), rows > kFewestRows ? 2 : 1);
   const std::int64_t chunk = std::min(rows, round_up(divide_up(rows, chunks), 32));
@@ -176,9 +209,7 @@ void run_head(const Call& call, const RowLoss& loss) {
     if (teacher) teacher->multiply(call, top, height);
     call.parallel_for(height, grain_for(classes + 64),
                       [&](auto begin, auto end) { on_rows(top, begin, end); });
-    if (input_gradient)
-      compute(call, matrix::Product{gradient, layer.weight, height, classes, width,
-                                    input_gradient + top * width});
+    if (input_gradient) find_input_gradient(call, layer, height, input_gradient + top * width);
     if (bias_gradient) add_columns(call, layer, height, bias_sums.data());
     if (!weight_gradient) continue;
     matrix::Product backward{gradient.transposed(),
