@@ -81,6 +81,7 @@ loss = F.cross_entropy(logits, torch.ones(12, dtype=torch.long, device="wholeop"
 wholeop.sync()
 padded = F.linear(x, torch.randn(11, 4, device="wholeop"))[0, :, :7]
 F.cross_entropy(padded, torch.ones(6, dtype=torch.long, device="wholeop")).backward()
+(x @ x.mT).logsumexp(-1).sum().backward()
 whole = 0.5 * x * (1 + torch.erf(x * 0.5**0.5))
 wholeop.sync()
 """

@@ -159,7 +159,9 @@ class Fusion {
     for (int ops = 0; ops < kMostOps; ++ops) {
       if (const Form* const form = forms_.of(value)) return form->own.linear;
       const Node* const node = reader_.links().producer(value);
-      if (node == nullptr || is(node, "mm") || is(node, "addmm")) return node;
+      if (node == nullptr) return nullptr;
+      if (is(node, "mm") || is(node, "addmm") || is(node, "baddbmm"))
+        return node->call->result().rank() == 2 ? node : nullptr;
       const auto wide = std::ranges::find_if(node->operands, [&](size_t operand) {
         const ir::Type& type = reader_.type(operand);
         return is_float(type.dtype) && type.rank() > 1 && type.shape.back() >= classes;
