@@ -6,20 +6,14 @@ import peft
 import pytest
 import torch
 import transformers
-from hub_models import compiles, forget_device, gpt2, llama, logged, rows, trainer, weights
+from hub_models import compiles, gpt2, llama, logged, rows, trainer, weights
 
 import wholeop
 from support import DEVICE
 
 EXACTLY = {"rtol": 0, "atol": 0}
 
-
-@pytest.fixture(autouse=True)
-def _strict_and_forgotten():
-    with wholeop.options(strict=True):
-        yield
-    forget_device()
-    assert not wholeop.metrics().fallbacks
+pytestmark = pytest.mark.usefixtures("strict_and_forgotten")
 
 
 def trained(model, folder, resume=None, **settings):

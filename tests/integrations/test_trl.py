@@ -14,13 +14,7 @@ from support import DEVICE
 WORDS = ["pad", "bos", "eos", *(f"w{number}" for number in range(3, VOCABULARY))]
 STEPS = 3
 
-
-@pytest.fixture(autouse=True)
-def _strict_and_forgotten():
-    with wholeop.options(strict=True):
-        yield
-    forget_device()
-    assert not wholeop.metrics().fallbacks
+pytestmark = pytest.mark.usefixtures("strict_and_forgotten")
 
 
 def tokenizer():

@@ -27,6 +27,13 @@ def window(like, _):
     return (key <= query) & (key > query - 130)
 
 
+def by_logic(like, _):
+    query, key = places(like)
+    return torch.logical_or(key > query, key < query - 9).logical_not().logical_and(key >= 0) * (
+        key <= query
+    )
+
+
 def around(like, _):
     query, key = places(like)
     return (query - key).abs() <= 70
@@ -72,6 +79,7 @@ def triangles(like, _):
 
 MASKS = {
     window: {"window_left": "129", "window_right": "0"},
+    by_logic: {"window_left": "9", "window_right": "0"},
     around: {"window_left": "70", "window_right": "70"},
     documents: {"window_right": "0"},
     padded_window: {"window_left": "129", "window_right": "0"},

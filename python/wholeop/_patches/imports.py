@@ -9,6 +9,8 @@ from types import ModuleType
 
 _Adapter = Callable[[ModuleType], None]
 _adapters: list[tuple[str, _Adapter]] = []
+_names: set[str] = set()
+_patterns: set[str] = set()
 _has_started = False
 
 
@@ -18,6 +20,7 @@ def after_import(name: str, adapter: _Adapter) -> None:
     The name may have wildcards.
     """
     _adapters.append((name, adapter))
+    (_patterns if "*" in name else _names).add(name)
     for module in loaded(name) if _has_started else ():
         _apply(adapter, module)
 
@@ -58,7 +61,7 @@ class _Finder:
     def find_spec(
         cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not any(_matches(name, key) for key, _ in _adapters):
+        if name not in _names and not any(fnmatchcase(name, each) for each in _patterns):
             return None
         # Those before this one have had their turn.
         later = sys.meta_path[sys.meta_path.index(cls) + 1 :]

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "device/backend/tensor.h"
+#include "device/raising/mask_structure.h"
 #include "device/raising/masks.h"
 #include "device/raising/wholes.h"
 
@@ -99,12 +100,8 @@ bool adds_mask(const Step* step) {
 /// As softmax gets it. A cast on the way can turn it into -inf.
 double rounded_fill(const Match& match) {
   double fill = match.number(kFill, 0);
-  for (auto step = std::ranges::find_if(match.steps, is_fill); (*step)->op != Op::Softmax; --step) {
-    const ir::DType dtype = (*step)->type().dtype;
-    if (dtype != ir::DType::F64) fill = static_cast<float>(fill);
-    if (dtype == ir::DType::F16) fill = c10::Half(static_cast<float>(fill));
-    if (dtype == ir::DType::BF16) fill = c10::BFloat16(static_cast<float>(fill));
-  }
+  for (auto step = std::ranges::find_if(match.steps, is_fill); (*step)->op != Op::Softmax; --step)
+    fill = rounded(fill, (*step)->type().dtype);
   return fill;
 }
 

@@ -81,15 +81,6 @@ Spread bare(Spread x) {
   }
 }
 
-double rounded(double number, ir::DType dtype) {
-  if (dtype == ir::DType::Bool) return number != 0 ? 1 : 0;
-  if (is_integer(dtype)) return std::trunc(number);
-  const auto single = static_cast<float>(number);
-  if (dtype == ir::DType::F16) return c10::Half(single);
-  if (dtype == ir::DType::BF16) return c10::BFloat16(single);
-  return dtype == ir::DType::F32 ? single : number;
-}
-
 std::optional<double> constant_of(const trace::ValueRef& value) {
   if (value->number) return ir::number_as<double>(*value->number);
   if (value->known) return value->known;
@@ -256,6 +247,15 @@ class Analysis {
 };
 
 }  // namespace
+
+double rounded(double number, ir::DType dtype) {
+  if (dtype == ir::DType::Bool) return number != 0 ? 1 : 0;
+  if (is_integer(dtype)) return std::trunc(number);
+  const auto single = static_cast<float>(number);
+  if (dtype == ir::DType::F16) return c10::Half(single);
+  if (dtype == ir::DType::BF16) return c10::BFloat16(single);
+  return dtype == ir::DType::F32 ? single : number;
+}
 
 std::optional<MaskStructure> structure_of(const trace::ValueRef& mask, const ir::Shape& scores) {
   Analysis analysis;

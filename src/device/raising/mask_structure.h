@@ -39,6 +39,9 @@ struct MaskStructure {
   std::vector<KeyMask> key_masks;
 };
 
+/// A mask's number after a cast to this type.
+double rounded(double number, ir::DType dtype);
+
 std::optional<MaskStructure> structure_of(const trace::ValueRef& mask, const ir::Shape& scores);
 
 }  // namespace wholeop::device::raising
