@@ -6,6 +6,7 @@
 
 #include "bindings/attributes.h"
 #include "bindings/distributed.h"
+#include "bindings/exports.h"
 #include "bindings/modules.h"
 #include "bindings/python_engine.h"
 #include "bindings/python_host.h"
@@ -189,6 +190,7 @@ PYBIND11_MODULE(_native, module) {
   define_own_calls(module);
   define_user_kernels(module);
   define_modules(module);
+  define_exports(module);
   define_distributed(module);
   define_steps(module);
   module.def("set_trial_limit", &device::set_trial_limit);
