@@ -151,6 +151,27 @@ def test_artifacts_in_and_out(command, opt, inputs, tmp_path):
     assert mlir.pretty(text) == source
 
 
+@pytest.mark.parametrize(
+    ("before", "op", "version"),
+    [
+        ("", "stablehlo.sine %x", "0.19.0"),
+        ("", "stablehlo.tan %x", "1.4.0"),
+        ('sdy.mesh @m = <["x"=2]>', 'sdy.sharding_constraint %x <@m, [{"x"}]>', "1.11.0"),
+    ],
+)
+def test_an_artifact_has_the_oldest_version_that_holds_it(
+    command, opt, tmp_path, before, op, version
+):
+    source = f"""{before}
+    func.func @main(%x: tensor<4xf32> {{tf.aliasing_output = 0 : i32}}) -> tensor<4xf32> {{
+      %y = {op} : tensor<4xf32>
+      return %y : tensor<4xf32>
+    }}"""
+    opt(source, "-o", tmp_path / "out.mlirbc")
+    assert f"StableHLO_v{version}".encode() in (tmp_path / "out.mlirbc").read_bytes()[:32]
+    assert mlir.pretty(command("opt", tmp_path / "out.mlirbc")) == opt(source)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_byte_order_marks_and_line_ends(opt, encoding):
     assert opt(FOREIGN.replace("\n", "\r\n").encode(encoding)) == opt(FOREIGN)

@@ -15,9 +15,6 @@ from wholeop import _native, _options, engine, profiles
 from wholeop._export import folder, loading, recording
 from wholeop._io import drafts, stablehlo_files
 
-# The oldest supported jaxlib's. A later jaxlib's own is too new for most other tools.
-_USUAL_VERSION = "1.17.0"
-
 
 def export(
     step: Callable[..., Any],
@@ -39,7 +36,7 @@ def export(
         model: Its parameters and buffers become inputs. It is left as it was.
         optimizer: Its state and learning rates become inputs. It is left as it was.
         profile: Adapts the composites: ``"tenstorrent"``, ``"litert"``, or the path of a file.
-        target_version: The StableHLO version to write for, if not ``"1.17.0"``.
+        target_version: The StableHLO version to write for, if not the oldest that holds the step.
     """
     model = step if model is None and isinstance(step, nn.Module) else model
     for name, given, kind in (("model", model, nn.Module), ("optimizer", optimizer, Optimizer)):
@@ -47,8 +44,7 @@ def export(
             raise TypeError(f"wholeop.export: {name} must be a {kind.__name__}, not {given!r:.80}")
     if not callable(step):
         raise TypeError(f"wholeop.export: the step must be a function, not {step!r:.80}")
-    wanted = _USUAL_VERSION if target_version is None else target_version
-    version = engine.mlir_tools().target_version(wanted)
+    version = None if target_version is None else engine.mlir_tools().target_version(target_version)
     rules = None if profile is None else profiles.load(profile)
     path = Path(path)
     folder.require_replaceable(path)
@@ -58,6 +54,7 @@ def export(
     module = stablehlo_files.read(recorded.text.encode(), "the step")
     if rules is not None:
         module.parsed.apply_profile(rules)
+    version = version or module.oldest_version()
     artifact = module.artifact(version)
     # From here on, all is made from what a consumer will read.
     module = stablehlo_files.read(artifact, "the step")

@@ -32,8 +32,18 @@ class Module:
     def text(self) -> str:
         return _to_text(self.parsed.text(), self.name, generic=False, locations=self.has_locations)
 
-    def artifact(self, version: str) -> bytes:
+    def oldest_version(self) -> str:
+        """The oldest StableHLO version whose portable artifact holds the module."""
         mlir = engine.mlir_tools()
+        try:
+            return str(mlir.oldest_version(self.parsed.text()))
+        except mlir.MlirError as error:
+            raise ModuleError(f"{self.name}: for any StableHLO version: {error}") from None
+
+    def artifact(self, version: str | None = None) -> bytes:
+        """By default of the oldest version that holds the module."""
+        mlir = engine.mlir_tools()
+        version = version or self.oldest_version()
         try:
             return bytes(
                 mlir.to_artifact(self.parsed.text(), version, locations=self.has_locations)

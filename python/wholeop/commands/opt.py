@@ -67,7 +67,8 @@ def read(name: str) -> stablehlo_files.Module:
 
 
 def _convert(arguments: argparse.Namespace) -> None:
-    version = engine.mlir_tools().target_version(arguments.target_version)
+    wanted = arguments.target_version
+    version = None if wanted is None else engine.mlir_tools().target_version(wanted)
     profile = None if arguments.profile is None else profiles.load(arguments.profile)
     module = read(arguments.input)
     names = selecting.COMPOSITES | module.parsed.bare_names()

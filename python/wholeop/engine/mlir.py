@@ -1,5 +1,6 @@
 """Parsing, verifying, printing and serialising, by jaxlib's MLIR."""
 
+import bisect
 import contextlib
 import io
 import re
@@ -11,6 +12,10 @@ from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
 _FIRST_WITH_COMPOSITES = "0.19.0"
+_FIRST_WITH_OTHER_DIALECTS = "1.11.0"
+_OTHER_DIALECT = re.compile(
+    r'^ *(?:%[^"\n]* = )?"(?!(?:stablehlo|func|builtin)\.)|#sdy\.', re.MULTILINE
+)
 
 
 class MlirError(ValueError):
@@ -41,6 +46,33 @@ def to_artifact(text: str, version: str, *, locations: bool) -> bytes:
     module = _read(text, locations)
     with _Diagnostics(module.context, f"it cannot be written for StableHLO {version}"):
         return bytes(stablehlo.serialize_portable_artifact(module, version, True))
+
+
+def oldest_version(text: str) -> str:
+    """The oldest that holds as much of the module as the newest does.
+
+    Some things change in every version: ``array<i64: 1>`` comes back as a tensor.
+    """
+
+    def read_back(version: str) -> str:
+        artifact = to_artifact(text, version, locations=False)
+        return to_text(artifact, generic=True, locations=False)
+
+    def holds_it(version: str) -> bool:
+        try:
+            return read_back(version) == whole
+        except MlirError:
+            return False
+
+    newest = target_version(None)
+    whole = read_back(newest)
+    first = _FIRST_WITH_OTHER_DIALECTS if _OTHER_DIALECT.search(whole) else _FIRST_WITH_COMPOSITES
+    if holds_it(first):
+        return first
+    # Only a minor version adds ops, types or attributes.
+    minors = ["0.20.0", *(f"1.{minor}.0" for minor in range(_numbers(newest)[1] + 1))]
+    later = [version for version in minors if _numbers(version) > _numbers(first)]
+    return [*later, newest][bisect.bisect_left(later, True, key=holds_it)]
 
 
 def target_version(given: str | None) -> str:
