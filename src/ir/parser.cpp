@@ -203,6 +203,10 @@ Surroundings::Item add_item(Scanner& in, std::size_t& count, Module& module) {
       op.regions[0].terminator != "func.return")
     return {.text = std::string(in.since(start))};
 
+  // Its composites would be taken to name the functions of this module.
+  for_each_op(op.regions[0], [&](const Op& inner) {
+    if (inner.name == "builtin.module") in.fail("the function " + quote(*name) + " holds a module");
+  });
   if (module.find(*name) != nullptr) in.fail("two functions are named " + quote(*name));
   Function& function = *name == "main" ? module.main : module.decompositions[*name];
   function = std::move(parser.function);

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from wholeop import _native, engine
+from wholeop._io import nested_modules
 
 _BYTECODE = b"ML\xefR"
 _MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -26,6 +27,7 @@ class ModuleError(ValueError):
 @dataclass
 class Module:
     parsed: _native.Module
+    """Its passes and lists cover the modules that are nested in it too."""
     name: str
     has_locations: bool
 
@@ -67,7 +69,7 @@ def read(data: bytes, name: str, *, is_foreign: bool = False) -> Module:
     convert = functools.partial(_to_text, source, name, generic=True, locations=has_locations)
     generic = _in_a_child(convert, name) if is_foreign else convert()
     try:
-        return Module(_native.Module(generic), name, has_locations)
+        return Module(nested_modules.parse(generic), name, has_locations)
     except _native.BadModule as error:
         # Its line is in the generic form, which the user has not seen.
         raise ModuleError(f"{name}: {re.sub(r'^[0-9]+: ', '', str(error))}") from None

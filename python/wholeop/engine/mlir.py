@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import io
 import re
 from typing import Any
@@ -28,7 +29,7 @@ class MlirError(ValueError):
 
 def parse(text: str) -> Any:
     """Returns the module, which has passed the StableHLO verifier."""
-    with mlir.make_ir_context():
+    with _new_context():
         return ir.Module.parse(text)
 
 
@@ -75,6 +76,11 @@ def oldest_version(text: str) -> str:
     return [*later, newest][bisect.bisect_left(later, True, key=holds_it)]
 
 
+def op_names() -> set[str]:
+    """Of StableHLO."""
+    return {op.OPERATION_NAME for op in vars(stablehlo).values() if hasattr(op, "OPERATION_NAME")}
+
+
 def target_version(given: str | None) -> str:
     """By default the newest, which is jaxlib's."""
     newest = str(stablehlo.get_current_version())
@@ -94,16 +100,31 @@ def _numbers(version: str) -> list[int]:
     return [int(part) for part in version.split(".")]
 
 
-def _read(source: str | bytes, locations: bool) -> Any:
+def _new_context() -> Any:
     context: Any = mlir.make_ir_context()
-    context.allow_unregistered_dialects = True
     context.enable_multithreading(False)  # JAX's pool has no threads in a forked child.
+    # jaxlib has no call that registers the dialect of quantized types, but reading loads it.
+    stablehlo.deserialize_portable_artifact(context, _empty_artifact())
+    return context
+
+
+@functools.cache
+def _empty_artifact() -> bytes:
+    context: Any = mlir.make_ir_context()
+    context.enable_multithreading(False)
+    empty = ir.Module.parse("module {}", context)
+    return bytes(stablehlo.serialize_portable_artifact(empty, _FIRST_WITH_COMPOSITES))
+
+
+def _read(source: str | bytes, locations: bool) -> Any:
+    context = _new_context()
+    context.allow_unregistered_dialects = True
     with context, _Diagnostics(context, "MLIR cannot read it"):
         if isinstance(source, bytes) and b"StableHLO_v" in source[:32]:
             module = stablehlo.deserialize_portable_artifact(context, source)
         else:
             module = ir.Module.parse(source)
-        if any(op.operation.name.startswith("vhlo.") for op in module.body.operations):
+        if _is_versioned(module.body):
             written = io.BytesIO()
             module.operation.write_bytecode(written)
             module = stablehlo.deserialize_portable_artifact(context, written.getvalue())
@@ -112,6 +133,14 @@ def _read(source: str | bytes, locations: bool) -> Any:
             PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
         module.operation.verify()
     return module
+
+
+def _is_versioned(body: Any) -> bool:
+    return any(
+        op.name.startswith("vhlo.")
+        or (op.name == "builtin.module" and _is_versioned(op.regions[0].blocks[0]))
+        for op in (each.operation for each in body.operations)
+    )
 
 
 class _Diagnostics:
