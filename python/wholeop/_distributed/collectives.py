@@ -1,6 +1,7 @@
 """Records the collectives of one group on device tensors. Each result is a new tensor."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -26,8 +27,17 @@ def require_reduction(reduction: str, dtype: torch.dtype) -> None:
         raise TypeError(f"ReduceOp.{reduction} does not take {dtype}")
 
 
+def checked_pairs(pairs: Sequence[Sequence[int]], size: int) -> list[tuple[int, ...]]:
+    routes = sorted(tuple(map(operator.index, pair)) for pair in pairs)
+    if not all(len(pair) == 2 and min(pair) >= 0 and max(pair) < size for pair in routes):
+        raise ValueError(f"each pair must be two of the {size} replicas, not as in {pairs}")
+    if any(len(set(side)) < len(routes) for side in zip(*routes, strict=True)):
+        raise ValueError(f"a replica may be a source once and a target once, not as in {pairs}")
+    return routes
+
+
 class Collectives:
-    """Only ``all_reduce`` and ``broadcast`` keep the shape. The others give vectors."""
+    """``all_reduce``, ``broadcast`` and ``permute`` keep the shape. The others give vectors."""
 
     def __init__(self, world: World | None, ranks: Sequence[int], place: int) -> None:
         self._world = world
@@ -66,6 +76,14 @@ class Collectives:
             each = self.all_gather(x).view(self._size, self._size, x.numel() // self._size)
             return each[:, self._place].reshape(-1)
         return self._record("all_to_all", x.reshape(-1), [x.numel()])
+
+    def permute(self, x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
+        if not pairs:
+            return x.new_zeros(x.shape)
+        # This one gives up on a late rank too.
+        self.all_reduce(x.new_zeros((), dtype=torch.float32), "SUM")
+        sources, targets = ([self._ranks[pair[side]] for pair in pairs] for side in (0, 1))
+        return self._record("collective_permute", x, x.shape, sources=sources, targets=targets)
 
     def _sparse_total(self, x: Tensor, reduction: str) -> Tensor:
         """Has each entry that any rank has. It travels dense, since the shapes must agree."""

@@ -177,6 +177,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return self._gloo.alltoall_base(output, x, [], [])
         return _filled([output], [self._recorded.all_to_all(x)])
 
+    @torch.no_grad()
+    def permuted(self, x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
+        """For a tensor on the device. PyTorch's own groups have no such call."""
+        routes = collectives.checked_pairs(pairs, self.size())
+        self._announce(f"collective_permute {routes}", [x])
+        return self._recorded.permute(x, routes)
+
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Any:
         if self._world is None:
             return self.allgather(outputs, inputs)

@@ -88,6 +88,21 @@ WHOLEOP_PRIMITIVE(all_to_all, .signature = "(self, token){ranks: i64[], replicas
                 {"split_count", std::int64_t{std::ssize(op.integers("ranks"))}}});
 }
 
+// Each of `sources` sends to the target at its place. A replica that is no target gets zeros.
+WHOLEOP_PRIMITIVE(
+    collective_permute,
+    .signature = "(self, token){sources: i64[], targets: i64[], ranks: i64[], replicas: i64} -> 2",
+    .collective = true) {
+  op.ignore({"ranks", "replicas"});
+  const Dims targets = op.integers("targets");
+  std::vector<Dims> pairs;
+  for (const std::int64_t source : op.integers("sources"))
+    pairs.push_back({source, targets.at(pairs.size())});
+  const Value x = ordered_bits(op);
+  const ir::Attributes routes{{"source_target_pairs", ir::groups_attribute(pairs)}};
+  return bits_with_token(op, op.builder().emit("collective_permute", {x}, x.type(), routes));
+}
+
 // XLA has no collective_broadcast on the CPU. A sum of integers, of which only the source's are
 // not zero, keeps every bit.
 WHOLEOP_PRIMITIVE(broadcast,

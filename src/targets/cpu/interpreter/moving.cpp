@@ -164,6 +164,13 @@ Step conjugate(const ops::Call& call) {
   }};
 }
 
+/// Calls run in the order of recording, so there is nothing to hold back.
+Step barrier() {
+  return {[](Arrays& operands, Arrays& results, const Wishes&) {
+    for (Array& operand : operands) results.emplace_back(std::move(operand)).number = nullptr;
+  }};
+}
+
 }  // namespace
 
 Step moving_step(const ops::Call& call) {
@@ -172,6 +179,7 @@ Step moving_step(const ops::Call& call) {
   if (name == "write_view") return write_view(call);
   if (name == "convert") return convert(call);
   if (name == "arange") return arange(call);
+  if (name == "optimization_barrier") return barrier();
   return name == "conjugate_view" ? conjugate(call) : Step();
 }
 
