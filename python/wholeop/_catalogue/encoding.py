@@ -1,10 +1,11 @@
 """Python values as a composite's attributes, in the form that the extension takes and gives."""
 
-import contextlib
 import numbers
 from typing import Any
 
 import torch
+
+from wholeop._catalogue import literals
 
 _DTYPES = {
     torch.bool: b"i1",
@@ -81,10 +82,8 @@ def dtype_name(dtype: torch.dtype) -> bytes:
 
 def decode(value: Any) -> Any:
     if isinstance(value, tuple):  # MLIR syntax, from a module that was read.
-        number, _, kind = value[0].partition(" : ")
-        with contextlib.suppress(ValueError):
-            return float(number) if "f" in kind else int(number)
-        return value[0]
+        read = literals.plain(value)
+        return value[0] if read is value else read
     if isinstance(value, bytes):
         return _NAMED_DTYPES[value]
     if isinstance(value, list):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wholeop import _native, engine
-from wholeop._catalogue import encoding, naming, selecting
+from wholeop._catalogue import encoding, literals, naming, selecting
 from wholeop._kernels import callbacks
 from wholeop._kernels.callbacks import KernelError
 
@@ -203,7 +203,8 @@ def _plan(
         return reason.encode(errors="backslashreplace").decode()
     chosen[found.name].add(number)
     if found._function is None:
-        return {k: v for k, v in attributes.items() if k not in callbacks.OPTIONAL_KEYWORDS}
+        bound = literals.plain(attributes)
+        return {k: v for k, v in bound.items() if k not in callbacks.OPTIONAL_KEYWORDS}
     call = callbacks.Call(found.name, found._function, types[0], types[1], places, attributes)
     return {
         "call": callbacks.number_of(number, call),

@@ -91,6 +91,12 @@ class Peers:
         if self.failure is not None:
             raise RankError(f"the process group has failed: {self.failure}")
 
+    def require_no_fault(self) -> None:
+        """Asks the store whether another rank has failed."""
+        with self.using_store():
+            if self.store.check([_FAULT]):
+                self.fail("another rank has failed")
+
     def fail(self, cause: str) -> NoReturn:
         """Raises here, and ends the ranks that wait for this one."""
         raise RankError(self.report(cause)) from None

@@ -75,6 +75,9 @@ class Engine:
         """Of this process."""
         return self.client.target.device_count()
 
+    def device_kind(self) -> str:
+        return str(self.client.target.devices()[0].device_kind)
+
     def provide_devices(self, count: int) -> None:
         if self.cluster is not None:
             self.cluster.expect_meetings()

@@ -30,6 +30,30 @@ def collectives(rank):
     assert xm.mesh_reduce("count", rank + 1, sum) == 3
 
 
+def between_two(rank):
+    x = torch.tensor([1.0, 2.0], device="xla").mul(rank + 1).requires_grad_()
+    a, b = x * 2, x + 1
+    xm.optimization_barrier_([a, b])
+    swapped = xm.collective_permute(a, [[0, 1], [1, 0]])
+    forwarded = xm.collective_permute(b.bfloat16(), [[0, 1]])
+    assert "stablehlo.collective_permute" in xm.get_stablehlo([swapped])
+    (gradient,) = torch.autograd.grad((swapped * (rank + 1) + forwarded).sum(), x)
+    assert (
+        torch.stack([swapped, forwarded, gradient]).tolist()
+        == [
+            [[4, 8], [0, 0], [5, 5]],
+            [[2, 4], [2, 3], [2, 2]],
+        ][rank]
+    )
+
+    # Both send first, and one message is more than the store takes at once.
+    lengths = [3, 2**20 + 5]
+    xm.send(torch.arange(lengths[rank], device="xla"), channel_id=rank)
+    received = torch.empty(lengths[1 - rank], dtype=torch.int64, device="xla")
+    xm.recv(received, channel_id=1 - rank)
+    assert torch.equal(received.cpu(), torch.arange(lengths[1 - rank]))
+
+
 def training(rank, wrap, step):
     torch.manual_seed(0)
     expected = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1))
@@ -53,6 +77,7 @@ def training(rank, wrap, step):
 def main(index, name):
     assert (xr.world_size(), xr.global_ordinal(), xm.is_master_ordinal()) == (2, index, index == 0)
     collectives(index)
+    between_two(index)
     training(index, lambda model: model, xm.optimizer_step)
     dist.init_process_group("xla", init_method="xla://")
     training(index, nn.parallel.DistributedDataParallel, lambda optimizer: optimizer.step())

@@ -136,6 +136,20 @@ def check_collectives():
     assert_close(xm.mesh_reduce("tag", x, torch.stack), torch.tensor([[3.0, 6.0]]))
     with pytest.raises(ValueError, match="reduce_type"):
         xm.all_reduce("mean", x)
+    assert xm.collective_permute(x, [[0, 0]]).tolist() == [3, 6]
+    assert xm.collective_permute(x, []).tolist() == [0, 0]
+
+
+def check_a_channel_keeps_its_messages_in_order():
+    x = torch.tensor([1.0, 2.0], device="xla")
+    for each in (x, x * 2, x[:1], x[:0]):
+        assert xm.send(each, 7) is each
+    assert [xm.recv(torch.empty_like(x), 7).tolist() for _ in range(2)] == [[1, 2], [2, 4]]
+    with refused(r"has a float32\[1\], but the output is a float32\[2\]"):
+        xm.recv(x, 7)
+    assert xm.recv(x[:0], 7).tolist() == []
+    with pytest.raises(RuntimeError, match="nothing was sent on channel 7"):
+        xm.recv(x, 7)
 
 
 def check_more_than_there_are_is_refused():
@@ -144,6 +158,8 @@ def check_more_than_there_are_is_refused():
         (lambda: xmp.spawn(print, nprocs=0), "nprocs must be"),
         (lambda: xm.all_reduce("sum", x, groups=[[0, 1]]), "each of the 1 replicas"),
         (lambda: xm.reduce_scatter("sum", x, 1.0, 0, 2), "shard_count is 2"),
+        (lambda: xm.collective_permute(x, [[0, 1]]), "two of the 1 replicas"),
+        (lambda: xm.collective_permute(x, [[0, 0], [0, 0]]), "a source once"),
         (lambda: xs.Mesh(range(4), (2, 2)), "but there are 1"),
         (lambda: pl.ParallelLoader([], ["xla", "xla"]), "has one device"),
     ):
@@ -248,6 +264,7 @@ def check_logging_and_memory():
     line = printed(test_utils.print_training_update, "xla:0", 2, torch.tensor(0.5).to("xla"), 3, 4)
     assert line.startswith("| Training Device=xla:0/0 Step=2 Loss=0.50000 Rate=3.00 GlobalRate=4")
     assert xm.xla_device_hw("xla") == xr.device_type() == "CPU"
+    assert xm.xla_device_kind() == xm.xla_device_kind("xla:0") == "cpu"
     gc.collect()  # Earlier cases leave tensors in cycles.
     before = xm.get_memory_info()["bytes_used"]
     block = torch.ones(1000, device="xla")
@@ -267,14 +284,14 @@ def check_what_is_missing_names_an_alternative():
         ("import torch_xla.distributed.fsdp.wrap", ModuleNotFoundError, "torch.optim"),
         ("from torch_xla.experimental import scan", ImportError, "Python loop"),
         ("from torch_xla.debug.profiler import start_server", ImportError, "torch.profiler"),
-        ("torch_xla.save_as_stablehlo", AttributeError, "wholeop.export"),
+        ("torch_xla.stablehlo.VariableType", AttributeError, "wholeop.export"),
         ("torch_xla._XLAC._xla_sync_multi", AttributeError, "wholeop.stablehlo"),
         ("xm.unheard_of", AttributeError, "docs/reference/torch-xla.md"),
     ):
         with pytest.raises(kind, match=f"stand-in for torch_xla has no .*{alternative}"):
             exec(statement)
-    assert not hasattr(xm, "send")
-    assert importlib.util.find_spec("torch_xla.stablehlo") is None
+    assert not hasattr(xm, "unheard_of")
+    assert importlib.util.find_spec("torch_xla.tf_saved_model_integration") is None
     assert not torch_xla.experimental.is_eager_mode()  # A submodule needs no import of its own.
     for module in pkgutil.walk_packages(torch_xla.__path__, "torch_xla."):
         if "._" not in module.name:

@@ -1,12 +1,14 @@
 """StableHLOCompositeBuilder, and the text of programs."""
 
 import copy
+import math
 import re
 
 import pytest
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
 from torch import nn
 from torch.testing import assert_close
 from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder as Builder
@@ -36,11 +38,46 @@ def check_name_attributes_and_gradients():
     text = xm.get_stablehlo(attention(*(each.to("xla") for each in inputs)))
     legalize(text)
     assert text.count('stablehlo.composite "test.sdpa"') == 1
-    assert '{heads = [2], mode = "full", scale = 2.500000e-01 : f64}' in text
+    assert '{heads = dense<2> : tensor<1xi64>, mode = "full", scale = 2.500000e-01 : f32}' in text
     assert operand_count(text, "test.sdpa") == 3
     assert "dot_general" not in text.split("func.func")[1]
     assert_parity(attention, *inputs)
     assert ran() == {"test.sdpa", "test.sdpa_backward"}
+
+
+def check_kernels_get_the_attributes_as_they_were_written():
+    attr = {
+        "eps": 1e-5,
+        "count": 3,
+        "limit": -math.inf,
+        "same": [0.1, 0.1],
+        "flags": [True, False],
+        "long": [i / 10 for i in range(120)],
+        "sizes": list(range(-60, 60)),
+        "mask": [i % 3 == 0 for i in range(120)],
+        "mixed": [1, 0.3],
+        "inner": {"rate": 0.7, "none": []},
+    }
+
+    def marked(x):
+        builder = Builder("test.typed", attr)
+        return builder.mark_outputs(builder.mark_inputs(x) * 2)
+
+    x, seen = torch.ones(2, device="xla"), []
+    text = xm.get_stablehlo([marked(x)])
+    for each in ("count = 3 : i64", "dense<[true, false]> : tensor<2xi1>", ": tensor<120xf32>"):
+        assert each in text
+    assert "f64" not in text
+
+    wholeop.export(marked, x, "typed")
+    with wholeop.kernel("test.typed")(lambda x, **given: seen.append(given) or x * 2):
+        assert marked(x).tolist() == wholeop.load("typed")(x).tolist() == [2, 2]
+    assert seen[0] == seen[-1] == attr
+    with wholeop.register_kernel("test.typed", "acme_handler"):
+        call = wholeop.stablehlo(marked(x), stage="final")
+    assert "eps = 1.000000e-05 : f64" in call
+    assert "same = array<f64: 1.000000e-01, 1.000000e-01>" in call
+    assert "sizes = array<i64: -60, -59" in call
 
 
 class Block(nn.Module):
@@ -185,3 +222,30 @@ def check_get_stablehlo_runs_nothing():
     assert wholeop.metrics().executions == executions
     torch_xla.sync()
     assert "sine" not in xm.get_stablehlo()
+
+
+def check_an_optimization_barrier_keeps_values_and_gradients():
+    def held(x, y):
+        a, b = x.exp(), (y * 2).mT
+        others = [a[0], b.sum().expand(3), a > 1, torch.view_as_complex(x[:, :2] * 1).conj()]
+        if xm.is_xla_tensor(x):
+            xm.optimization_barrier_([a, b, *others, a[:0]])
+        return a @ b, *(each.clone() for each in others)
+
+    x = torch.ones(2, 3, device="xla")
+    assert re.search(r":6 = stablehlo.optimization_barrier", xm.get_stablehlo(held(x, x)))
+    assert_parity(held, sample(2, 3), sample(2, 3))
+    with pytest.raises(ValueError, match="expected an xla device"):
+        xm.optimization_barrier_([torch.ones(1)])
+
+
+def check_a_backward_barrier():
+    host, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), sample(3, 4)
+    model = copy.deepcopy(host).to("xla")
+    xs.apply_backward_optimization_barrier(model[1])
+    for _ in range(2):
+        host(x).square().sum().backward()
+        model(x.to("xla")).square().sum().backward()
+        assert "optimization_barrier" in xm.get_stablehlo([model[0].weight.grad])
+        for ours, theirs in zip(model.parameters(), host.parameters(), strict=True):
+            assert_close(ours.grad.cpu(), theirs.grad)

@@ -15,6 +15,8 @@ from . import _missing, _openxla, _process_group, _redirection
 from ._steps import sync as sync
 from .core import xla_model
 from .distributed import xla_multiprocessing
+from .stablehlo import save_as_stablehlo as save_as_stablehlo
+from .stablehlo import save_torch_model_as_stablehlo as save_torch_model_as_stablehlo
 
 # Scripts compare this to choose between the calls of old releases and new ones.
 __version__ = "2.9.0+wholeop"

@@ -15,7 +15,6 @@ _KERNEL = (
     "F.scaled_dot_product_attention has a kernel already. For your own, use @wholeop.composite "
     "and @wholeop.kernel."
 )
-_POINT_TO_POINT = "Use torch.distributed.send and recv, or xm.all_to_all."
 # By the name after "torch_xla.". An entry holds for all that is beneath it.
 _ALTERNATIVES = {
     "": "docs/reference/torch-xla.md lists what there is. For the rest, use PyTorch on the device.",
@@ -24,10 +23,6 @@ _ALTERNATIVES = {
     "core.xla_op_registry": _KERNEL,
     "core.functions": "Use xm.all_reduce and xm.all_gather, which autograd passes through.",
     "core.dynamo_bridge": 'Use torch.compile(backend="openxla").',
-    "core.xla_model.send": _POINT_TO_POINT,
-    "core.xla_model.recv": _POINT_TO_POINT,
-    "core.xla_model.collective_permute": _POINT_TO_POINT,
-    "core.xla_model.optimization_barrier_": "Use torch_xla.sync to end a program.",
     "debug": "Use torch_xla.debug.metrics, `wholeop run --dump` or `wholeop report`.",
     "debug.profiler": _PROFILE,
     "distributed": _SHARDED,
@@ -47,8 +42,6 @@ _ALTERNATIVES = {
     "experimental.plugins": "Set PJRT_DEVICE to the path of the plugin.",
     "experimental.spmd_fully_sharded_data_parallel": _SHARDED,
     "experimental.xla_marker": "Use StableHLOCompositeBuilder, or @wholeop.composite.",
-    "save_as_stablehlo": _EXPORT,
-    "save_torch_model_as_stablehlo": _EXPORT,
     "stablehlo": _EXPORT,
     "tf_saved_model_integration": _EXPORT,
     "utils.dlpack": "Copy the tensor with .cpu() first.",

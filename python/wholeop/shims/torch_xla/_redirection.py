@@ -10,12 +10,13 @@ from torch.overrides import TorchFunctionMode
 from wholeop._frames import untraced
 from wholeop._patches import replace
 
-from . import _modes
+from . import _marks, _modes
 
 _DEVICE = torch.device("wholeop")
 _FIRST = torch.device("wholeop", 0)
 # All others take a device only by keyword.
 _TO, _PARSE_TO, _MAKE_DEVICE = torch.Tensor.to, torch._C._nn._parse_to, torch.device
+_MARK = _marks.MARK
 
 
 def device_at(index: int) -> torch.device:
@@ -62,6 +63,8 @@ class _Redirection(TorchFunctionMode):
             args = tuple([translated(each) for each in args])
         elif func is _MAKE_DEVICE:
             return translated(func(*args, **(kwargs or {})))
+        elif func is _MARK:
+            return _marks.run(*args, **(kwargs or {}))
         if not kwargs:
             return func(*args)
         if "device" in kwargs:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _moving, _steps, _world, runtime
+from .. import _moving, _redirection, _steps, _world, runtime
 
 Groups: TypeAlias = Sequence[Sequence[int]] | None
 _Tensors: TypeAlias = Tensor | list[Tensor]
@@ -91,6 +91,15 @@ def all_to_all(
     sent = torch.stack(value.tensor_split(split_count, split_dimension))
     received = replicas.apply(replicas.exchange, replicas.exchange, sent)
     return torch.cat(received.unbind(), concat_dimension)
+
+
+def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
+    """Each pair is a source and its target. A replica that is no target gets zeros."""
+    _redirection.require_device(value.device)
+    replicas = _Replicas(None)
+    reverse = [list(pair)[::-1] for pair in pairs]
+    permuted = replicas.group.permuted
+    return replicas.apply(lambda x: permuted(x, pairs), lambda x: permuted(x, reverse), value)
 
 
 def collective_broadcast(

@@ -13,7 +13,10 @@ import wholeop
 from wholeop import _native, engine
 
 from .. import _missing, _moving, _redirection, _steps, _world, runtime
+from .._barrier import optimization_barrier_ as optimization_barrier_
 from ..distributed import spmd
+from ._channels import recv as recv
+from ._channels import send as send
 from ._collectives import *  # noqa: F403
 from ._collectives import Groups, reduce_gradients
 
@@ -40,6 +43,11 @@ def xla_real_devices(devices: Sequence[_Device] | None = None) -> list[str]:
 def xla_device_hw(device: _Device = None) -> str:
     _redirection.require_device(device)
     return runtime.device_type()
+
+
+def xla_device_kind(device: _Device = None) -> str:
+    _redirection.require_device(device)
+    return str(_native.with_engine(lambda running: running.device_kind()))
 
 
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
@@ -133,9 +141,8 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
 
 
 def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
-    tools = engine.mlir_tools()
-    version = tools.target_version(None)
-    return bytes(tools.to_artifact(get_stablehlo(tensors), version, locations=False))
+    tools, text = engine.mlir_tools(), get_stablehlo(tensors)
+    return bytes(tools.to_artifact(text, tools.oldest_version(text), locations=False))
 
 
 def get_rng_state(device: _Device = None) -> int:

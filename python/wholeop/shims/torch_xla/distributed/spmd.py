@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree
 
 import wholeop
 from wholeop import _native
 
-from .. import _missing, _redirection, _world, runtime
+from .. import _barrier, _missing, _redirection, _world, runtime
 
 
 class Mesh:
@@ -119,6 +119,16 @@ mark_sharding_with_gradients = mark_sharding
 def clear_sharding(t: Tensor) -> Tensor:
     _native.shard(t._cdata, None)
     return t
+
+
+def apply_backward_optimization_barrier(m: nn.Module) -> None:
+    """The gradients of its inputs, and those that its parameters have by then, pass one barrier."""
+    m.register_full_backward_hook(_hold_gradients)
+
+
+def _hold_gradients(module: nn.Module, grad_input: Any, grad_output: Any) -> None:
+    gradients = [*(parameter.grad for parameter in module.parameters()), *grad_input]
+    _barrier.optimization_barrier_(each for each in gradients if each is not None)
 
 
 def with_sharding(data: Any, sharding: Any) -> Any:

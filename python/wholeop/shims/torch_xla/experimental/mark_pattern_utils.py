@@ -6,6 +6,7 @@ function around them, so a mode watches for those that the body cannot hold.
 
 import contextlib
 import threading
+import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,12 +19,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 from wholeop import _composites
-from wholeop._catalogue import encoding
 from wholeop._composites import regions
-from wholeop._composites.operands import attributes_of, tensors_in
 from wholeop._frames import untraced
 
-from .. import _missing, _modes, _openxla, _steps
+from .. import _marks, _missing, _modes, _openxla, _steps
+from . import _attributes
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -34,21 +34,26 @@ class StableHLOCompositeBuilder:
     def __init__(self, name: str, attr: dict[str, Any] | None = None) -> None:
         self.name = name
         self.attr = attr
+        self.id = _new_id()
 
     def mark_inputs(self, *tensors: Tensor) -> Any:
-        _require_tensors(tensors)
-        if not torch.compiler.is_compiling():
-            tensors = self._marked_inputs(tensors)
-        elif any(tensor.device.type == "wholeop" for tensor in tensors):
-            tensors = _traced_inputs(self.name, self.attr, *tensors)
-        return tensors[0] if len(tensors) == 1 else tensors
+        return self._mark(tensors, is_input=True)
 
     def mark_outputs(self, *tensors: Tensor) -> Any:
+        return self._mark(tensors, is_input=False)
+
+    def _mark(self, tensors: tuple[Tensor, ...], is_input: bool) -> Any:
         _require_tensors(tensors)
-        if not torch.compiler.is_compiling():
-            tensors = self._marked_outputs(tensors)
+        if torch.compiler.is_exporting():
+            attr = _attributes.to_json(self.name, self.attr)
+            tensors = tuple(_marks.MARK(list(tensors), self.name, self.id, attr, is_input))
+        elif not torch.compiler.is_compiling():
+            tensors = self._marked_inputs(tensors) if is_input else self._marked_outputs(tensors)
         elif any(tensor.device.type == "wholeop" for tensor in tensors):
-            tensors = _traced_outputs(self.name, *tensors)
+            if is_input:
+                tensors = _traced_inputs(self.name, self.attr, *tensors)
+            else:
+                tensors = _traced_outputs(self.name, *tensors)
         return tensors[0] if len(tensors) == 1 else tensors
 
     def _marked_inputs(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -85,6 +90,21 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def _replay(tensors: list[Tensor], name: str, id: str, attr: str, is_input: bool) -> list[Tensor]:
+    """Makes the mark that an exported program holds."""
+    builder = next((each.builder for each in _thread.open if each.builder.id == id), None)
+    if regions.is_transformed() or not (builder or (is_input and regions.can_record(tensors))):
+        return list(_marks.MARK(tensors, name, id, attr, is_input))
+    if builder is None:
+        builder = StableHLOCompositeBuilder(name, _attributes.from_json(attr))
+        builder.id = id
+    return list((builder._marked_inputs if is_input else builder._marked_outputs)(tuple(tensors)))
+
+
 def _require_tensors(tensors: tuple[object, ...]) -> None:
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
@@ -97,7 +117,7 @@ def _begin(builder: StableHLOCompositeBuilder, tensors: tuple[Tensor, ...]) -> t
         twins = [_add_operand(depth, tensor) for tensor in tensors]
     else:
         _composites.define(builder.name, 1)
-        attributes = _encoded(builder)
+        attributes = _attributes.for_module(builder.name, builder.attr)
         operands = [(f"input_{i}", _inside(depth, each)) for i, each in enumerate(tensors)]
         call = regions.Call(builder.name, 1, operands, attributes)
         _thread.open.append(_Open(builder, call))
@@ -123,16 +143,6 @@ def _end(builder: StableHLOCompositeBuilder, tensors: tuple[Tensor, ...]) -> tup
         raise
     call.record()
     return tuple(results)
-
-
-def _encoded(builder: StableHLOCompositeBuilder) -> dict[str, Any]:
-    attr = {} if builder.attr is None else builder.attr
-    if not isinstance(attr, dict) or any(tensors_in(attr, "")):
-        raise ValueError(f"attr must be a dict of numbers, strings and lists, not {attr!r:.80}")
-    try:
-        return attributes_of(builder.name, attr)
-    except (TypeError, encoding.UnencodableError) as error:
-        raise ValueError(str(error)) from None
 
 
 def _inside(depth: int, tensor: Tensor) -> Tensor:
@@ -253,6 +263,7 @@ def _activate(begins: list[Node], end: Node) -> None:
         node.target = mark_inputs
 
 
+torch.compiler.assume_constant_result(_new_id)
 torch.compiler.allow_in_graph([_traced_inputs, _traced_outputs])
 _openxla.before_compile.append(_pair_marks)
 _steps.before_sync.append(_give_up_all)
