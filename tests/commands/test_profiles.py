@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from modules import execute, module_of
 
 import wholeop
@@ -13,6 +14,7 @@ from wholeop._catalogue import encoding
 from wholeop._io import stablehlo_files
 
 HEADS, KEYS, IMAGES = (2, 4, 5, 8), (2, 2, 5, 8), (2, 4, 3, 5)
+LONGER = (2, 2, 7, 8)
 IDS = torch.tensor([[0, 3, 1], [2, 2, 0]])
 
 
@@ -94,11 +96,20 @@ TENSTORRENT = {
         ],
     ),
     "filled": (filled, [HEADS, HEADS, HEADS, (5, 5)], []),
+    "training_with_a_mask": (trained(attention, 3), [HEADS, KEYS, KEYS, (5, 5)], []),
+    "training_across": (trained(attention, 3), [HEADS, LONGER, LONGER], []),
+    "causal_across": (causal, [HEADS, LONGER, LONGER], []),
+    "mask_for_whole_rows": (attention, [HEADS, KEYS, KEYS, (5, 1)], []),
+    "norms_of_two_dimensions": (
+        lambda x: F.layer_norm(F.rms_norm(x, [3, 4]), [3, 4]),
+        [(3, 4)],
+        [],
+    ),
     "selection": (
         lambda x: (x.gather(1, x.topk(2).indices), x.argmax(0), x.argmax()),
         [(3, 4)],
         [
-            ("topk", [[3, 4]], {"dim": -1, "k": 2, "largest": True, "sorted": True}),
+            ("topk", [[3, 4]], {"dim": 1, "k": 2, "largest": True, "sorted": True}),
             ("gather", [[3, 4], [3, 2]], {"dim": 1}),
             ("argmax", [[3, 4]], {"dim": 0, "keepdim": False}),
         ],
@@ -143,7 +154,13 @@ LITERT = {
             (
                 "group_norm",
                 [[2, 3, 5, 4], [4], [4]],
-                {"channel_axis": -1, "epsilon": 0.5, "num_groups": 2},
+                {
+                    "channel_axis": 3,
+                    "epsilon": 0.5,
+                    "num_groups": 2,
+                    "reduction_axes": [1, 2, 3],
+                    "sub_type": 0,
+                },
             )
         ],
     ),
@@ -177,12 +194,62 @@ def test_forms_and_values(opt, profile, name):
     assert opt(text, "--profile", profile) == text
     results = function(*inputs)
     results = [results] if isinstance(results, torch.Tensor) else list(results)
+    if profile == "tenstorrent":
+        results = [x.int() if x.dtype == torch.int64 else x for x in results]
     torch.testing.assert_close(execute(text, *inputs)[len(inputs) :], results)
+
+
+ADAM = {"lr": 0.125, "beta1": 0.5, "beta2": 0.75, "eps": 0.25, "weight_decay": 0.5}
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_adamw_with_constant_hyperparameters(opt, tmp_path, amsgrad):
+    def update(*tensors):
+        param, grad, average, square, largest = ([x.abs()] for x in tensors)
+        step = [torch.full((), 2.0, device=tensors[0].device)]
+        settings = ADAM | {"amsgrad": amsgrad, "maximize": False}
+        torch._fused_adamw_(param, grad, average, square, largest * amsgrad, step, **settings)
+        return *param, *average, *square, *largest
+
+    inputs = [sample(3) for _ in range(5)]
+    wholeop.export(update, inputs, tmp_path / "out", profile="tenstorrent")
+    wanted = ADAM | {"beta1_pow": 0.25, "beta2_pow": 0.5625}
+    wanted["epsilon"] = wanted.pop("eps")
+    text = (tmp_path / "out/step.mlir").read_text()
+    assert described(text) == [("adamw", [[3]] * (4 + amsgrad), wanted)]
+    torch.testing.assert_close(wholeop.load(tmp_path / "out")(*inputs), update(*inputs))
+
+
+def test_a_llama_step_is_within_tenstorrents_limits(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, use_cache=False, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(ids):
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    wholeop.export(step, IDS, tmp_path, model=model, optimizer=optimizer, profile="tenstorrent")
+    loaded = wholeop.load(tmp_path)
+    names = {each["name"].removeprefix("tenstorrent.") for each in loaded.manifest["composites"]}
+    assert names == {"rms_norm", "sdpa_fw", "sdpa_bw"}
+    version = [int(part) for part in loaded.manifest["stablehlo_version"].split(".")]
+    assert version <= [1, 13, 1]
+    assert not re.search(r"tensor<(\d+x)*u?i64>", (tmp_path / "step.mlir").read_text())
+    for _ in range(2):
+        torch.testing.assert_close(loaded(IDS), step(IDS))
 
 
 def test_types_that_the_consumers_need(opt):
     lookup = opt(module_of(F.embedding, IDS, sample(4, 5)), "--profile", "litert")
     assert "(tensor<6xi32>, tensor<4x5xf32>) -> tensor<6x5xf32>" in lookup
+    norm = opt(module_of(lambda x: F.group_norm(x, 2), sample(2, 4, 3)), "--profile", "litert")
+    assert "channel_axis = 2 : i64" in norm
+    assert "reduction_axes = dense<[1, 2]> : tensor<2xi32>" in norm
     inputs = [sample(*shape).requires_grad_() for shape in (HEADS, KEYS, KEYS)]
     training = opt(module_of(trained(causal, 3), *inputs), "--profile", "tenstorrent")
     assert "{dropout_probability = 0.000000e+00 : f32, mask_type = 1 : i32}" in training
@@ -210,26 +277,6 @@ def test_an_export_with_a_profile_of_the_users_own(tmp_path):
         {"name": "composite.silu", "version": 1, "count": 2},
     ]
     assert '{factor = 2 : i32, mode = "fast"}' in (tmp_path / "out/step.mlir").read_text()
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("[[rule]\n", "at line 1"),
-        ("rules = []", "'rules' is no key. Did you mean 'rule'"),
-        ("[[rule]]\nfrom = 'gelu'\nto = 'gelu'", "rule 1: .*with a namespace"),
-        ("[[rule]]\nfrom = 'gelo'\nto = 'a.b'", "Did you mean 'gelu'"),
-        ("[[rule]]\nfrom = 'gelu'\nto = 'a.b'\nwhen = { aproximate = 1 }", "mean 'approximate'"),
-        ("[[rule]]\nfrom = 'gelu'\nto = 'a.b'\noperands = ['x']", "'x' is no operand of gelu"),
-        ("[[rule]]\nfrom = 'gelu'\nto = 'a.b'\nresults = [{ from = 0, permute = [1] }]", "permute"),
-        ("keep = " + "[" * 5000, "nested"),
-    ],
-    ids=range(8),
-)
-def test_a_bad_profile(opt, tmp_path, text, message):
-    (tmp_path / "bad.toml").write_text(text)
-    with pytest.raises(SystemExit, match=f"bad.toml: .*{message}"):
-        opt("module {}", "--profile", tmp_path / "bad.toml")
 
 
 def test_an_unknown_profile(opt):

@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--profile", metavar="NAME", help=f"{', '.join(profiles.BUILT_IN)}, or a file of your own"
     )
     parser.add_argument(
+        "--no-int64", action="store_true", help="compute with integers of at most 32 bits"
+    )
+    parser.add_argument(
         "--target-version", metavar="X.Y.Z", help="write a portable artifact of this version"
     )
 
@@ -70,6 +73,8 @@ def _convert(arguments: argparse.Namespace) -> None:
     wanted = arguments.target_version
     version = None if wanted is None else engine.mlir_tools().target_version(wanted)
     profile = None if arguments.profile is None else profiles.load(arguments.profile)
+    if profile is not None:
+        profile.require_reads(version)
     module = read(arguments.input)
     names = selecting.COMPOSITES | module.parsed.bare_names()
 
@@ -83,7 +88,9 @@ def _convert(arguments: argparse.Namespace) -> None:
     if arguments.kernels is not None:
         module.parsed.select_kernels(selected("kernels"), arguments.platform)
     if profile is not None:
-        module.parsed.apply_profile(profile)
+        print(profile.apply(module), file=sys.stderr)
+    if arguments.no_int64:
+        module.parsed.narrow_integers()
 
     # A name that says text is text, of what that version would hold.
     wants_artifact = arguments.target_version is not None or arguments.output.endswith(".mlirbc")

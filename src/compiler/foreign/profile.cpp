@@ -1,196 +1,94 @@
 #include "compiler/foreign/profile.h"
 
 #include <algorithm>
-#include <limits>
-#include <map>
 #include <utility>
 
+#include "compiler/foreign/products.h"
+#include "compiler/foreign/unrolling.h"
 #include "compiler/lower/clean_up.h"
 #include "compiler/lower/decompose.h"
 #include "ir/parser.h"
-#include "ir/stablehlo.h"
-#include "ops/context.h"
 
 namespace wholeop::compiler {
 namespace {
 
-using ir::Value;
-using ir::Values;
+constexpr const char* kAdapted = "adapted";
+constexpr const char* kProduct = "composite.mm";
+constexpr const char* kConstant = "stablehlo.constant";
 
-/// The name of composites that stand only until the next round inlines them.
-constexpr const char* kInlined = "";
-
-Value adapted(Value x, const Port& port) {
-  if (port.permutation) x = transpose(x, *port.permutation);
-  if (port.shape) x = reshape(x, *port.shape);
-  if (port.dtype) x = convert(x, *port.dtype);
-  if (port.copies == 0) return x;
-  ir::Shape shape = x.shape();
-  shape.push_back(port.copies);
-  return broadcast_in_dim(x, shape, ir::dims_between(0, x.rank()));
+bool passes_constants_on(const ir::Op& op) {
+  return op.name == "stablehlo.convert" || op.name == "stablehlo.reshape" ||
+         op.name == "stablehlo.broadcast_in_dim";
 }
 
-Value restored(Value x, const Port& port, const ir::Type& type) {
-  if (port.copies > 0) x = narrow(x, x.rank() - 1, 0, 1);
-  x = reshape(convert(x, type.dtype),
-              port.permutation ? ir::pick(type.shape, *port.permutation) : type.shape);
-  return port.permutation ? transpose(x, ir::inverse(*port.permutation)) : x;
-}
-
-Value filled(ir::Builder& builder, const Fill& fill) {
-  if (fill.kind != Fill::Kind::CausalMask)
-    return constant(builder, fill.type, fill.kind == Fill::Kind::Ones ? 1.0 : 0.0);
-  const ir::Type places{ir::DType::I32, fill.type.shape};
-  return select(
-      iota(builder, places, places.rank() - 1) <= iota(builder, places, places.rank() - 2),
-      constant(builder, fill.type, 0.0), -std::numeric_limits<double>::infinity());
-}
-
-/// Builds a function with a composite's own types that calls the consumer's composite.
-class Adapter {
+/// Describes the composites of one function, which must keep its ops meanwhile.
+class Sites {
  public:
-  Adapter(ParsedModule& parsed, const ir::Composite& ours, const ir::Signature& signature,
-          const Adaptation& to)
-      : parsed_(parsed), ours_(ours), signature_(signature), to_(to) {}
+  explicit Sites(const ir::Function& function)
+      : function_(function), is_read_(function.types.size()), producers_(function.types.size()) {
+    note_reads(function.body.results);
+    for_each_op(function.body, [&](const ir::Op& op) {
+      note_reads(op.operands);
+      for (const ir::Block& region : op.regions) note_reads(region.results);
+      for (const ir::ValueId result : op.results) producers_[result] = &op;
+    });
+  }
 
-  /// Gives its name.
-  std::string build() {
-    ir::Builder builder(scratch_);
-    Values own;
-    for (const ir::Type& type : signature_.operands) own.push_back(builder.add_argument(type));
-    Values all = own;
-    for (const Fill& fill : to_.fills) all.push_back(filled(builder, fill));
-    Values operands;
-    for (const Port& port : to_.operands) operands.push_back(adapted(all.at(port.index), port));
-
-    const Values theirs = builder.composite(to_.composite, operands, result_types(),
-                                            [&](ir::Builder& inner, const Values& given) {
-                                              return decomposition(inner, given, types_of(all));
-                                            });
-    Values results(signature_.results.size());
-    for (size_t i = 0; i < theirs.size(); ++i) {
-      const Port& port = to_.results[i];
-      results.at(port.index) = restored(theirs[i], port, signature_.results[port.index]);
+  [[nodiscard]] Site of(const ir::Op& op, const ir::Composite& composite) const {
+    Site site{.signature = {function_.types_of(op.operands), function_.types_of(op.results),
+                            composite.attributes},
+              .has_foreign_types = function_.has_foreign_types(op)};
+    site.signature.version = composite.version;
+    for (size_t i = 0; i < op.results.size(); ++i) {
+      if (!is_read_[op.results[i]])
+        site.signature.unread_results.push_back(static_cast<std::int64_t>(i));
     }
-    add_other_results(builder, own, results);
-    builder.set_results(results);
-    return adopt(scratch_.main, "adapter");
+    for (const ir::ValueId operand : op.operands) site.constants.push_back(constant_at(operand));
+    return site;
   }
 
  private:
-  [[nodiscard]] std::vector<ir::Type> result_types() const {
-    ir::Module unused;
-    ir::Builder builder(unused);
-    Values results;
-    for (const Port& port : to_.results)
-      results.push_back(adapted(builder.add_argument(signature_.results.at(port.index)), port));
-    return types_of(results);
+  void note_reads(const std::vector<ir::ValueId>& values) {
+    for (const ir::ValueId value : values) is_read_[value] = true;
   }
 
-  Values decomposition(ir::Builder& builder, const Values& given,
-                       const std::vector<ir::Type>& types) {
-    Values operands(types.size());
-    for (size_t i = 0; i < given.size(); ++i) {
-      const Port& port = to_.operands[i];
-      operands[port.index] = restored(given[i], port, types[port.index]);
+  [[nodiscard]] Constant constant_at(ir::ValueId value) const {
+    // These keep a module's weights, and chains that have no end, from being copied for each use.
+    constexpr std::int64_t kMostElements = 1024;
+    constexpr size_t kMostSteps = 16;
+    Constant steps;
+    for (const ir::Op* op = producers_[value]; op != nullptr && steps.size() < kMostSteps;
+         op = producers_[op->operands.at(0)]) {
+      const bool is_constant = op->name == kConstant;
+      if ((!is_constant && !passes_constants_on(*op)) || function_.has_foreign_types(*op)) break;
+      const ir::Type& type = function_.types[op->results.at(0)];
+      if (is_constant && type.elements() > kMostElements) break;
+      steps.emplace_back(*op, type);
+      if (is_constant) return {steps.rbegin(), steps.rend()};
     }
-    std::vector<size_t> wanted(to_.results.size());
-    std::ranges::transform(to_.results, wanted.begin(), &Port::index);
-    Values results = to_.fills.empty() ? call_ours(builder, operands, wanted)
-                                       : from_catalogue(builder, operands, wanted);
-    for (size_t i = 0; i < results.size(); ++i) results[i] = adapted(results[i], to_.results[i]);
-    return results;
+    return {};
   }
 
-  void add_other_results(ir::Builder& builder, const Values& operands, Values& results) {
-    std::vector<size_t> wanted;
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (results[i].builder != nullptr) continue;
-      if (std::ranges::count(signature_.unread_results, static_cast<std::int64_t>(i)) == 0) {
-        wanted.push_back(i);
-      } else {
-        results[i] = builder.emit("unread", {}, signature_.results[i]);
-      }
-    }
-    if (wanted.empty()) return;
-    const Values found = call_ours(builder, operands, wanted);
-    for (size_t i = 0; i < wanted.size(); ++i) results[wanted[i]] = found[i];
-  }
-
-  /// The part of the module's own decomposition that gives these results.
-  Values call_ours(ir::Builder& builder, const Values& operands,
-                   const std::vector<size_t>& wanted) {
-    ir::Function part = *parsed_.module.find(ours_.decomposition);
-    std::vector<ir::ValueId> results;
-    results.reserve(wanted.size());
-    for (const size_t index : wanted) results.push_back(part.body.results[index]);
-    part.body.results = results;
-    remove_dead_ops(part, [](const ir::Op& op) {
-      return !op.results.empty() && find(op.attributes, "has_side_effect") == nullptr;
-    });
-    const std::vector<ir::Type> types = part.types_of(results);
-    return builder.emit_many("part", operands, types,
-                             {{"function", parsed_.add_decomposition(std::move(part), "part")}});
-  }
-
-  Values from_catalogue(ir::Builder& builder, const Values& operands,
-                        const std::vector<size_t>& wanted) const {
-    ops::Call call{.entry = &ops::entry(bare_name(ours_.name))};
-    const bool has_causal_mask =
-        std::ranges::count(to_.fills, Fill::Kind::CausalMask, &Fill::kind) > 0;
-    for (const auto& [name, value] : ours_.attributes) {
-      if (name == "operand_names" || name == "result_names") continue;
-      call.attributes.push_back({name, name == "is_causal" && has_causal_mask ? false : value});
-    }
-    for (size_t i = 0; i < operands.size(); ++i)
-      call.operands.push_back({to_.operand_names.at(i), operands[i].type()});
-    for (size_t i = 0; i < signature_.results.size(); ++i)
-      call.results.push_back({i, signature_.results[i]});
-    const Values all = ops::Context(builder, call, operands).lower();
-    Values results;
-    for (const size_t index : wanted) results.push_back(all[index]);
-    return results;
-  }
-
-  /// Moves a function, and those that it needs, into the parsed module.
-  std::string adopt(ir::Function function, const std::string& name) {
-    remove_dead_ops(function, [](const ir::Op&) { return true; });
-    for (ir::Op& op : function.body.ops) {
-      if (op.composite) {
-        const std::string inner = op.composite->decomposition;
-        op.composite->decomposition = adopt(scratch_.decompositions.at(inner), inner);
-      } else if (op.name == "stablehlo.part") {
-        op.name = "stablehlo.composite";
-        op.composite = {.name = kInlined,
-                        .decomposition = op.attributes[0].value.as<std::string>()};
-        op.attributes.clear();
-      }
-    }
-    return parsed_.add_decomposition(std::move(function), name);
-  }
-
-  ParsedModule& parsed_;
-  const ir::Composite& ours_;
-  const ir::Signature& signature_;
-  const Adaptation& to_;
-  ir::Module scratch_;
+  const ir::Function& function_;
+  std::vector<bool> is_read_;
+  std::vector<const ir::Op*> producers_;
 };
 
 class Applier {
  public:
   Applier(ParsedModule& parsed, const Profile& profile) : parsed_(parsed), profile_(profile) {}
 
-  void run() {
-    // Inlining a composite that no rule took can bring others to light.
+  Applied run() {
     for (ir::Function* function : parsed_.entries()) {
-      for (bool has_more = true; has_more;) {
-        decompose(parsed_.module, *function, [&](const ir::Op& op, size_t, const ir::Function&) {
-          return op.composite && !stays(*op.composite) && !is_known(op.composite->name);
-        });
-        has_more = adapt_all(*function);
-      }
-      remove_dead_ops(*function, [](const ir::Op& op) { return op.name == "stablehlo.unread"; });
+      note_sources(*function);
+      // Inlining a composite that no rule took can bring others to light.
+      inline_unknown(*function);
+      while (adapt_all(*function, true)) inline_unknown(*function);
     }
+    // These come last, so that the products of decompositions are among them.
+    if (is_known(kProduct)) adapt_products();
+    for (ir::Function* function : parsed_.entries()) finish(*function);
+    if (profile_.unrolls_loops) unroll_loops(parsed_);
     parsed_.drop_unused();
     for (ir::Function* function : parsed_.module.functions()) {
       decompose(parsed_.module, *function, [&](const ir::Op& op, size_t, const ir::Function&) {
@@ -198,11 +96,10 @@ class Applier {
       });
     }
     parsed_.drop_unused();
+    return std::move(applied_);
   }
 
  private:
-  static constexpr const char* kAdapted = "adapted";
-
   bool is_known(const std::string& name) {
     if (!known_.contains(name)) known_[name] = !name.empty() && profile_.knows(name);
     return known_[name];
@@ -215,51 +112,79 @@ class Applier {
            parsed_.module.find(composite.decomposition) == nullptr;
   }
 
-  bool adapt_all(ir::Function& function) {
-    std::vector<bool> is_read(function.types.size());
-    const auto note = [&](const std::vector<ir::ValueId>& values) {
-      for (const ir::ValueId value : values) is_read[value] = true;
-    };
-    note(function.body.results);
-    for_each_op(function.body, [&](const ir::Op& op) {
-      note(op.operands);
-      for (const ir::Block& region : op.regions) note(region.results);
+  /// What is inlined takes the origin of its composite, so each op gets one of its own.
+  void note_sources(ir::Function& function) {
+    for_each_op(function.body, [&](ir::Op& op) {
+      op.origin = ++last_origin_;
+      if (op.composite) applied_.sources[op.origin] = op.composite->name;
     });
+  }
 
+  void inline_unknown(ir::Function& function) {
+    decompose(parsed_.module, function, [&](const ir::Op& op, size_t, const ir::Function&) {
+      if (!op.composite || stays(*op.composite) || is_known(op.composite->name)) return false;
+      if (op.composite->name != kInlined) ++applied_.decomposed[op.composite->name];
+      return true;
+    });
+  }
+
+  /// Marks for inlining what a rule takes, and perhaps the rest. Says whether it marked any.
+  bool adapt_all(ir::Function& function, bool decomposes_rest) {
+    const Sites sites(function);
     bool has_any = false;
     for_each_op(function.body, [&](ir::Op& op) {
       if (!op.composite || stays(*op.composite)) return;
       ir::Composite& composite = *op.composite;
-      has_any = true;
-      ir::Signature signature{function.types_of(op.operands), function.types_of(op.results),
-                              composite.attributes};
-      signature.version = composite.version;
-      for (size_t i = 0; i < op.results.size(); ++i) {
-        if (!is_read[op.results[i]])
-          signature.unread_results.push_back(static_cast<std::int64_t>(i));
+      const Site site = sites.of(op, composite);
+      if (std::optional<Adaptation> adaptation = profile_.adapt(composite.name, site)) {
+        composite.decomposition = adapter_for(composite, site, *std::move(adaptation));
+      } else if (decomposes_rest) {
+        ++applied_.decomposed[composite.name];
+      } else {
+        return;
       }
-      if (!function.has_foreign_types(op))
-        composite.decomposition = adapter_for(composite, signature);
       composite.name = kInlined;
+      has_any = true;
     });
     return has_any;
   }
 
-  /// Or its own decomposition, if no rule takes it.
-  const std::string& adapter_for(const ir::Composite& composite, const ir::Signature& signature) {
-    const std::string key = ir::quote(composite.name) + ir::quote(composite.decomposition) +
-                            to_string(composite.attributes) + std::to_string(composite.version) +
-                            ':' + ir::join(signature.unread_results);
-    const auto [found, is_new] = adapters_.try_emplace(key, composite.decomposition);
-    std::optional<Adaptation> adaptation =
-        is_new ? profile_.adapt(composite.name, signature) : std::nullopt;
-    if (!adaptation) return found->second;
-    adaptation->composite.identity = kAdapted;
+  void adapt_products() {
+    name_products(parsed_);
+    for (ir::Function* function : parsed_.entries()) {
+      if (adapt_all(*function, false)) inline_unknown(*function);
+    }
+    unname_products(parsed_);
+  }
+
+  const std::string& adapter_for(const ir::Composite& composite, const Site& site, Adaptation to) {
+    std::string key = ir::quote(composite.name) + ir::quote(composite.decomposition) +
+                      to_string(composite.attributes) + std::to_string(composite.version) + ':' +
+                      ir::join(site.signature.unread_results) + ':' + std::to_string(to.rule) +
+                      to_string(to.composite.attributes);
+    for (const size_t place : to.folded) {
+      for (const auto& [op, type] : site.constants.at(place))
+        key += op.name + to_string(op.attributes) + to_string(type);
+      has_folded_ = true;
+    }
+    std::string& name = adapters_[key];
+    if (!name.empty()) return name;
+    to.composite.identity = kAdapted;
     try {
-      return found->second = Adapter(parsed_, composite, signature, *adaptation).build();
+      return name = add_adapter(parsed_, composite, site, to);
     } catch (const std::exception& error) {
       throw ir::BadModule("a " + composite.name + " does not have its signature: " + error.what());
     }
+  }
+
+  void finish(ir::Function& function) {
+    remove_dead_ops(function, [&](const ir::Op& op) {
+      return op.name == kUnread ||
+             (has_folded_ && (op.name == kConstant || passes_constants_on(op)));
+    });
+    for_each_op(function.body, [&](const ir::Op& op) {
+      if (op.composite && op.composite->identity != kAdapted) ++applied_.kept[op.composite->name];
+    });
   }
 
   ParsedModule& parsed_;
@@ -267,10 +192,15 @@ class Applier {
   std::map<std::string, bool> known_;
   std::map<std::string, bool> kept_;
   std::map<std::string, std::string> adapters_;
+  Applied applied_;
+  size_t last_origin_ = 0;
+  bool has_folded_ = false;
 };
 
 }  // namespace
 
-void apply_profile(ParsedModule& parsed, const Profile& profile) { Applier(parsed, profile).run(); }
+Applied apply_profile(ParsedModule& parsed, const Profile& profile) {
+  return Applier(parsed, profile).run();
+}
 
 }  // namespace wholeop::compiler
