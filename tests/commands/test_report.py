@@ -146,7 +146,7 @@ def test_the_catalogue_has_a_decomposition_for_every_composite(command):
 
 def test_one_composite(command):
     entry = json.loads(command("ops", "composite.gelu_backward", "--json"))
-    assert entry["signature"] == "(grad_output, self){approximate: string} -> 1"
+    assert entry["signature"] == "(grad_output, self){approximate: string} -> (grad_input)"
     assert (entry["version"], entry["kernels"]) == (1, ["cpu"])
     assert entry["decomposition"] in command("ops", "gelu_backward")
     with pytest.raises(SystemExit, match="2"):
