@@ -10,7 +10,8 @@ from wholeop._composites import composite, mark
 from wholeop._device import registration as _registration
 from wholeop._distributed.sharding import Mesh, Shard, shard, shards, spec_of
 from wholeop._export.folder import ExportError
-from wholeop._export.loading import GuardError, Step, load
+from wholeop._export.loading import Step, load
+from wholeop._export.programs import GuardError
 from wholeop._export.writing import export
 from wholeop._kernels import Kernel, Signature, kernel, register_kernel
 from wholeop._kernels.callbacks import KernelError

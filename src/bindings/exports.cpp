@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "compiler/lower/clean_up.h"
 #include "device/backend/addresses.h"
 #include "device/device.h"
 #include "trace/loaded.h"
@@ -22,11 +23,21 @@ using trace::Tape;
 using Locked = py::call_guard<trace::Lock>;
 using EngineLocked = py::call_guard<trace::EngineLock>;
 
-void enter(Tape& tape, const TensorAddresses& inputs, const std::vector<int>& roles) {
-  std::vector<Tape::Role> kinds(roles.size());
-  std::ranges::transform(roles, kinds.begin(),
-                         [](int role) { return static_cast<Tape::Role>(role); });
-  device::write_all(inputs, tape.enter(device::read_all(inputs), kinds));
+void enter(Tape& tape, const TensorAddresses& inputs, const std::vector<int>& roles,
+           const std::vector<bool>& are_known) {
+  std::vector<Tape::Given> given;
+  for (trace::ValueRef& value : device::read_all(inputs)) {
+    const size_t i = given.size();
+    given.push_back({std::move(value), static_cast<Tape::Role>(roles.at(i)), are_known.at(i)});
+  }
+  device::write_all(inputs, tape.enter(given));
+}
+
+/// The number in each element, if the tensor was filled with one and is not computed yet.
+std::optional<ir::Number> filling_of(device::TensorAddress tensor) {
+  const trace::ValueRef value = device::read_all({tensor})[0];
+  if (!is_constant(*value) || value->node->call->entry->name != "convert") return std::nullopt;
+  return value->node->operands.at(0)->number;
 }
 
 /// Both tensors have no dimensions.
@@ -55,10 +66,26 @@ std::vector<size_t> find_changed(const Tape& tape, const TensorAddresses& now) {
   return changed;
 }
 
-/// `label` takes the calls, and gives each a label, a file and a line.
+ir::Module only_guards(ir::Module module) {
+  const auto keep_last = [](auto& list) { list.erase(list.begin(), list.end() - 1); };
+  keep_last(module.main.body.results);
+  if (module.distribution.mesh != nullptr) keep_last(module.distribution.results);
+  module.main.donations.clear();
+  compiler::clean_up(module);
+  return module;
+}
+
+void drop_guards(ir::Module& module) {
+  module.main.body.results.pop_back();
+  if (module.distribution.mesh != nullptr) module.distribution.results.pop_back();
+  compiler::clean_up(module);
+}
+
+/// `label` takes the calls, and gives each a label, a file and a line. Gives the step's module, one
+/// that has only its guards, and the guards.
 py::tuple finish(const Tape& tape, const TensorAddresses& outputs,
                  const std::vector<size_t>& changed, const std::vector<std::string>& input_names,
-                 const py::object& label) {
+                 const py::object& label, bool keeps_guards) {
   Tape::Step step = tape.finish(device::read_all(outputs), changed);
   py::list calls;
   for (const Tape::Call& call : step.calls)
@@ -82,7 +109,10 @@ py::tuple finish(const Tape& tape, const TensorAddresses& outputs,
     checks.append(py::make_tuple(step.calls[call].name, file, line, bound.has_value(),
                                  bound ? bound->extent : check.message));
   }
-  return py::make_tuple(print(step.module), checks);
+  if (checks.empty()) return py::make_tuple(print(step.module), py::none(), checks);
+  const ir::Module guards = only_guards(step.module);
+  if (!keeps_guards) drop_guards(step.module);
+  return py::make_tuple(print(step.module), print(guards), checks);
 }
 
 void define_tape(const py::module_& module) {
@@ -107,8 +137,14 @@ void define_tape(const py::module_& module) {
       .def("find_changed", &find_changed, Locked())
       .def(
           "needs_backward",
-          [](const Tape&, device::TensorAddress tensor) {
-            return Tape::needs_backward(device::read_all({tensor})[0]);
+          [](const Tape& tape, device::TensorAddress tensor) {
+            return tape.needs_backward(device::read_all({tensor})[0]);
+          },
+          Locked())
+      .def(
+          "needs_arguments",
+          [](const Tape& tape, device::TensorAddress tensor) {
+            return tape.depends_on(device::read_all({tensor})[0], Tape::Role::Argument);
           },
           Locked())
       .def("finish", &finish, Locked())
@@ -119,6 +155,7 @@ void define_tape(const py::module_& module) {
 
 void define_exports(py::module_& module) {
   define_tape(module);
+  module.def("filling_of", &filling_of, Locked());
   py::class_<trace::Loaded>(module, "Loaded")
       .def(py::init<ParsedModule, std::map<size_t, size_t>>())
       .def(

@@ -22,6 +22,9 @@
 #include "device/record/region.h"
 #include "ops/body.h"
 #include "ops/catalogue.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
+#include "ops/versions.h"
 #include "runtime/families.h"
 #include "runtime/metrics.h"
 #include "runtime/program_cache.h"
@@ -105,9 +108,19 @@ py::dict catalogue() {
         "more_attributes"_a = traits.more_attributes, "scalar_operands"_a = traits.scalar_operands,
         "result_names"_a = traits.result_names, "random"_a = traits.random,
         "selectable"_a = entry.is_selectable(), "recorded"_a = is_recorded(entry),
-        "splits"_a = traits.splits != nullptr);
+        "splits"_a = traits.splits != nullptr, "versions"_a = versions_of(entry, false),
+        "plain_versions"_a = versions_of(entry, true),
+        "specification"_a = ops::specification_of(name));
   }
   return entries;
+}
+
+/// The name and the type that a signature has for an argument of the schema, if it has it.
+std::optional<std::pair<std::string, std::string>> declaration(const std::string& entry,
+                                                               const std::string& name,
+                                                               const std::string& type) {
+  const auto found = ops::tidied(entry, {device::signature_name(entry, name), type});
+  return found ? std::optional(std::pair(found->name, found->type)) : std::nullopt;
 }
 
 py::list kernel_handlers() {
@@ -184,7 +197,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("add_recorded_entry", [](std::string name, std::vector<std::string> aten) {
     ops::add_entry(ops::recorded_entry(std::move(name), std::move(aten)));
   });
-  module.def("signature_name", &device::signature_name);
+  module.def("declaration", &declaration);
   module.def("idioms", &device::idioms);
   define_region(module);
   define_own_calls(module);

@@ -10,7 +10,8 @@
 #include "bindings/attributes.h"
 #include "bindings/profiles.h"
 #include "bindings/user_kernels.h"
-#include "compiler/foreign/parsed_module.h"
+#include "compiler/foreign/narrowing.h"
+#include "compiler/foreign/products.h"
 #include "ir/parser.h"
 #include "ir/screening.h"
 #include "ops/emit.h"
@@ -86,6 +87,7 @@ void define_parsed(py::module_& module) {
       .def(py::init([](std::string_view text) { return ParsedModule(ir::parse(text)); }))
       .def("copy", [](const ParsedModule& parsed) { return parsed; })
       .def("text", [](const ParsedModule& parsed) { return print(parsed.module); })
+      .def_readonly("inlined_bytes", &ParsedModule::inlined_bytes)
       .def("interface", &interface)
       .def("op_names", &op_names)
       .def("composites", &composites)
@@ -100,10 +102,15 @@ void define_parsed(py::module_& module) {
       .def(
           "select_kernels",
           [](ParsedModule& parsed, const Names& names, const std::string& platform) {
+            if (names.contains("mm")) name_products(parsed);
             parsed.select_kernels(among(names), {platform, all_kernels()});
+            unname_products(parsed);
           },
           Locked())
       .def("apply_profile", &apply_profile)
+      .def("ops_and_types", &ops_and_types)
+      .def("narrow_integers", &compiler::narrow_integers)
+      .def("upgrade", &ParsedModule::upgrade)
       .def("drop_shardings", &ParsedModule::drop_shardings)
       .def("keep_results", &ParsedModule::keep_results)
       .def("uses", [](ParsedModule& parsed) {
@@ -135,6 +142,7 @@ void watch_losses(py::object report) {
 
 void define_modules(py::module_& module) {
   define_parsed(module);
+  module.def("first_version_with", &first_version_with);
   module.def("emit_alone", &emit_alone);
   module.def("watch_losses", &watch_losses, EngineLocked());
   module.def("watch_runs", &watch_runs, EngineLocked());

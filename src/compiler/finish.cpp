@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "compiler/foreign/parsed_module.h"
+#include "compiler/foreign/products.h"
 #include "compiler/lower/clean_up.h"
 #include "compiler/lower/decompose.h"
 #include "compiler/lower/user_composites.h"
@@ -130,6 +130,7 @@ Finished finish(const Graph& graph, const Destination& destination) {
 
 Finished finish(ir::Module module, const Options& options, const Destination& destination) {
   ParsedModule parsed(std::move(module));
+  if (treatment(ops::entry("mm"), options, options) == Treatment::Kernel) name_products(parsed);
   parsed.decompose([&](const std::string& name) {
     return !options.composites.names.contains(name) || options.decompose.names.contains(name);
   });

@@ -94,7 +94,8 @@ void decide_treatments(compiler::Graph& graph) {
 
 class CutBuilder {
  public:
-  CutBuilder(const std::vector<ValueRef>& roots, Nodes more) {
+  CutBuilder(const std::vector<ValueRef>& roots, Nodes more,
+             const std::vector<ValueRef>& inputs = {}) {
     // Another thread may have run some while this one waited for the engine.
     std::erase_if(more, [](const auto& node) { return node->has_run; });
     cut_.nodes = ancestors(roots, more);
@@ -107,6 +108,7 @@ class CutBuilder {
     cut_.values.reserve(3 * cut_.nodes.size());
     readers_.reserve(3 * cut_.nodes.size());
     cut_.links.reserve(5 * cut_.nodes.size());
+    for (const ValueRef& input : inputs) add_value(input);
     for (const auto& node : cut_.nodes) add_node(*node);
   }
 
@@ -304,8 +306,9 @@ Cut cut_to_run(const std::vector<ValueRef>& roots, const Nodes& more, Journal& j
   return std::move(builder).finish();
 }
 
-Cut cut_to_show(const std::vector<ValueRef>& roots, const Nodes& more) {
-  CutBuilder builder(roots, more);
+Cut cut_to_show(const std::vector<ValueRef>& roots, const Nodes& more,
+                const std::vector<ValueRef>& inputs) {
+  CutBuilder builder(roots, more, inputs);
   for (const ValueRef& root : roots) {
     if (root->error) throw Error(*root->error);
     builder.add_output(builder.index_of(root));

@@ -43,7 +43,8 @@ Nodes ancestors(const std::vector<ValueRef>& roots, const Nodes& more = {});
 /// The journal's references that end with the run do not count.
 Cut cut_to_run(const std::vector<ValueRef>& roots, const Nodes& more, Journal& journal);
 
-/// A cut to show. Its outputs are the roots, and it donates nothing.
-Cut cut_to_show(const std::vector<ValueRef>& roots, const Nodes& more = {});
+/// A cut to show. Its outputs are the roots, and it donates nothing. `inputs` need no buffers.
+Cut cut_to_show(const std::vector<ValueRef>& roots, const Nodes& more = {},
+                const std::vector<ValueRef>& inputs = {});
 
 }  // namespace wholeop::trace

@@ -284,6 +284,7 @@ Handle evaluate(const ValueRef& value) {
   const Exclusive exclusive;
   Work work{cut_to_show({value})};
   compiler::Graph& graph = work.graph.emplace(work.cut.graph());
+  graph.mesh = nullptr;  // An export's mesh may have no devices.
   const Unlocked unlocked;
   const runtime::Engine::Run run = launch(*runtime::program_for(graph), work, Cause::Read);
   if (run.interruption) std::rethrow_exception(run.interruption);

@@ -12,6 +12,7 @@ namespace wholeop::trace {
 
 Loaded::Loaded(compiler::ParsedModule parsed, std::map<size_t, size_t> donations)
     : names_(parsed.bare_names()), module_(std::move(parsed.module)) {
+  names_.insert("mm");
   module_.main.attributes.reset();
   module_.main.donations = std::move(donations);
 }

@@ -71,23 +71,26 @@ void Tape::refuse(const std::string& deed, const std::string& remedy) const {
   throw refusal(deed, {.in_export = remedy});
 }
 
-std::vector<ValueRef> Tape::enter(const std::vector<ValueRef>& values,
-                                  const std::vector<Role>& roles) {
+std::vector<ValueRef> Tape::enter(const std::vector<Given>& given) {
   if (is_exporting())
     throw Error("wholeop.export cannot be called inside a step that is being exported");
+  std::vector<ValueRef> values;
+  for (const Given& each : given) {
+    if (each.is_known) values.push_back(each.value);
+  }
   run(values, Cause::Read, lane().checked_nodes());
   for (const ValueRef& input : std::exchange(inputs_, {})) known_.at(input.get()).index.reset();
   guards_.clear();
   checked_.clear();
-  for (size_t i = 0; i < values.size(); ++i) {
-    ValueRef input = values[i];
+  for (const auto& [value, role, is_known] : given) {
+    ValueRef input = value;
     if (input->error) throw Error(*input->error);
-    if (roles[i] != Role::Buffer || !known_.contains(input.get()) || known_.at(input.get()).index) {
+    if (role != Role::Buffer || !known_.contains(input.get()) || known_.at(input.get()).index) {
       input = std::make_shared<Value>(input->type);
-      input->buffer = values[i]->buffer;
-      input->sharding = values[i]->sharding;
+      input->buffer = is_known ? value->buffer : nullptr;
+      input->sharding = value->sharding;
     }
-    known_[input.get()] = {input, roles[i], i};
+    known_[input.get()] = {input, role, inputs_.size()};
     inputs_.push_back(std::move(input));
   }
   push();
@@ -127,7 +130,7 @@ std::vector<const Tape::Input*> Tape::inputs_of(const std::vector<ValueRef>& val
 void Tape::read(const ValueRef& value, void* data) {
   const std::vector<const Input*> sources = inputs_of({value});
   const auto has = [&](Role role) { return std::ranges::count(sources, role, &Input::role) > 0; };
-  if (has(Role::State)) {
+  if (has(Role::State) || has(Role::Gradient)) {
     refuse(
         "reads a value that depends on the weights, the optimizer or random numbers, as .item(), "
         "print and an if on a tensor do",
@@ -138,6 +141,10 @@ void Tape::read(const ValueRef& value, void* data) {
     refuse("reads data of its inputs",
            "Only a check on them, which reads a few bools or integers, can become a guard. Use "
            "torch.where, or read them outside the step.");
+  }
+  if (std::ranges::any_of(sources, [](const Input* input) { return !input->value->buffer; })) {
+    refuse("reads a value that depends on an argument or a buffer on the meta device",
+           "Give that tensor values, or use torch.where.");
   }
   runtime::engine().download(evaluate(value), value->type, data);
   if (sources.empty()) return;
@@ -150,9 +157,20 @@ void Tape::read(const ValueRef& value, void* data) {
   guards_.back()->node->checked_at = runtime::host().user_line();
 }
 
-bool Tape::needs_backward(const ValueRef& value) {
-  return std::ranges::any_of(ancestors({value}),
+bool Tape::needs_backward(const ValueRef& value) const {
+  return depends_on(value, Role::Gradient) ||
+         std::ranges::any_of(ancestors({value}),
                              [](const auto& node) { return node->is_backward; });
+}
+
+bool Tape::depends_on(const ValueRef& value, Role role) const {
+  const auto has_role = [&](const ValueRef& each) {
+    const auto found = known_.find(each.get());
+    return found != known_.end() && found->second.role == role;
+  };
+  return has_role(value) || std::ranges::any_of(ancestors({value}), [&](const auto& node) {
+           return std::ranges::any_of(node->operands, has_role);
+         });
 }
 
 Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
@@ -171,13 +189,17 @@ Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
   std::ignore = inputs_of(roots);
   for (const auto& node : checked_) std::ignore = inputs_of(node->operands);
   roots.insert(roots.end(), inputs_.begin(), inputs_.end());
-  const Cut cut = cut_to_show(roots, checked_);
+  const Cut cut = cut_to_show(roots, checked_, inputs_);
   compiler::Graph graph = cut.graph();
   graph.inputs.assign(graph.outputs.end() - std::ssize(inputs_), graph.outputs.end());
   graph.outputs.resize(outputs.size());
   embed_constants(cut, graph);
 
-  compiler::Lowered lowered = lower(graph);
+  for (size_t i = 0; i < changed.size(); ++i) {
+    if (known_.at(inputs_.at(changed[i]).get()).role != Role::Argument)
+      graph.donations[graph.inputs[changed[i]]] = outputs.size() - changed.size() + i;
+  }
+  compiler::Lowered lowered = lower(graph, /*has_barriers=*/true);
   keep_counters_apart(lowered.module.main);
   Step step{.module = std::move(lowered.module)};
   std::unordered_map<size_t, size_t> places;

@@ -19,7 +19,14 @@ namespace wholeop::trace {
 /// depend on the state, and becomes a guard.
 class Tape final : public Sink {
  public:
-  enum class Role : std::uint8_t { Argument, Buffer, State };
+  enum class Role : std::uint8_t { Argument, Buffer, State, Gradient };
+
+  struct Given {
+    ValueRef value;
+    Role role = Role::State;
+    /// Otherwise only its type counts, and it is never computed.
+    bool is_known = true;
+  };
 
   /// A call that is in the step's program.
   struct Call {
@@ -35,7 +42,8 @@ class Tape final : public Sink {
   };
 
   struct Step {
-    /// Each op's origin is the index of its call. With checks, their flags are one more result.
+    /// Each op's origin is the index of its call. With checks, their flags are one more result. It
+    /// donates the state that it replaces.
     ir::Module module;
     std::vector<Call> calls;
     std::vector<Check> checks;
@@ -46,13 +54,14 @@ class Tape final : public Sink {
 
   /// Begins a call of the step, and gives the inputs that stand for these values. One that was an
   /// input of the last call stays so. What depends on the others is left over, and may not be used.
-  std::vector<ValueRef> enter(const std::vector<ValueRef>& values, const std::vector<Role>& roles);
+  std::vector<ValueRef> enter(const std::vector<Given>& given);
   /// `outputs` has the step's results, and each of `changed` is the index of an input that it
   /// replaces.
   [[nodiscard]] Step finish(const std::vector<ValueRef>& outputs,
                             const std::vector<std::size_t>& changed) const;
   /// Whether the value was computed from a gradient.
-  static bool needs_backward(const ValueRef& value);
+  [[nodiscard]] bool needs_backward(const ValueRef& value) const;
+  [[nodiscard]] bool depends_on(const ValueRef& value, Role role) const;
   /// What was recorded can no longer be computed.
   void close();
 

@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 from safetensors.numpy import load_file
-from tiny import eager_losses
+from tiny import Trainer, eager_losses
 from torch import nn
 
 import wholeop
@@ -72,6 +72,15 @@ def on_iree(path):
 
 def test_iree(exported):
     assert train(exported, on_iree(exported)) == pytest.approx(eager_losses(STEPS), abs=1e-5)
+
+
+def test_iree_in_bfloat16(tmp_path):
+    trainer = Trainer()
+    trainer.model.bfloat16()
+    wholeop.export(
+        trainer.step, trainer.batch(), tmp_path, model=trainer.model, optimizer=trainer.optimizer
+    )
+    on_iree(tmp_path)
 
 
 def test_iree_with_dropout_and_many_parameters(tmp_path):

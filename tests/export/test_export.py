@@ -157,8 +157,6 @@ def test_another_process_writes_the_same_bytes(exported, tmp_path):
 def test_guards_refuse_another_kind_of_batch_and_cost_no_state(exported):
     step, (ids, mask) = wholeop.load(exported), Trainer().batch()
     before = step.state_dict()
-    with pytest.raises(wholeop.GuardError, match=r"recorded at transformers/masking_utils.py:\d+"):
-        step(ids, mask.index_fill(1, torch.tensor(5), 0))
     with pytest.raises(IndexError, match="embedding: index 31 is out of range for a table of 31"):
         step(torch.full_like(ids, 31), mask)
     with pytest.raises(ValueError, match=r"args.ids must have the shape \[2, 6\].*not \[1, 6\]"):

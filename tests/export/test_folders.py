@@ -34,7 +34,7 @@ def accept(path, name):
 @pytest.mark.parametrize("version", range(1, folder.FORMAT_VERSION + 1))
 def test_an_export_of_each_format_version_gives_its_sample(version):
     step = wholeop.load(FORMATS / str(version))
-    sample = load_file(FORMATS / str(version) / folder.SAMPLE)
+    sample = load_file(FORMATS / str(version) / "sample.safetensors")
     assert step.manifest["format_version"] == version
     results = {"loss": step(sample["args.ids"], sample["args.target"])} | step.state_dict()
     expected = {name[8:]: x for name, x in sample.items() if name.startswith("results.")}
@@ -42,7 +42,7 @@ def test_an_export_of_each_format_version_gives_its_sample(version):
     torch.testing.assert_close({name: results[name] for name in expected}, expected)
 
 
-@pytest.mark.parametrize("name", [folder.MANIFEST, *folder.FILES])
+@pytest.mark.parametrize("name", sorted(file.name for file in (FORMATS / "1").iterdir()))
 @pytest.mark.parametrize("fault", ["truncated", "missing", "changed"])
 def test_a_damaged_file_is_named(copy, name, fault):
     data = (copy / name).read_bytes()
@@ -85,16 +85,16 @@ def test_state_of_another_shape(copy):
 
 
 def test_a_module_cannot_call_into_the_process(copy):
-    module = stablehlo_files.read((copy / folder.ARTIFACT).read_bytes(), "step")
+    module = stablehlo_files.read((copy / "step.mlirbc").read_bytes(), "step")
     module.parsed.select_kernels({"gelu"}, "cpu")
-    (copy / folder.ARTIFACT).write_bytes(module.artifact("1.5.0"))
-    accept(copy, folder.ARTIFACT)
+    (copy / "step.mlirbc").write_bytes(module.artifact("1.5.0"))
+    accept(copy, "step.mlirbc")
     with pytest.raises(wholeop.ExportError, match=r"it has stablehlo\.custom_call"):
         wholeop.load(copy)
 
 
 def test_text_files_as_windows_saves_them(copy):
-    for name, start in ((folder.MANIFEST, b"\xef\xbb\xbf"), (folder.TEXT, b"")):
+    for name, start in ((folder.MANIFEST, b"\xef\xbb\xbf"), ("step.mlir", b"")):
         (copy / name).write_bytes(start + (copy / name).read_bytes().replace(b"\n", b"\r\n"))
     assert wholeop.load(copy).manifest["format"] == folder.FORMAT
 

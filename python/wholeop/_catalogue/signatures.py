@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from wholeop import _native
+from wholeop._catalogue import specification
 from wholeop._catalogue.decompositions import overload
 from wholeop._catalogue.selecting import CATALOGUE
 
@@ -22,15 +23,16 @@ hold `chlo.erf` composites.
 
 Those marked † take their decomposition from PyTorch. A signature never changes under its version.
 `wholeop ops` prints this page, and `wholeop ops NAME` shows a decomposition.
+[The specification](specification.md) says what the common ones mean.
 
 These are emitted as the earliest version that has all of a call's arguments and results:
 
 - Version 2 of `scaled_dot_product_attention` and its gradient adds `spelled_out`, `hidden` and
   `fill`. Version 3 adds `softcap`, `sinks`, the window, the segments, the positions, `key_mask` and
   `mask_value`.
-- Version 2 of `linear_cross_entropy` adds `scale`, `softcap`, `entropy`, `logsumexp`,
+- Version 4 of `linear_cross_entropy` adds `scale`, `softcap`, `entropy`, `logsumexp`,
   `log_prob_sum` and the gradients of the last two.
-- Version 2 of `rms_norm` and its gradient adds `min_rms`.
+- Version 2 of `rms_norm`, and version 4 of its gradient, add `min_rms`.
 
 | Composite | Version | Signature | Recorded from | Kernel |
 | --- | --- | --- | --- | --- |
@@ -58,13 +60,16 @@ def _describe(kind: Any) -> str:
 @functools.cache
 def signature(name: str) -> str:
     entry = CATALOGUE[name]
-    if entry["signature"]:
-        return entry["signature"]
+    named = ", ".join(entry["result_names"] or specification.result_names(name))
+    if given := entry["signature"]:
+        return re.sub(r"\d+$", f"({named})", given) if named else given
     schema = overload(entry["aten"][0])._schema
     operands, attributes = [], []
     for argument in schema.arguments:
-        kind = _describe(argument.real_type)
-        key = _native.signature_name(name, argument.name)
+        declared = _native.declaration(name, argument.name, _describe(argument.real_type))
+        if declared is None:
+            continue
+        key, kind = declared
         if kind.startswith("Tensor") or key in entry["scalar_operands"]:
             operands.append(key + kind.removeprefix("Tensor").removeprefix("scalar"))
         elif key not in ("generator", "layout", "device", "pin_memory"):
@@ -72,7 +77,6 @@ def signature(name: str) -> str:
     attributes += filter(None, [entry["more_attributes"]])
     if entry["random"]:
         operands += ["seed", "offset"]
-    named = ", ".join(entry["result_names"])
     results = f"({named})" if named else len(schema.returns)
     return f"({', '.join(operands)}){{{', '.join(attributes)}}} -> {results}"
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from wholeop import _native, engine
 from wholeop._distributed import world
@@ -16,6 +17,8 @@ Spec = Sequence[str | Sequence[str] | None]
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 # XLA passes the names through strings of its own, and aborts on one that needs escaping.
 _AXIS_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+planned: Any = WeakIdKeyDictionary()
+"""The sharding that an export is to give each tensor."""
 
 
 class Mesh:
@@ -24,12 +27,17 @@ class Mesh:
 
     On the CPU, one process gets as many host devices as it asks for. After
     ``init_process_group("wholeop")``, a mesh takes the same number of devices from every process.
+    An ``abstract`` mesh takes none, may have any size, and serves only for ``wholeop.export``.
     """
 
     __module__ = "wholeop"
 
     def __init__(
-        self, shape: Mapping[str, int] | Sequence[int], axis_names: Sequence[str] | None = None
+        self,
+        shape: Mapping[str, int] | Sequence[int],
+        axis_names: Sequence[str] | None = None,
+        *,
+        abstract: bool = False,
     ) -> None:
         if isinstance(shape, Mapping) == (axis_names is not None) or isinstance(axis_names, str):
             raise TypeError(
@@ -49,11 +57,16 @@ class Mesh:
             )
         self.axis_names: tuple[str, ...] = tuple(map(str, names))
         self.axis_sizes: tuple[int, ...] = sizes
+        self.is_abstract = bool(abstract)
+        if self.is_abstract:
+            if self.size >= 2**31:
+                raise ValueError(f"a mesh has under 2^31 devices, not {self.size}")
+            return
         processes = 1 if world.current is None else world.current.peers.size
         if self.size > processes * engine.MOST_HOST_DEVICES:
             raise ValueError(
                 f"a mesh has at most {engine.MOST_HOST_DEVICES} devices in each process, not "
-                f"{self.size} in {processes}"
+                f"{self.size} in {processes}. For an export, pass abstract=True."
             )
         if self.size > 1:
             _native.with_engine(lambda started: started.provide_devices(self.size))
@@ -69,7 +82,7 @@ class Mesh:
         return math.prod(self.axis_sizes)
 
     def __repr__(self) -> str:
-        return f"Mesh({self.shape})"
+        return f"Mesh({self.shape}{', abstract=True' if self.is_abstract else ''})"
 
 
 class Shard(NamedTuple):
@@ -85,11 +98,16 @@ def shard(tensor: _Tensor, mesh: Mesh, spec: Spec) -> _Tensor:
     """Splits ``tensor`` over ``mesh``, in place, and returns it. Its shape and values stay.
 
     ``spec`` has an entry for each dimension: the name of the axis that splits it, several names, or
-    None to leave it whole. Entries that are left off the end are None.
+    None to leave it whole. Entries that are left off the end are None. With an abstract mesh, or on
+    the meta device, the tensor stays as it is, and only an export splits it.
     """
-    _require_on_device("shard", tensor)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"shard takes a wholeop.Mesh, not {type(mesh).__name__}")
+    is_planned = isinstance(tensor, Tensor) and (
+        tensor.is_meta or (mesh.is_abstract and _native.is_live())
+    )
+    if not is_planned:
+        _require_on_device("shard", tensor)
     if isinstance(spec, str) or not isinstance(spec, Sequence):
         raise TypeError(f'a spec is a tuple such as ("data", None), not {spec!r:.200}')
     if len(spec) > tensor.dim():
@@ -105,7 +123,11 @@ def shard(tensor: _Tensor, mesh: Mesh, spec: Spec) -> _Tensor:
                 f"dimension {dim} of {list(tensor.shape)} cannot be split into {parts} equal "
                 "parts. Pad it, or split another."
             )
-    _native.shard(tensor._cdata, (mesh.axis_names, mesh.axis_sizes, tuple(axes)))
+    sharding = mesh.axis_names, mesh.axis_sizes, tuple(axes)
+    if is_planned:
+        planned[tensor] = sharding
+    else:
+        _native.shard(tensor._cdata, sharding)
     return tensor
 
 

@@ -1,6 +1,6 @@
 """Refuses a step whose backward pass would be left out of its export.
 
-Gradients are no part of an export's state, so a pass that only fills ``.grad`` has no result.
+Without an update, gradients are no state, so a pass that only fills ``.grad`` has no result.
 """
 
 import contextlib
@@ -53,6 +53,6 @@ def require_kept(passes: list[Pass], kept: set[int], is_update: bool) -> None:
         raise RuntimeError(
             f"the step cannot be exported: {lost[0].deed}, but neither "
             "applies nor returns those gradients, so the export would lack that backward pass. "
-            "Call optimizer.step() in the step, or return the gradients. To accumulate them, put "
-            "all the micro-batches and the update in one step."
+            "Call optimizer.step() in the step, or return the gradients. To accumulate them, pass "
+            "a function that applies them as update=."
         )

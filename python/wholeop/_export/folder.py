@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +11,19 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from wholeop._catalogue import encoding
-from wholeop._export import trees
+from wholeop import profiles
+from wholeop._export import programs, trees
+from wholeop._export.adapting import Adapter
+from wholeop._export.programs import Entry, Program, type_of
 from wholeop._io import stablehlo_files
 
 FORMAT = "wholeop-export"
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-ARTIFACT, TEXT, STATE, SAMPLE = FILES = (
-    "step.mlirbc",
-    "step.mlir",
-    "state.safetensors",
-    "sample.safetensors",
+FORMAT_VERSION = 2
+MANIFEST, STATE, PROFILE = "manifest.json", "state.safetensors", "profile.toml"
+_PROGRAM = r"(step(_\d+)?|update)"
+_FILE = re.compile(
+    rf"{_PROGRAM}\.(mlir|(guards\.|source\.)?mlirbc|sample\.safetensors)"
+    r"|(state|sample)\.safetensors|profile\.toml"
 )
 _LARGEST_MANIFEST = 2**26
 
@@ -33,44 +36,51 @@ class ExportError(ValueError):
 class Folder:
     path: Path
     manifest: dict[str, Any]
-    module: stablehlo_files.Module
+    programs: list[Program]
+    """As they run on one device."""
+
+    def state_entries(self) -> dict[str, Entry]:
+        return state_entries(program.manifest for program in self.programs)
 
     def state(self) -> dict[str, torch.Tensor]:
-        try:
-            tensors = safetensors.torch.load_file(self.path / STATE)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise ExportError(f"{self.path / STATE}: {error}") from None
-        for entry in self.manifest["inputs"]:
-            found = tensors.get(entry["name"])
-            if entry["role"] != "argument" and (found is None or type_of(found) != type_of(entry)):
+        """Without what was on the meta device."""
+        tensors = self._tensors(STATE)
+        for name, entry in self.state_entries().items():
+            found = tensors.get(name)
+            if type_of(found) != type_of(entry) if found is not None else not entry.get("meta"):
                 raise ExportError(
-                    f"{self.path / STATE}: it has no {entry['name']} of the shape {entry['shape']} "
+                    f"{self.path / STATE}: it has no {name} of the shape {entry['shape']} "
                     f"and the dtype {entry['dtype']} that {MANIFEST} gives"
                 )
         return tensors
 
+    def sample(self, program: Program) -> dict[str, torch.Tensor] | None:
+        file = programs.sample_file(program.name)
+        return self._tensors(file) if file in self.manifest["files"] else None
 
-def type_of(given: torch.Tensor | dict[str, Any]) -> tuple[list[int], str]:
-    """Of a tensor, or of an input or a result in the manifest."""
-    if isinstance(given, dict):
-        return given["shape"], given["dtype"]
-    return list(given.shape), dtype_name(given.dtype)
+    def source(self, program: Program) -> tuple[stablehlo_files.Module, Adapter]:
+        """The module as it was recorded, and what makes the backend's of it."""
+        files, file = self.manifest["files"], f"{program.name}.source.mlirbc"
+        if file not in files:
+            return program.module, Adapter()
+        profile = profiles.load(self.path / PROFILE) if PROFILE in files else None
+        return _read_module(self.path / file), Adapter(profile, self.manifest.get("int64", True))
+
+    def _tensors(self, file: str) -> dict[str, torch.Tensor]:
+        try:
+            return safetensors.torch.load_file(self.path / file)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ExportError(f"{self.path / file}: {error}") from None
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def types_in(module: stablehlo_files.Module) -> list[list[tuple[list[int], str]]]:
-    """Those of the inputs, and those of the results."""
-    return [
-        [(shape, dtype_name(encoding.decode(dtype))) for shape, dtype in side]
-        for side in module.parsed.interface()
-    ]
+def state_entries(manifests: Iterable[dict[str, Any]]) -> dict[str, Entry]:
+    """The inputs that the programs share, by name."""
+    entries = (entry for manifest in manifests for entry in manifest["inputs"])
+    return {entry["name"]: entry for entry in entries if entry["role"] != "argument"}
 
 
 def fingerprint(file: Path) -> dict[str, Any]:
-    if file.name == TEXT:  # Git may have changed its line ends.
+    if file.suffix in (".mlir", ".toml"):  # Git may have changed its line ends.
         data = file.read_bytes().replace(b"\r\n", b"\n")
         return {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     with file.open("rb") as opened:
@@ -86,8 +96,8 @@ def require_replaceable(path: Path) -> None:
     if not path.is_dir():
         raise FileExistsError(f"wholeop.export writes a folder, and {path} is a file")
     names = {each.name for each in path.iterdir()}
-    others = sorted(names - {MANIFEST, *FILES})
-    if others or (names and not {MANIFEST, ARTIFACT} <= names):
+    others = sorted(name for name in names - {MANIFEST} if not _FILE.fullmatch(name))
+    if others or (names and not {MANIFEST, "step.mlirbc"} <= names):
         raise FileExistsError(
             f"wholeop.export replaces only an empty folder or an earlier export, and {path} holds "
             f"{(others or sorted(names))[0]}. Choose another path."
@@ -100,14 +110,31 @@ def open_folder(path: Path) -> Folder:
         raise kind(f"{path}: an export is a folder with a {MANIFEST}, and there is none here")
     manifest = _read_manifest(path / MANIFEST)
     try:
-        for name in FILES:
+        parts = {programs.FIRST: manifest, **manifest.get("other_programs", {})}
+        needed = [STATE, *(f"{name}.{kind}" for name in parts for kind in ("mlirbc", "mlir"))]
+        for name in dict.fromkeys([*needed, *manifest["files"]]):
+            if not _FILE.fullmatch(name):
+                raise ExportError(f"{path / MANIFEST}: an export has no file named {name!r:.80}")
             _require_unchanged(path / name, manifest["files"][name])
-        module = _read_module(path / ARTIFACT)
-        _require_consistent(manifest, module, path)
+        found = [_read_program(path, name, part, manifest["files"]) for name, part in parts.items()]
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong form"
         raise ExportError(f"{path / MANIFEST}: {cause}") from None
-    return Folder(path, manifest, module)
+    return Folder(path, manifest, found)
+
+
+def _read_program(
+    path: Path, name: str, manifest: dict[str, Any], files: dict[str, Any]
+) -> Program:
+    module, guards = _read_module(path / f"{name}.mlirbc"), None
+    if f"{name}.guards.mlirbc" in files:
+        guards = _read_module(path / f"{name}.guards.mlirbc")
+    elif manifest["guards"]:  # In format 1 they are only the step's last result.
+        guards = stablehlo_files.Module(module.parsed.copy(), module.name, module.has_locations)
+        guards.parsed.keep_results([len(module.parsed.interface()[1]) - 1])
+    program = Program(name, manifest, module, guards)
+    _require_consistent(program, path)
+    return program
 
 
 def _read_manifest(file: Path) -> dict[str, Any]:
@@ -162,14 +189,15 @@ def _read_module(file: Path) -> stablehlo_files.Module:
     return module
 
 
-def _require_consistent(
-    manifest: dict[str, Any], module: stablehlo_files.Module, path: Path
-) -> None:
+def _require_consistent(program: Program, path: Path) -> None:
     def require(holds: bool, cause: str) -> None:
         if not holds:
-            raise ExportError(f"{path / MANIFEST}: it does not match {ARTIFACT}: {cause}")
+            raise ExportError(
+                f"{path / MANIFEST}: it does not match {program.name}.mlirbc: {cause}"
+            )
 
-    for side, types in zip(("inputs", "results"), types_in(module), strict=True):
+    manifest = program.manifest
+    for side, types in zip(("inputs", "results"), programs.types_in(program.module), strict=True):
         entries = manifest[side]
         require(len(entries) == len(types), f"it lists {len(entries)} {side}, not {len(types)}")
         require(len({entry["name"] for entry in entries}) == len(entries), "a name is there twice")
@@ -190,9 +218,11 @@ def _require_consistent(
         else:
             require(entry["role"] in ("output", "guards"), f"{entry['name']} replaces no input")
 
-    flags = [entry["shape"] for entry in results if entry["role"] == "guards"]
     guards = manifest["guards"]
+    flags = [shape for shape, _ in programs.types_in(program.guards)[1]] if program.guards else []
     require(flags == ([[2 * len(guards)]] if guards else []), "it lists another number of guards")
+    own = [entry["shape"] for entry in results if entry["role"] == "guards"]
+    require(not own or own == flags == [results[-1]["shape"]], "the guards are not its last result")
     require(
         all({"kind", "message", "source"} <= guard.keys() for guard in guards),
         "a guard is cut short",

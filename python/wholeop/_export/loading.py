@@ -11,105 +11,136 @@ import torch
 from torch import Tensor
 
 from wholeop import _native, _options
-from wholeop._export import folder, safeguards, trees
+from wholeop._export import folder, programs, safeguards, trees
+from wholeop._export.programs import Entry, GuardError, Program
+
+_Rates = float | Sequence[float] | None
 
 
-class GuardError(ValueError):
-    """A batch would take another path through the step than the one that was exported."""
+def load(path: str | os.PathLike[str], state: Mapping[str, Tensor] | None = None) -> "Step":
+    """Gives the step that ``wholeop.export`` wrote there. It runs no code from the folder.
 
-
-def load(path: str | os.PathLike[str]) -> "Step":
-    """Gives the step that ``wholeop.export`` wrote there. It runs no code from the folder."""
-    return Step(folder.open_folder(Path(path)))
+    ``state`` has tensors by name, in place of the export's own. An export of a model on the meta
+    device needs its parameters and buffers there.
+    """
+    return Step(folder.open_folder(Path(path)), state or {})
 
 
 class Step:
     """An exported step with its state. Each call takes one batch, and moves the state on."""
 
-    def __init__(self, opened: folder.Folder) -> None:
-        self.manifest = manifest = opened.manifest
-        self._inputs, self._results = manifest["inputs"], manifest["results"]
+    def __init__(self, opened: folder.Folder, state: Mapping[str, Tensor]) -> None:
+        self.manifest = opened.manifest
+        self._entries = opened.state_entries()
+        known = {name for entry in self._entries.values() for name in _names_of(entry)}
+        if unknown := sorted(state.keys() - known):
+            raise KeyError(f"the export has no state named {unknown[0]}")
         stored = opened.state()
-        names = [entry["name"] for entry in self._inputs if entry["role"] != "argument"]
-        self._state = {name: stored[name].to("wholeop") for name in names}
+        for name, entry in self._entries.items():
+            if given := [state[each] for each in _names_of(entry) if each in state]:
+                stored[name] = given[0]
+            elif "filling" in entry:
+                dtype = getattr(torch, entry["dtype"])
+                stored[name] = torch.full(
+                    entry["shape"], entry["filling"], dtype=dtype, device="cpu"
+                )
+        if missing := [name for name in self._entries if name not in stored]:
+            raise folder.ExportError(
+                f"{opened.path}: it was exported from the meta device, and has no values for "
+                f"{missing[0]} ({len(missing)} in all). Pass them as wholeop.load(path, state=...)."
+            )
         self._lock = threading.Lock()
+        self.load_state_dict(stored)
+        self._has_gradients = any(self._entries.get(n, {}).get("role") == "gradient" for n in state)
+        runners = {each.name: _Runner(each) for each in opened.programs}
+        self._update = runners.pop(programs.UPDATE, None)
+        self._steps = list(runners.values())
 
-        module = opened.module.parsed
-        for name in module.bare_names():
-            if "." in name and not name.startswith("chlo."):
-                _options.add_composite(name)
-        # The step overwrites its state, so the guards are a program of their own that runs first.
-        places = [i for i, entry in enumerate(self._results) if entry["role"] == "guards"]
-        self._guards = None
-        if places:
-            guards = module.copy()
-            guards.keep_results(places)
-            self._guards = _native.Loaded(guards, {}), self._results[places[0]]
-        module.keep_results([i for i in range(len(self._results)) if i not in places])
-        self._results = [entry for entry in self._results if entry["role"] != "guards"]
-        self._written = {entry["name"] for entry in self._results if entry["role"] == "argument"}
-        donations = {e["replaces"]: i for i, e in enumerate(self._results) if _is_state(e)}
-        self._program = _native.Loaded(module, donations)
-
-    def __call__(self, *args: Any, lr: float | Sequence[float] | None = None) -> Any:
+    def __call__(self, *args: Any, lr: _Rates = None) -> Any:
         """Returns what the step did, on the device if an argument is, and otherwise on the CPU.
 
         ``lr`` is a learning rate, or one for each parameter group, for this and later calls.
         """
-        given: dict[str, Tensor] = {}
-        trees.match(self.manifest["arguments"], args, "args", given)
-        for entry in self._inputs:
-            if entry["role"] == "argument":
-                _require_type(entry, given[entry["name"]])
-        if self._written and (shared := safeguards.find_shared(given, self._written)):
-            raise ValueError(
-                f"{' and '.join(shared)} share memory, and the step changes it. Pass a clone."
-            )
-        with self._lock:
-            rates = {} if lr is None else self._rates(lr)
-            values = (
-                self._state | rates | {name: x.detach().to("wholeop") for name, x in given.items()}
-            )
-            inputs = [values[entry["name"]] for entry in self._inputs]
-            if self._guards is not None:
-                flags = empty(self._guards[1])
-                run(self._guards[0], inputs, [flags])
-                enforce(self.manifest["guards"], flags)
-            self._state |= rates
-            results = {
-                entry["name"]: self._state[entry["name"]] if _is_state(entry) else empty(entry)
-                for entry in self._results
-            }
-            run(self._program, inputs, list(results.values()))
-        for name in self._written:
-            with torch.inference_mode(given[name].is_inference()):
-                given[name].detach().copy_(results[name])
-        is_on_device = any(tensor.device.type == "wholeop" for tensor in given.values())
-        return trees.build(
-            self.manifest["returns"], lambda n: results[n] if is_on_device else results[n].cpu()
-        )
+        fitting, errors = [], []
+        for runner in self._steps:
+            try:
+                fitting.append((runner, runner.arguments(args)))
+            except (TypeError, ValueError) as error:
+                errors.append(error)
+        if not fitting and len(errors) == 1:
+            raise errors[0]
+        if not fitting:
+            reasons = "".join(f"\n  {error}" for error in errors)
+            raise ValueError(f"the batch is like none of the {len(errors)} in the export:{reasons}")
+        for runner, given in fitting[:-1]:
+            try:
+                return self._run(runner, given, lr)
+            except GuardError:
+                continue
+        return self._run(*fitting[-1], lr)
+
+    def update(self, *, lr: _Rates = None) -> Any:
+        """Applies the gradients that the calls have added up. It returns CPU tensors."""
+        if self._update is None:
+            raise TypeError("this export has no update of its own: each call of the step makes one")
+        return self._run(self._update, {}, lr)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies, on the CPU, of all the state. A tied weight is there under each of its names."""
         with self._lock:
             copies = {name: tensor.cpu() for name, tensor in self._state.items()}
-        aliases = {a: copies[e["name"]] for e in self._inputs for a in e.get("aliases", ())}
+        aliases = {a: copies[n] for n, e in self._entries.items() for a in e.get("aliases", ())}
         return copies | aliases
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Takes what ``state_dict`` gave."""
-        entries = [entry for entry in self._inputs if entry["role"] != "argument"]
-        for entry in entries:
-            if entry["name"] not in state:
-                raise KeyError(f"the state has no {entry['name']}")
-            _require_type(entry, state[entry["name"]])
-        # By way of the CPU, so that the buffers which steps overwrite are this one's alone.
-        fresh = {e["name"]: state[e["name"]].detach().cpu().to("wholeop") for e in entries}
+        fresh = {}
+        for name, entry in self._entries.items():
+            if name not in state:
+                raise KeyError(f"the state has no {name}")
+            # By way of the CPU, so that the buffers which steps overwrite are this one's alone.
+            fresh[name] = programs.fitted(entry, state[name].detach().cpu()).to("wholeop")
         with self._lock:
-            self._state = fresh
+            self._state, self._has_gradients = fresh, True
+
+    def _run(self, runner: "_Runner", given: dict[str, Tensor], lr: _Rates) -> Any:
+        if runner.written and (shared := safeguards.find_shared(given, runner.written)):
+            raise ValueError(
+                f"{' and '.join(shared)} share memory, and the step changes it. Pass a clone."
+            )
+        batch = {
+            entry["name"]: programs.fitted(entry, given[entry["name"]].detach()).to("wholeop")
+            for entry in runner.inputs
+            if entry["role"] == "argument"
+        }
+        with self._lock:
+            # An optimizer would skip parameters without gradients, and the update cannot.
+            if runner is self._update and not self._has_gradients:
+                raise RuntimeError("update() needs gradients: call the step on a batch first")
+            rates = {} if lr is None else self._rates(lr)
+            values = self._state | rates | batch
+            inputs = [values[entry["name"]] for entry in runner.inputs]
+            runner.guards.enforce(inputs)
+            self._state |= rates
+            results = {
+                e["name"]: self._state[e["name"]] if _is_state(e) else programs.empty(e)
+                for e in runner.results
+            }
+            programs.run(runner.loaded, inputs, list(results.values()))
+            self._has_gradients = runner is not self._update
+        for name in runner.written:
+            with torch.inference_mode(given[name].is_inference()):
+                given[name].detach().copy_(results[name])
+        is_on_device = any(tensor.device.type == "wholeop" for tensor in given.values())
+
+        def returned(name: str) -> Tensor:
+            result = results[name] if is_on_device else results[name].cpu()
+            return result.long() if name in runner.narrowed else result
+
+        return trees.build(runner.manifest["returns"], returned)
 
     def _rates(self, given: float | Sequence[float]) -> dict[str, Tensor]:
-        names = [entry["name"] for entry in self._inputs if entry["role"] == "learning_rate"]
+        names = [name for name, entry in self._entries.items() if entry["role"] == "learning_rate"]
         rates = list(given) if isinstance(given, Sequence) else [given] * max(len(names), 1)
         if len(rates) != len(names):
             raise ValueError(f"the step has {len(names)} learning rates, and lr gives {len(rates)}")
@@ -121,39 +152,35 @@ class Step:
         }
 
 
-def _is_state(result: dict[str, Any]) -> bool:
+class _Runner:
+    def __init__(self, program: Program) -> None:
+        self.manifest = manifest = program.manifest
+        self.inputs: list[Entry] = manifest["inputs"]
+        self.results: list[Entry] = [e for e in manifest["results"] if e["role"] != "guards"]
+        self.written = {entry["name"] for entry in self.results if entry["role"] == "argument"}
+        self.narrowed = {entry["name"] for entry in self.results if entry.get("narrowed")}
+        self.guards = programs.Guards(program)
+        module = program.module.parsed
+        for name in module.bare_names():
+            if "." in name and not name.startswith("chlo."):
+                _options.add_composite(name)
+        module.keep_results(list(range(len(self.results))))
+        donations = {e["replaces"]: i for i, e in enumerate(self.results) if _is_state(e)}
+        self.loaded = _native.Loaded(module, donations)
+
+    def arguments(self, args: tuple[Any, ...]) -> dict[str, Tensor]:
+        """Raises unless they have this program's structure, constants, shapes and dtypes."""
+        given: dict[str, Tensor] = {}
+        trees.match(self.manifest["arguments"], args, "args", given)
+        for entry in self.inputs:
+            if entry["role"] == "argument":
+                programs.require_type(entry, given[entry["name"]])
+        return given
+
+
+def _names_of(entry: Entry) -> list[str]:
+    return [entry["name"], *entry.get("aliases", ())]
+
+
+def _is_state(result: Entry) -> bool:
     return "replaces" in result and result["role"] != "argument"
-
-
-def empty(entry: dict[str, Any]) -> Tensor:
-    return torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="wholeop")
-
-
-def run(program: _native.Loaded, inputs: list[Tensor], results: list[Tensor]) -> None:
-    program.run([x._cdata for x in inputs], [x._cdata for x in results])
-
-
-def enforce(guards: list[dict[str, str]], flags: Tensor) -> None:
-    for guard, (has_failed, index) in zip(guards, flags.cpu().view(-1, 2).tolist(), strict=True):
-        if not has_failed:
-            continue
-        where = f"\n  recorded at {guard['source']}; the state is as it was"
-        if guard["kind"] == "index":
-            raise _native.OutOfRangeError(
-                guard["message"].replace("an index", f"index {index}") + where
-            )
-        if guard["kind"] == "read":
-            raise GuardError(
-                f"a guard failed: {guard['message']}{where}. Export the step with a batch like "
-                "this one."
-            )
-        raise RuntimeError(guard["message"] + where)
-
-
-def _require_type(entry: dict[str, Any], tensor: Tensor) -> None:
-    shape, dtype = folder.type_of(tensor)
-    if (shape, dtype) != folder.type_of(entry):
-        raise ValueError(
-            f"{entry['name']} must have the shape {entry['shape']} and the dtype {entry['dtype']}, "
-            f"as in the export, not {shape} and {dtype}"
-        )

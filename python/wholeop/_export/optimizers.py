@@ -18,6 +18,8 @@ def watch(optimizer: Optimizer, sites: Sites) -> None:
     own = optimizer.step
 
     def step(*arguments: Any, **keywords: Any) -> Any:
+        if sites.refuses_optimizers:
+            raise ValueError("wholeop.export: with update=, optimizer.step() belongs in the update")
         sites.in_optimizer = True
         try:
             with _TensorFactors():

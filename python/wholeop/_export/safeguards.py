@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -62,12 +62,12 @@ def find_shared(tensors: Mapping[str, Tensor], changed: set[str]) -> tuple[str, 
     return None
 
 
-def other_optimizers_refused(own: Optimizer | None) -> contextlib.AbstractContextManager[Any]:
+def other_optimizers_refused(own: Collection[Optimizer]) -> contextlib.AbstractContextManager[Any]:
     def refuse(optimizer: Optimizer, *_: object) -> None:
-        if optimizer is not own:
+        if optimizer not in own:
             raise ValueError(
                 f"wholeop.export: the step uses a {type(optimizer).__name__} that was not given as "
-                "optimizer=. An export has one optimizer, which may have several groups."
+                "optimizer=. That takes a list."
             )
 
     return register_optimizer_step_pre_hook(refuse)
@@ -84,9 +84,11 @@ def restored(holder: dict[str, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def parameter_restored(parameter: Tensor, name: str) -> Iterator[None]:
-    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-        raise ValueError(f"wholeop.export: the parameter {name} has no values yet")
+def parameter_restored(parameter: Tensor) -> Iterator[None]:
+    if parameter.is_meta:
+        with _on_the_device(parameter):
+            yield
+        return
     data, grad, requires_grad = parameter.data, parameter.grad, parameter.requires_grad
     parameter.grad = None
     try:
@@ -97,6 +99,20 @@ def parameter_restored(parameter: Tensor, name: str) -> Iterator[None]:
         parameter.data = data
         parameter.grad = grad
         parameter.requires_grad_(requires_grad)
+
+
+@contextlib.contextmanager
+def _on_the_device(parameter: Tensor) -> Iterator[None]:
+    """``.data`` cannot leave the meta device, so the object trades all it holds with another."""
+    other = torch.empty_like(parameter, device="wholeop", requires_grad=parameter.requires_grad)
+    torch._C._swap_tensor_impl(parameter, other)
+    try:
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if hooks := getattr(parameter, name):
+                setattr(parameter, name, hooks)
+        yield
+    finally:
+        torch._C._swap_tensor_impl(parameter, other)
 
 
 def schedulers_refused() -> contextlib.AbstractContextManager[None]:

@@ -11,7 +11,7 @@ import torch
 _OURS = str(Path(__file__).parents[1])
 _SKIPPED = (f"{_OURS}/", f"{Path(torch.__file__).parent}/", "<frozen")
 _MOVES = ("read_view", "convert")
-_RECORDING = str(Path(__file__).with_name("recording.py"))
+_RECORDING = str(Path(__file__).with_name("calls.py"))
 
 
 class _Site(NamedTuple):
@@ -29,6 +29,7 @@ class Sites:
         self._paths = {id(module): path for path, module in model.named_modules()} if model else {}
         self._sites: list[_Site] = []
         self.in_optimizer = False
+        self.refuses_optimizers = False
 
     def __len__(self) -> int:
         return len(self._sites)

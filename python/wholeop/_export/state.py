@@ -1,10 +1,9 @@
-"""Puts device tensors in place of a model's and an optimizer's own, and then puts those back."""
+"""Puts device tensors in place of a model's and its optimizers' own, and then puts those back."""
 
 import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,73 +12,88 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from wholeop import _native
 from wholeop._export import safeguards
+from wholeop._export.slots import Slot
 
-
-@dataclass
-class Slot:
-    """One input of the step."""
-
-    name: str
-    role: str
-    initial: Tensor
-    get: Callable[[], Any]
-    put: Callable[[Tensor], None]
-    aliases: list[str] = field(default_factory=list)
+OPTIMIZER_ROLES = ("optimizer_state", "learning_rate")
 
 
 class State:
-    def __init__(self, model: nn.Module | None, optimizer: Optimizer | None) -> None:
+    def __init__(self, model: nn.Module | None, optimizers: Mapping[str, Optimizer]) -> None:
+        """An optimizer's key starts the names of its inputs."""
         self._modules = list(model.named_modules(remove_duplicate=False)) if model else []
-        self._optimizer = optimizer
-        self._groups = optimizer.param_groups if optimizer else []
+        self.optimizers = optimizers
+        self._groups = [group for each in optimizers.values() for group in each.param_groups]
         self._names: dict[Tensor, list[str]] = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False) if model else ():
             self._names[parameter].append(name)
-        for index, parameter in enumerate(p for group in self._groups for p in group["params"]):
-            self._names.setdefault(parameter, [f"optimizer.params.{index}"])
-        self._initial: dict[Tensor, Tensor] = {}
+        for prefix, optimizer in optimizers.items():
+            listed = (p for group in optimizer.param_groups for p in group["params"])
+            for index, parameter in enumerate(listed):
+                self._names.setdefault(parameter, [f"{prefix}.params.{index}"])
+        self._parameters: dict[Tensor, Slot] = {}
+        self._accumulating: set[Tensor] = set()
         self.slots: list[Slot] = []
         self.originals: dict[str, Tensor] = {}
         """The parameters and buffers, in the memory that they had."""
-        self.is_training = optimizer is not None
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Whatever happens in the block, the model and the optimizer are then as they were."""
+        """Whatever happens in the block, the model and the optimizers are then as they were."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(safeguards.schedulers_refused())
-            stack.enter_context(safeguards.other_optimizers_refused(self._optimizer))
+            stack.enter_context(safeguards.other_optimizers_refused(self.optimizers.values()))
             for _, module in self._modules:
                 stack.enter_context(safeguards.module_restored(module))
             for group in self._groups:
                 stack.enter_context(safeguards.restored(group))
             for parameter, names in self._names.items():
-                stack.enter_context(safeguards.parameter_restored(parameter, names[0]))
-            self._add_parameters()
+                self._add_parameter(parameter, *names)
+                stack.enter_context(safeguards.parameter_restored(parameter))
             self._add_buffers()
-            if self._optimizer is not None:
-                stack.enter_context(safeguards.restored(vars(self._optimizer)))
-                self._add_optimizer(self._optimizer)
+            for prefix, optimizer in self.optimizers.items():
+                stack.enter_context(safeguards.restored(vars(optimizer)))
+                self._add_optimizer(prefix, optimizer)
             yield
 
     def add_new_optimizer_state(self, needs_backward: Callable[[Tensor], bool]) -> None:
         """After a first step. What that made starts at the value that it was first given."""
-        for parameter, state in self._optimizer.state.items() if self._optimizer else ():
-            for key, first in state.first_values.items():
-                if needs_backward(first):
-                    raise ValueError(
-                        f"wholeop.export: the optimizer starts its {key!r} from a gradient, so its "
-                        "first step is unlike the rest. Take one step before exporting."
-                    )
-                self._add_state(parameter, state, key, first)
-            state.first_values = {}
+        for prefix, optimizer in self.optimizers.items():
+            for parameter, state in optimizer.state.items():
+                for key, first in state.first_values.items():
+                    if needs_backward(first):
+                        raise ValueError(
+                            f"wholeop.export: the optimizer starts its {key!r} from a gradient, so "
+                            "its first step is unlike the rest. Take one step before exporting."
+                        )
+                    self._add_state(prefix, parameter, state, key, first)
+                state.first_values = {}
 
-    def has_gradients(self) -> bool:
-        return any(parameter.grad is not None for parameter in self._names)
+    def loose_gradients(self) -> dict[Tensor, Tensor]:
+        """By parameter, those that are no part of the state."""
+        loose = (p for p in self._names if p not in self._accumulating)
+        return {p: p.grad for p in loose if p.grad is not None}
+
+    def add_gradients(self) -> None:
+        """Makes state of those that a micro-step has left. They start as zeros."""
+        for parameter, gradient in self.loose_gradients().items():
+
+            def get(parameter: Tensor = parameter) -> Tensor:
+                return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+            def put(tensor: Tensor, parameter: Tensor = parameter) -> None:
+                parameter.grad = tensor
+
+            weights = self._parameters[parameter]
+            zeros = torch.zeros_like(weights.initial, dtype=gradient.dtype)
+            slot = Slot.of(f"{weights.name}.grad", "gradient", zeros, get, put)
+            slot.filling = 0 if zeros.is_meta else None
+            slot.split_as(weights)
+            self.slots.append(slot)
+            self._accumulating.add(parameter)
 
     def plain_values(self) -> Any:
-        """What the optimizer holds beside tensors."""
-        states = self._optimizer.state.values() if self._optimizer else ()
+        """What the optimizers hold beside tensors."""
+        states = (state for each in self.optimizers.values() for state in each.state.values())
         return [
             {
                 key: None if isinstance(x, Tensor) else copy.copy(x)
@@ -107,15 +121,17 @@ class State:
             if (name := f"{path}.{key}".lstrip(".")) in names
         }
 
-    def _add_parameters(self) -> None:
-        for parameter, (name, *aliases) in self._names.items():
+    def _add_parameter(self, parameter: Tensor, name: str, *aliases: str) -> None:
+        def put(tensor: Tensor) -> None:
+            parameter.data = tensor
 
-            def put(tensor: Tensor, parameter: Tensor = parameter) -> None:
-                parameter.data = tensor
-
-            self.originals[name] = parameter.detach()
-            initial = self._initial[parameter] = _on_device(parameter)
-            self.slots.append(Slot(name, "parameter", initial, parameter.detach, put, aliases))
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"wholeop.export: the parameter {name} has no shape yet")
+        self.originals[name] = parameter.detach()
+        slot = Slot.of(name, "parameter", parameter, lambda: parameter.detach(), put)
+        slot.aliases = list(aliases)
+        self._parameters[parameter] = slot
+        self.slots.append(slot)
 
     def _add_buffers(self) -> None:
         places: dict[Tensor, list[tuple[str, dict[str, Any], str]]] = defaultdict(list)
@@ -128,10 +144,10 @@ class State:
             holders = [tuple(first), *(other[1:] for other in others)]
             self._add(name, "buffer", buffer, holders).aliases = [other[0] for other in others]
 
-    def _add_optimizer(self, optimizer: Optimizer) -> None:
+    def _add_optimizer(self, prefix: str, optimizer: Optimizer) -> None:
         own = optimizer.state
         optimizer.state = defaultdict(_NotingDict)
-        for index, group in enumerate(self._groups):
+        for index, group in enumerate(optimizer.param_groups):
             # These paths keep the count of steps on the device, and take the rate as a tensor.
             if isinstance(optimizer, Adam | SGD | Adagrad):
                 group.update(fused=True, foreach=False)
@@ -139,11 +155,10 @@ class State:
                 group.update(capturable=True, foreach=False)
             if group.get("lr") is not None:
                 is_double = any(p.dtype == torch.float64 for p in group["params"])
-                rate = torch.tensor(
-                    float(group["lr"]), dtype=torch.float64 if is_double else torch.float32
-                )
+                dtype = torch.float64 if is_double else torch.float32
+                rate = torch.tensor(float(group["lr"]), dtype=dtype, device="cpu")
                 self._add(
-                    f"optimizer.param_groups.{index}.lr", "learning_rate", rate, [(group, "lr")]
+                    f"{prefix}.param_groups.{index}.lr", "learning_rate", rate, [(group, "lr")]
                 )
             for parameter in group["params"]:
                 given = dict(own.get(parameter, {}))
@@ -152,19 +167,24 @@ class State:
                 for key, value in given.items():
                     state = optimizer.state[parameter]
                     if isinstance(value, Tensor):
-                        self._add_state(parameter, state, key, value)
+                        self._add_state(prefix, parameter, state, key, value)
                     else:
                         state[key] = copy.deepcopy(value)
 
-    def _add_state(self, parameter: Tensor, state: Any, key: str, value: Tensor) -> None:
+    def _add_state(
+        self, prefix: str, parameter: Tensor, state: Any, key: str, value: Tensor
+    ) -> None:
+        weights, filling = self._parameters[parameter], None
+        if weights.initial.is_meta and value.device.type == "wholeop":
+            # It may be as large as the parameter, or depend on it.
+            filling = _native.filling_of(value._cdata)
+            if filling is None or value.dim() > 0:
+                value = torch.empty_like(value, device="meta")
         dict.__setitem__(state, key, value)
-        name = f"optimizer.state.{self._names[parameter][0]}.{key}"
-        initial = self._add(name, "optimizer_state", value, [(state, key)]).initial
-        # Fresh state is not split yet, and the step would leave it split as its parameter is.
-        weights = self._initial[parameter]
-        sharding = _native.sharding_of(weights._cdata)
-        if sharding and initial.shape == weights.shape and not _native.sharding_of(initial._cdata):
-            _native.shard(initial._cdata, sharding)
+        name = f"{prefix}.state.{weights.name}.{key}"
+        slot = self._add(name, "optimizer_state", value, [(state, key)])
+        slot.filling = filling if value.is_meta else None
+        slot.split_as(weights)
 
     def _add(self, name: str, role: str, value: Tensor, places: list[Any]) -> Slot:
         def put(tensor: Tensor) -> None:
@@ -172,7 +192,7 @@ class State:
                 holder[key] = tensor
 
         holder, key = places[0]
-        self.slots.append(Slot(name, role, _on_device(value), lambda: holder.get(key), put))
+        self.slots.append(Slot.of(name, role, value, lambda: holder.get(key), put))
         return self.slots[-1]
 
 
@@ -185,7 +205,7 @@ class _NotingDict(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         if isinstance(value, Tensor) and key not in self:
-            self.first_values[key] = _on_device(value)
+            self.first_values[key] = value.detach().to("wholeop", copy=True)
         super().__setitem__(key, value)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
@@ -204,7 +224,3 @@ def _momentum(state: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -
             "rest. Take one step before exporting."
         )
     return torch.zeros_like(parameter)
-
-
-def _on_device(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("wholeop", copy=True)

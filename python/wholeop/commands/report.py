@@ -13,7 +13,7 @@ from typing import Any
 
 from wholeop import _frames, _metrics, _native, _options
 from wholeop._export import folder
-from wholeop._io import drafts, stablehlo_files
+from wholeop._io import drafts
 from wholeop.commands import opt, report_page, scripts
 
 _Use = tuple[str, list[str], list[str], str, str]
@@ -84,13 +84,18 @@ def _write(text: str, output: str) -> None:
 
 def _of_module(target: str, platform: str) -> dict[str, Any]:
     """As it would run there, under the options in the environment."""
-    module: stablehlo_files.Module
-    module = folder.open_folder(Path(target)).module if os.path.isdir(target) else opt.read(target)
-    names = module.parsed.bare_names()
-    whole = _options.chosen_among("composites", names) - _options.chosen_among("decompose", names)
-    module.parsed.decompose(names - whole)
-    module.parsed.select_kernels(_options.chosen_among("kernels", names), platform)
-    return _summary([(module.parsed.uses(), 1)]) | {"lost": [], "fallbacks": {}, "syncs": []}
+    is_export = os.path.isdir(target)
+    programs = folder.open_folder(Path(target)).programs if is_export else []
+    found = []
+    for module in [each.module for each in programs] or [opt.read(target)]:
+        names = module.parsed.bare_names()
+        whole = _options.chosen_among("composites", names) - _options.chosen_among(
+            "decompose", names
+        )
+        module.parsed.decompose(names - whole)
+        module.parsed.select_kernels(_options.chosen_among("kernels", {*names, "mm"}), platform)
+        found.append((module.parsed.uses(), 1))
+    return _summary(found) | {"lost": [], "fallbacks": {}, "syncs": []}
 
 
 def _of_script(

@@ -9,6 +9,7 @@
 #include "ir/parser.h"
 #include "ir/scanner.h"
 #include "ir/stablehlo.h"
+#include "ops/tidy.h"
 
 namespace wholeop::compiler {
 namespace {
@@ -121,14 +122,13 @@ std::vector<std::int64_t> result_places(const ir::Op& op, const ir::Composite& c
 
 ParsedModule::ParsedModule(ir::Module parsed) : module(std::move(parsed)) {
   Sizer sizer(module);
-  double bytes = 0;
   for (const ir::Function* function : module.functions()) {
-    bytes += sizer.bytes_of(*function);
+    inlined_bytes += sizer.bytes_of(*function);
     for_each_composite(*function, [&](const ir::Op&, const ir::Composite& composite) {
       decompositions_.insert(composite.decomposition);
     });
   }
-  if (bytes > 2.0 * ir::kLargestText)
+  if (inlined_bytes > 2.0 * ir::kLargestText)
     throw ir::BadModule("with its composites inlined it would be larger than 512 MiB");
   if (!module.surroundings) return;
   for (const auto& [function, text] : module.surroundings->items) {
@@ -251,6 +251,20 @@ void ParsedModule::keep_results(const std::vector<size_t>& indices) {
   module.main.attributes.reset();
   remove_dead_ops(module.main, [](const ir::Op&) { return true; });
   drop_unused();
+}
+
+void ParsedModule::upgrade() {
+  for (ir::Function* function : module.functions()) {
+    for_each_op(function->body, [&](ir::Op& op) {
+      if (!op.composite) return;
+      ir::Signature signature{.operands = function->types_of(op.operands),
+                              .attributes = op.composite->attributes,
+                              .version = op.composite->version};
+      if (function->has_foreign_types(op) || !ops::upgrade(op.composite->name, signature)) return;
+      op.composite->attributes = std::move(signature.attributes);
+      op.composite->version = signature.version;
+    });
+  }
 }
 
 void ParsedModule::drop_shardings() {

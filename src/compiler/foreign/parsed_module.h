@@ -35,6 +35,9 @@ class ParsedModule {
   /// `main` gives only these of its results, and computes no more than they need.
   void keep_results(const std::vector<std::size_t>& indices);
 
+  /// Gives composites from earlier releases the signatures that they have today.
+  void upgrade();
+
   /// Makes a module that we have exported run on one device.
   void drop_shardings();
 
@@ -48,6 +51,8 @@ class ParsedModule {
   ir::Module module;
   /// The composites in entries that the passes have met.
   Selected selected;
+  /// Its size as it was read, if all its composites were inlined.
+  double inlined_bytes = 0;
 
  private:
   [[nodiscard]] bool holds_any(const std::string& function, const Chooses& chooses,

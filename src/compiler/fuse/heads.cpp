@@ -166,7 +166,7 @@ class HeadBuilder {
 
   [[nodiscard]] ir::Attributes loss_attributes() const {
     if (is_entropy_) return settings_of(*head_.leader);
-    return {{"reduction", std::int64_t{0}},
+    return {{"reduction", std::string("none")},
             {"ignore_index", std::numeric_limits<std::int64_t>::min()},
             {"label_smoothing", 0.0}};
   }

@@ -7,6 +7,7 @@
 
 #include "compiler/lower/clean_up.h"
 #include "compiler/lower/decompose.h"
+#include "compiler/lower/simplify.h"
 #include "compiler/lower/user_composites.h"
 #include "ops/emit.h"
 
@@ -16,11 +17,11 @@ namespace {
 class Lowering {
  public:
   /// With no target, it makes the module that is the same for all.
-  Lowering(const Graph& graph, Lowered& lowered, const targets::Target* target)
+  Lowering(const Graph& graph, Lowered& lowered, const targets::Target* target, bool has_barriers)
       : graph_(graph),
         lowered_(lowered),
         is_for_kernels_(target != nullptr),
-        has_barriers_(target != nullptr && target->checkpoints == targets::Checkpoints::Barriers),
+        has_barriers_(has_barriers),
         builder_(lowered.module, target != nullptr ? graph.mesh : nullptr),
         values_(graph.values.size()) {
     builder_.relaxes_convolutions = target != nullptr && target->relaxes_convolutions;
@@ -170,9 +171,9 @@ class Lowering {
   std::map<size_t, ir::Value> delayed_;
 };
 
-Lowered lower_as(const Graph& graph, const targets::Target* target) {
+Lowered lower_as(const Graph& graph, const targets::Target* target, bool has_barriers) {
   Lowered lowered;
-  Lowering(graph, lowered, target).run();
+  Lowering(graph, lowered, target, has_barriers).run();
   decompose(lowered.module, lowered.module.main,
             [&](const ir::Op&, size_t origin, const ir::Function&) {
               return graph.nodes[origin].treatment == Treatment::Inline;
@@ -197,17 +198,19 @@ std::uint64_t bits_of(const ir::Number& number, ir::DType dtype) {
   return dtype == ir::DType::Bool ? bits_as<bool>(number) : bits_as<std::int64_t>(number);
 }
 
-Lowered lower(const Graph& graph) {
+Lowered lower(const Graph& graph, bool has_barriers) {
   const auto is_kept = [](const Graph::Node& node) { return node.treatment != Treatment::Inline; };
   const Expanded expanded = expand(graph, is_kept);
-  Lowered lowered = lower_as(expanded.graph, nullptr);
+  Lowered lowered = lower_as(expanded.graph, nullptr, has_barriers);
+  simplify(lowered.module);
+  clean_up(lowered.module);
   for (ir::Op& op : lowered.module.main.body.ops) op.origin = expanded.sources[op.origin];
   for (NodeCheck& check : lowered.checks) check.node = expanded.sources[check.node];
   return lowered;
 }
 
 Lowered lower_for_kernels(const Graph& graph, const targets::Target& target) {
-  return lower_as(graph, &target);
+  return lower_as(graph, &target, target.checkpoints == targets::Checkpoints::Barriers);
 }
 
 }  // namespace wholeop::compiler

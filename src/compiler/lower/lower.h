@@ -33,8 +33,9 @@ struct Lowered {
   std::vector<NodeCheck> checks;
 };
 
-/// Also runs the decompose pass, on the nodes whose treatment is Inline.
-Lowered lower(const Graph& graph);
+/// Also runs the decompose pass, on the nodes whose treatment is Inline, and simplifies the result.
+/// With `has_barriers`, a checkpoint's recomputation waits behind them for the backward pass.
+Lowered lower(const Graph& graph, bool has_barriers = false);
 
 /// What `select_kernels` takes: the same, but primitives that a kernel may replace are whole too.
 /// Users' composites that are to be inlined must have been expanded.

@@ -11,6 +11,7 @@
 #include "device/backend/tensor.h"
 #include "device/raising/step.h"
 #include "device/record/own_call.h"
+#include "ops/tidy.h"
 #include "trace/record.h"
 
 namespace wholeop::device {
@@ -25,7 +26,7 @@ struct Settings {
   double label_smoothing;
 
   [[nodiscard]] ir::Attributes attributes() const {
-    return {{"reduction", reduction},
+    return {{"reduction", ops::reduction_named(reduction)},
             {"ignore_index", ignore_index},
             {"label_smoothing", label_smoothing}};
   }

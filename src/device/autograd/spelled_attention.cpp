@@ -26,7 +26,7 @@ Tensor replay_dropout(const Tensor& input, double p, const Tensor& seed, const T
   Tensor output = empty(input.sizes(), input.scalar_type());
   record_own({.entry = "dropout",
               .operands = {{"input", input}, {"seed", seed}, {"offset", offset}},
-              .attributes = {{"p", p}, {"train", true}},
+              .attributes = {{"p", p}, {"training", true}},
               .results = {output, empty(input.sizes(), at::kBool)}});
   return output;
 }

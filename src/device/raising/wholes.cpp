@@ -112,22 +112,22 @@ Recorded floored_rms_norm(const Match& match, const Tensors& given) {
   OwnCall forward{"rms_norm", {{"input", input}, {"weight", weight}}, shared, {output, rstd}};
   forward.attributes.push_back({"eps", 0.0});
   record_own(forward);
-  return {
-      output,
-      {input, rstd, weight},
-      [shared](const at::Tensor& gradient, const Saved& saved, const Wanted& wanted) {
-        Tensors found;
-        if (wanted[kInput]) found[kInput] = at::empty_like(saved[0]);
-        if (wanted[kWeight]) found[kWeight] = at::empty_like(saved[2]);
-        OwnCall backward{
-            "rms_norm_backward",
-            {{"grad_out", gradient}, {"input", saved[0]}, {"rstd", saved[1]}, {"weight", saved[2]}},
-            shared,
-            {found[kInput], found[kWeight]}};
-        backward.attributes.push_back({"output_mask", ir::List{wanted[kInput], wanted[kWeight]}});
-        record_own(backward);
-        return found;
-      }};
+  return {output,
+          {input, rstd, weight},
+          [shared](const at::Tensor& gradient, const Saved& saved, const Wanted& wanted) {
+            Tensors found;
+            if (wanted[kInput]) found[kInput] = at::empty_like(saved[0]);
+            if (wanted[kWeight]) found[kWeight] = at::empty_like(saved[2]);
+            const OwnCall backward{"rms_norm_backward",
+                                   {{"grad_output", gradient},
+                                    {"input", saved[0]},
+                                    {"rstd", saved[1]},
+                                    {"weight", saved[2]}},
+                                   shared,
+                                   {found[kInput], found[kWeight]}};
+            record_own(backward);
+            return found;
+          }};
 }
 
 Recorded rms_norm(const Match& match, const Tensors& given) {

@@ -16,6 +16,7 @@
 #include "ops/body.h"
 #include "ops/checks.h"
 #include "ops/emit.h"
+#include "ops/tidy.h"
 
 namespace wholeop::device {
 namespace {
@@ -69,6 +70,7 @@ class Planner {
         foreseen ? *foreseen : eager_results(binding_, arguments_, size_class.is_known());
     add_results();
     type_scalars();
+    tidy(call_);
     if (!traits_.complex && holds_complex(call_)) {
       throw Unlowerable("it is not lowered for complex numbers");
     }

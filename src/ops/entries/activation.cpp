@@ -4,6 +4,7 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/activations.h"
 #include "ops/formulas/common.h"
+#include "ops/specification.h"
 
 namespace wholeop::ops {
 namespace {
@@ -35,31 +36,76 @@ void with_two_halves(Sizes& sizes) {
 
 }  // namespace
 
+WHOLEOP_SPECIFY(gelu, R"(
+The Gaussian error linear unit, exact or approximated.
+
+if approximate == "tanh":
+    output = self / 2 * (1 + tanh(sqrt(2 / pi) * (self + 0.044715 * self**3)))
+else:
+    output = self / 2 * (1 + erf(self / sqrt(2)))
+
+self: Floats.
+approximate: Which formula to use.
+-> output: The activation.
+
+approximate in ("none", "tanh")
+shape(output) == shape(self)
+)");
 WHOLEOP_COMPOSITE(gelu, 1, .splits = split_anywhere) {
   return gelu(op.tensor("self"), uses_tanh(op));
 }
 
+WHOLEOP_SPECIFY(gelu_backward, R"(
+grad_input = gradients("self")
+)");
 WHOLEOP_COMPOSITE(gelu_backward, 1, .splits = split_anywhere) {
   const Value grad = op.tensor("grad_output");
   return grad * gelu_slope(op.tensor("self"), uses_tanh(op));
 }
 
+WHOLEOP_SPECIFY(silu, R"(
+The sigmoid linear unit, also called swish.
+
+output = self * sigmoid(self)
+
+self: Floats.
+-> output: The activation.
+
+shape(output) == shape(self)
+)");
 WHOLEOP_COMPOSITE(silu, 1, .splits = split_anywhere) {
   const Value x = op.tensor("self");
   return x * logistic(x);
 }
 
+WHOLEOP_SPECIFY(silu_backward, R"(
+grad_input = grad_output * sigmoid(self) * (1 + self * (1 - sigmoid(self)))
+)");
 WHOLEOP_COMPOSITE(silu_backward, 1, .splits = split_anywhere) {
   const Value x = op.tensor("self");
   const Value s = logistic(x);
   return op.tensor("grad_output") * s * (1 + x * (1 - s));
 }
 
+WHOLEOP_SPECIFY(swiglu, R"(
+The gate of a gated feed-forward layer.
+
+output = gate * sigmoid(gate) * up
+
+gate, up: The results of the layer's two projections.
+-> output: The gated values.
+
+shape(output) == shape(gate) == shape(up)
+)");
 WHOLEOP_COMPOSITE(swiglu, 1, .signature = "(gate, up){} -> 1", .splits = split_anywhere) {
   const Value gate = op.tensor("gate");
   return gate * logistic(gate) * op.tensor("up");
 }
 
+WHOLEOP_SPECIFY(swiglu_backward, R"(
+grad_gate = grad_output * up * sigmoid(gate) * (1 + gate * (1 - sigmoid(gate)))
+grad_up = grad_output * gate * sigmoid(gate)
+)");
 WHOLEOP_COMPOSITE(swiglu_backward, 1,
                   .signature = "(grad_output, gate, up){} -> (grad_gate, grad_up)",
                   .splits = split_anywhere) {
@@ -69,6 +115,16 @@ WHOLEOP_COMPOSITE(swiglu_backward, 1,
   return {grad * op.tensor("up") * s * (1 + gate * (1 - s)), grad * (gate * s)};
 }
 
+WHOLEOP_SPECIFY(relu, R"(
+The rectified linear unit. NaN stays NaN. Its gradient is `threshold_backward`.
+
+output = maximum(self, 0)
+
+self: Floats or integers.
+-> output: The activation.
+
+shape(output) == shape(self)
+)");
 WHOLEOP_COMPOSITE(relu, 1) { return maximum(op.tensor("self"), 0); }
 
 WHOLEOP_COMPOSITE(threshold, 1) {
@@ -76,16 +132,44 @@ WHOLEOP_COMPOSITE(threshold, 1) {
   return select(x <= op.tensor("threshold"), op.tensor("value"), x);
 }
 
+WHOLEOP_SPECIFY(threshold_backward, R"(
+The gradient of `relu` and of `threshold`.
+
+grad_input = where(self <= threshold, 0, grad_output)
+
+self: The forward op's operand, or for `relu` its result.
+threshold: For `relu`, 0.
+
+shape(grad_input) == broadcast_shapes(grad_output, self)
+)");
 // Autograd gives this for relu too.
 WHOLEOP_COMPOSITE(threshold_backward, 1) {
   return select(op.tensor("self") <= op.tensor("threshold"), 0, op.tensor("grad_output"));
 }
 
+WHOLEOP_SPECIFY(tanh_backward, R"(
+The gradient of `stablehlo.tanh`.
+
+grad_input = grad_output * (1 - output**2)
+
+output: The result of `tanh`.
+
+shape(grad_input) == broadcast_shapes(grad_output, output)
+)");
 WHOLEOP_COMPOSITE(tanh_backward, 1, .complex = true) {
   const Value y = op.tensor("output");
   return op.tensor("grad_output") * conj(1 - y * y);
 }
 
+WHOLEOP_SPECIFY(sigmoid_backward, R"(
+The gradient of `stablehlo.logistic`.
+
+grad_input = grad_output * output * (1 - output)
+
+output: The result of `logistic`.
+
+shape(grad_input) == broadcast_shapes(grad_output, output)
+)");
 WHOLEOP_COMPOSITE(sigmoid_backward, 1, .complex = true) {
   const Value y = conj(op.tensor("output"));
   return op.tensor("grad_output") * (1 - y) * y;
@@ -147,12 +231,27 @@ WHOLEOP_COMPOSITE(prelu_backward, 1, .aten = {"_prelu_kernel_backward"}, .keeps_
   return {leaky(x, grad, op.tensor("weight")), select(x > 0, 0, x * grad)};
 }
 
+WHOLEOP_SPECIFY(softplus, R"(
+A smooth `relu`.
+
+output = where(self * beta > threshold, self, log(1 + exp(self * beta)) / beta)
+
+self: Floats.
+beta: The sharpness.
+threshold: Where it becomes the identity.
+-> output: The activation.
+
+shape(output) == shape(self)
+)");
 WHOLEOP_COMPOSITE(softplus, 1) {
   const Value x = op.tensor("self");
   const double beta = op.number("beta");
   return select(x * beta > op.number("threshold"), x, log1p(exp(x * beta)) / beta);
 }
 
+WHOLEOP_SPECIFY(softplus_backward, R"(
+grad_input = grad_output * where(self * beta > threshold, 1, sigmoid(self * beta))
+)");
 WHOLEOP_COMPOSITE(softplus_backward, 1, .keeps_sizes = true) {
   const Value grad = op.tensor("grad_output");
   const Value scaled = op.tensor("self") * op.number("beta");

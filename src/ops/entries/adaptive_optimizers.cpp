@@ -6,6 +6,7 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/common.h"
 #include "ops/formulas/p_norm.h"
+#include "ops/specification.h"
 
 namespace wholeop::ops {
 namespace {
@@ -93,7 +94,30 @@ WHOLEOP_COMPOSITE(adafactor, 1,
   return {decayed_param(op) - rate * update, rows, columns, variance};
 }
 
-// `lr_scale` adjusts the rate of the update, but not of the decay, to the matrix's shape.
+WHOLEOP_SPECIFY(muon, R"(
+One update of Muon, for one matrix. It takes the singular values of the momentum towards 1.
+
+momentum_buffer = momentum_buffer + one_minus_momentum * (grad - momentum_buffer)
+g = grad + momentum * (momentum_buffer - grad) if nesterov else momentum_buffer
+is_tall, (a, b, c) = shape(g)[0] > shape(g)[1], ns_coefficients
+x = bfloat16(g.T if is_tall else g)
+x = bfloat16(x / bfloat16(maximum(norm(x, 2), eps)))
+for _ in range(ns_steps):
+    gram = bfloat16(x @ x.T)
+    x = bfloat16(a * x + bfloat16(b * gram + c * gram @ gram) @ x)
+param = param * (1 - lr * weight_decay) - lr * lr_scale * (x.T if is_tall else x)
+
+param, grad, momentum_buffer: The parameter, its gradient, and its momentum.
+lr, weight_decay, momentum: Scalars, in float32 unless the parameter is float64.
+one_minus_momentum: This scalar was subtracted before rounding.
+nesterov: Whether the momentum looks ahead.
+ns_coefficients, ns_steps: The polynomial and the number of the Newton-Schulz steps.
+eps: A floor under the norm.
+lr_scale: Adjusts the rate of the update, but not of the decay, to the matrix's shape.
+-> param, momentum_buffer: The new values.
+
+rank(param) == 2 and shape(param) == shape(grad) == shape(momentum_buffer)
+)");
 WHOLEOP_COMPOSITE(muon, 1,
                   .signature =
                       "(param, grad, momentum_buffer, lr, weight_decay, momentum, "
@@ -109,7 +133,23 @@ WHOLEOP_COMPOSITE(muon, 1,
   return {decayed_param(op) - rate * orthogonalized(op, direction), buffer};
 }
 
-// Without `max_norm`, it gives the norm alone. Half types round as between eager's small ops.
+WHOLEOP_SPECIFY(clip_grad_norm, R"(
+Scales gradients down, so that their joint norm is at most a limit.
+
+norms = [reshape(round_like(norm(each, norm_type), each), [1]) for each in grads]
+total_norm = norm(concatenate(norms, 0), norm_type)
+if max_norm is not None:
+    grads = [each * reshape(minimum(max_norm / (total_norm + 1e-6), 1), []) for each in grads]
+
+grads: The gradients.
+max_norm: The limit, a scalar. Without it, the norm is the only result.
+norm_type: The order of the norm.
+-> total_norm: The norm before scaling.
+-> grads: The scaled gradients.
+
+shape(total_norm) == []
+)");
+// Half types round as between eager's small ops.
 WHOLEOP_COMPOSITE(clip_grad_norm, 1,
                   .signature = "(grads[], max_norm?){norm_type: f64} -> (total_norm, grads[])") {
   const double order = op.number("norm_type");

@@ -1,13 +1,4 @@
-// Scaled dot-product attention, on [batch, heads, length, width] tensors. Keys and values may have
-// fewer heads than the query. `seed` and `offset` are present when `dropout_p` is positive.
-//
-// A score is a scaled product, or `softcap * tanh(that / softcap)`, or `fill` where `hidden` is
-// true. To that come `attn_mask`, and `mask_value` (by default -inf) for each key that is not
-// visible. A key is visible if its `key_mask` is true, its segment is the query's, and it is at
-// most `window_left` before and `window_right` after the query's position. Segments, `key_mask` and
-// positions are [batch or 1, length]; without the last, a token's position is its number.
-// `sinks` broadcasts to [batch, heads, queries]. Each is the score of one more key, whose value is
-// zero, and `grad_sinks` has a number for every query.
+// Scaled dot-product attention and its gradients.
 //
 // With `spelled_out` the call stands for matmul, softmax and matmul, and not for PyTorch's fused
 // op. The two differ where a whole row is masked, and where a gradient is not finite. Only such a
@@ -22,6 +13,7 @@
 #include "ops/formulas/common.h"
 #include "ops/formulas/key_limits.h"
 #include "ops/formulas/random_bits.h"
+#include "ops/specification.h"
 #include "ops/versions.h"
 
 namespace wholeop::ops {
@@ -188,7 +180,7 @@ Splits by_sample_and_head(const Call& call) {
 }
 
 bool extend(const char* entry) {
-  return extend_by(entry, 2, {"spelled_out"}) &&
+  return extend_by(entry, 2, {"spelled_out"}, Meaning::Kept) &&
          extend_by(entry, 3,
                    {"sinks", "key_segments", "key_mask", "query_positions", "key_positions",
                     "softcap", "window_left", "window_right"});
@@ -199,6 +191,60 @@ bool extend(const char* entry) {
 
 }  // namespace
 
+WHOLEOP_SPECIFY(scaled_dot_product_attention, R"(
+Attention. Neighbouring query heads may share a head of the keys and values.
+
+heads = arange(shape(query)[1]) // (shape(query)[1] // shape(key)[1])
+s = query @ key[:, heads].mT * scale
+if softcap is not None:
+    s = softcap * tanh(s / softcap)
+if hidden is not None:
+    s = where(hidden, fill, s)
+s = s + default(attn_mask, 0)
+i, j = arange(shape(s)[2])[None], arange(shape(s)[3])[None]
+ahead = default(key_positions, j)[:, None, None] - default(query_positions, i)[:, None, :, None]
+visible = (-default(window_left, inf) <= ahead) & (ahead <= default(window_right, inf))
+if key_segments is not None:
+    visible = visible & (query_segments[:, None, :, None] == key_segments[:, None, None])
+if key_mask is not None:
+    visible = visible & key_mask[:, None, None]
+s = where(visible, s, s + default(mask_value, -inf))
+if is_causal:
+    s = where(j <= i.T, s, -inf)
+sink = -inf if sinks is None else sinks[..., None]
+top = maximum(max(s, 3), sink)
+if not spelled_out:
+    top = where(top == -inf, 0, top)
+total = sum(exp(s - top), 3) + exp(sink - top)
+total = where(total == 0, 1, total)
+weights, logsumexp = exp(s - top) / total, top + log(total)
+if dropout_p > 0:
+    kept = random_bits(seed, offset, shape(s)) < floor((1 - dropout_p) * 2**32)
+    weights = weights * where(kept, 1 / (1 - dropout_p) if dropout_p < 1 else 0, 0)
+output = weights @ value[:, heads]
+
+query, key, value: [batch, heads, length, width].
+attn_mask: Floats that broadcast to the scores, which are [batch, heads, queries, keys].
+hidden, fill: Bools that broadcast to the scores, and the score that they put there.
+sinks: The score of one more key, whose value is zero. It broadcasts to [batch, heads, queries].
+query_segments, key_segments: Each token's document, as [batch or 1, length].
+key_mask: False for keys that are padding, as [batch or 1, keys].
+query_positions, key_positions: The positions that the window is measured in, likewise.
+seed, offset: Two i64 scalars that choose the random numbers, if `dropout_p` is positive.
+dropout_p: The chance that a weight is dropped.
+is_causal: Whether a query sees only the keys up to its own number.
+scale: The factor of the products.
+spelled_out: It stands for matmul, softmax and matmul, so a row with no visible key gives NaN.
+softcap: A smooth limit on the scores.
+window_left, window_right: How far before and after its position a query sees.
+mask_value: What is added to the score of a key that is not visible.
+-> output: [batch, heads, queries, the width of the values].
+-> logsumexp: [batch, heads, queries], in float32 for half types.
+
+rank(query) == rank(key) == rank(value) == 4
+shape(query)[1] % shape(key)[1] == 0 and shape(query)[3] == shape(key)[3]
+shape(key)[:3] == shape(value)[:3]
+)");
 WHOLEOP_COMPOSITE(
     scaled_dot_product_attention, 3,
     .signature =
@@ -226,6 +272,17 @@ WHOLEOP_COMPOSITE(
   return in_blocks(Attention::operands_of(op), 2, kQueriesAtOnce, forward).rows;
 }
 
+WHOLEOP_SPECIFY(scaled_dot_product_attention_backward, R"(
+The gradients of attention. `output` and `logsumexp` are the forward op's, and only save work.
+
+grad_query, grad_key, grad_value = gradients("query", "key", "value")
+if attn_mask is not None:
+    grad_attn_mask = gradients("attn_mask")
+if sinks is not None:
+    grad_sinks = gradients("sinks", sinks=sinks + zeros(shape(logsumexp)))
+
+-> grad_sinks: The gradient of `sinks`, with a number for every query.
+)");
 WHOLEOP_COMPOSITE(
     scaled_dot_product_attention_backward, 3,
     .signature =

@@ -2,6 +2,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/resampling.h"
 #include "ops/formulas/windows.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -82,11 +84,36 @@ Value adaptive_avg_pool_backward(Context& op, std::int64_t rank) {
   return grad;
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"avg_pool2d", "avg_pool2d_backward"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(avg_pool2d, 1) { return avg_pool(op, 2); }
+WHOLEOP_SPECIFY(avg_pool2d, R"(
+The mean of each window.
+
+x, window = reshape(self, [1, -1, *shape(self)[-2:]]), (kernel_size, stride, padding, [1, 1])
+counted = windows(zeros(shape(x)) + 1, *window, count_include_pad, ceil_mode, beyond=0)
+output = sum(windows(x, *window, 0, ceil_mode), 3) / default(divisor_override, sum(counted, 3))
+
+self: [channels, height, width], after an optional batch.
+kernel_size, stride, padding: Two numbers each.
+ceil_mode: Whether a last window may reach past the padding.
+count_include_pad: Whether padding counts in the divisor.
+divisor_override: The divisor, in place of that count.
+-> output: The means.
+
+rank(self) in (3, 4)
+len(kernel_size) == len(stride) == len(padding) == 2
+)");
+WHOLEOP_COMPOSITE(avg_pool2d, 2) { return avg_pool(op, 2); }
 WHOLEOP_COMPOSITE(avg_pool3d, 1) { return avg_pool(op, 3); }
-WHOLEOP_COMPOSITE(avg_pool2d_backward, 1) { return avg_pool_backward(op, 2); }
+
+WHOLEOP_SPECIFY(avg_pool2d_backward, R"(
+The gradient of `avg_pool2d`. Only the shape of `self` counts.
+
+grad_input = gradients("self")
+)");
+WHOLEOP_COMPOSITE(avg_pool2d_backward, 2) { return avg_pool_backward(op, 2); }
 WHOLEOP_COMPOSITE(avg_pool3d_backward, 1) { return avg_pool_backward(op, 3); }
 
 WHOLEOP_COMPOSITE(adaptive_avg_pool2d, 1, .aten = {"_adaptive_avg_pool2d"}) {

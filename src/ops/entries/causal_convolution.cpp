@@ -1,7 +1,7 @@
-// A depthwise convolution over the tokens up to each one, and its activation. `input` is
-// [batch, length, channels] and `weight` is [channels, taps]. The last tap is the token's own.
+// A depthwise convolution over the tokens up to each one, and its activation.
 #include "ops/catalogue.h"
 #include "ops/formulas/activations.h"
+#include "ops/specification.h"
 
 namespace wholeop::ops {
 namespace {
@@ -37,12 +37,33 @@ Splits by_sample_and_channel(const Call& call) {
 
 }  // namespace
 
+WHOLEOP_SPECIFY(causal_conv1d, R"(
+A depthwise convolution over the tokens up to each one, and its activation.
+
+length, taps = shape(input)[1], shape(weight)[1]
+x = concatenate([zeros([len(input), (taps - 1) * dilation, len(weight)]), input], 1)
+y = default(bias, 0)
+for tap in range(taps):
+    y = y + x[:, tap * dilation : tap * dilation + length] * weight[:, tap]
+output = activate(activation, y)
+
+input: [batch, length, channels].
+weight, bias: [channels, taps] and [channels]. The last tap is the token's own.
+activation: Its name.
+dilation: The distance between taps.
+-> output: The activations.
+
+shape(output) == shape(input) and shape(input)[2] == len(weight)
+)");
 WHOLEOP_COMPOSITE(causal_conv1d, 1,
                   .signature = "(input, weight, bias?){activation: string, dilation: i64} -> 1",
                   .splits = by_sample_and_channel) {
   return activated(op).value;
 }
 
+WHOLEOP_SPECIFY(causal_conv1d_backward, R"(
+grad_input, grad_weight, grad_bias = gradients("input", "weight", "bias")
+)");
 WHOLEOP_COMPOSITE(causal_conv1d_backward, 1,
                   .signature =
                       "(grad_output, input, weight, bias?){activation: string, dilation: i64} -> "

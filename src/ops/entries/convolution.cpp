@@ -7,6 +7,8 @@
 #include "ir/partitioning.h"
 #include "ops/catalogue.h"
 #include "ops/formulas/windows.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -177,8 +179,34 @@ void with_one_tap(Sizes& sizes) {
   for (size_t i = 2; i < sizes["weight"].size(); ++i) sizes["weight"][i] = 1;
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"convolution_backward"}, {"bias_sizes"});
+
 }  // namespace
 
+WHOLEOP_SPECIFY(convolution, R"(
+A convolution in any number of dimensions, or the transpose of one. The weight is not flipped.
+
+def correlate(x):
+    patches = windows(x, shape(weight)[2:], stride, padding, dilation, 0)
+    filters = reshape(weight, [groups, -1, shape(weight)[1], shape(patches)[3]])
+    patches = reshape(patches, [len(x), groups, -1, *shape(patches)[2:]])
+    return einsum("ngcpt,goct->ngop", patches, filters)
+y = adjoint(correlate, input, shape(output)) if transposed else correlate(input)
+output = reshape(y, shape(output)) + default(along(bias, 1, input), 0)
+
+input: Floats, as [batch, channels, ...].
+weight: [outputs, channels / groups, ...], or if transposed [channels, outputs / groups, ...].
+bias: One number for each output channel.
+stride, padding, dilation: One number for each dimension of the window, or one for all.
+transposed: Whether it is the transpose.
+output_padding: If transposed, by how much the result is longer.
+groups: Into how many independent runs the channels are divided.
+-> output: [batch, outputs, ...].
+
+rank(input) == rank(weight)
+shape(input)[1] == (shape(weight)[0] if transposed else shape(weight)[1] * groups)
+shape(bias) == [shape(output)[1]]
+)");
 WHOLEOP_COMPOSITE(convolution, 1, .convolves = true, .miniature = with_one_tap,
                   .splits = by_sample) {
   op.ignore({"output_padding"});
@@ -197,10 +225,14 @@ WHOLEOP_COMPOSITE(convolution, 1, .convolves = true, .miniature = with_one_tap,
   return op.has("bias") ? y + broadcast_in_dim(op.tensor("bias"), shape, {1}) : y;
 }
 
-WHOLEOP_COMPOSITE(convolution_backward, 1,
+WHOLEOP_SPECIFY(convolution_backward, R"(
+grad_input, grad_weight = gradients("input", "weight")
+grad_bias = sum(grad_output, [0, *range(2, rank(input))])
+)");
+WHOLEOP_COMPOSITE(convolution_backward, 2,
                   .result_names = {"grad_input", "grad_weight", "grad_bias"}, .convolves = true,
                   .miniature = with_one_tap, .splits = by_sample) {
-  op.ignore({"bias_sizes", "output_padding", "output_mask"});
+  op.ignore({"output_padding"});
   const Value grad = op.raw("grad_output");
   const Value x = op.raw("input");
   const Value weight = op.raw("weight");

@@ -1,6 +1,5 @@
 // Cross entropy of a matrix of logits against class numbers, alone and with the linear layer that
-// gives the logits, and the divergence between two such layers. `reduction` is 0 for none, 1 for
-// the mean and 2 for the sum.
+// gives the logits, and the divergence between two such layers.
 #include <limits>
 #include <string>
 
@@ -10,6 +9,8 @@
 #include "ops/formulas/linear_head.h"
 #include "ops/formulas/loss_reduction.h"
 #include "ops/formulas/ordering.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 #include "ops/versions.h"
 
 namespace wholeop::ops {
@@ -146,7 +147,7 @@ Values emit_as_sum(ir::Builder& builder, const Call& call, const Values& operand
 
   Call summed = call;
   for (auto& [name, value] : summed.attributes) {
-    if (name == "reduction") value = static_cast<std::int64_t>(Reduction::Sum);
+    if (name == "reduction") value = std::string("sum");
   }
   Values given = operands;
   if (op.has("grad_output")) average(given[call.index_of("grad_output")]);
@@ -166,8 +167,7 @@ Splits by_row(const Call& call) {
                                     {"grad_log_prob_sum", "r"}},
                                    {"r", "r", "", "", "r", "r", "r"});
   if (!call.find("target")) return splits;
-  const auto reduction = get(call.attributes, "reduction").as<std::int64_t>();
-  if (reduction != static_cast<std::int64_t>(Reduction::Mean)) return splits;
+  if (get(call.attributes, "reduction").as<std::string>() != "mean") return splits;
   // A sum could overflow float16 where the mean does not.
   if (call.result().dtype == DType::F16) return split_by_letters(call, {}, {});
   splits.emit = emit_as_sum;
@@ -175,39 +175,98 @@ Splits by_row(const Call& call) {
 }
 
 [[maybe_unused]] const bool kIsExtended =
-    extend_by("linear_cross_entropy", 2,
+    extend_by("linear_cross_entropy", 4,
               {"scale", "softcap", "logsumexp", "log_prob_sum", "entropy", "grad_logsumexp",
                "grad_log_prob_sum"});
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"cross_entropy", "cross_entropy_backward"}) &&
+                                       tidy_from(3, {"linear_cross_entropy"});
+
 }  // namespace
 
+WHOLEOP_SPECIFY(cross_entropy, R"(
+The cross entropy between the softmax of each row and a class.
+
+shifted = self - max(self, 1)
+surprise = (log(sum(exp(shifted), 1)) - shifted) * default(weight, 1)
+counted, chosen = target != ignore_index, one_hot(target, shape(self)[1])
+losses = (1 - label_smoothing) * sum(where(chosen == 1, surprise, 0), 1)
+if label_smoothing > 0:
+    losses = losses + label_smoothing * average(surprise, 1)
+losses = where(counted[:, None], losses, 0)
+total_weight = sum(counted[:, None] * chosen * default(weight, 1))
+output = reduce(losses, reduction, total_weight)
+
+self: The logits, as [rows, classes].
+target: Each row's class, as i64. wholeop checks their range outside the composite.
+weight: A weight for each class.
+reduction: What becomes of the rows' losses.
+ignore_index: A target that marks rows which do not count.
+label_smoothing: The share of the target that is spread over all classes.
+-> output: The loss, or that of each row.
+
+rank(self) == 2 and shape(target) == [len(self)]
+reduction in ("none", "mean", "sum")
+shape(output) == ([len(self)] if reduction == "none" else [])
+)");
 WHOLEOP_COMPOSITE(
-    cross_entropy, 1,
+    cross_entropy, 2,
     .signature =
-        "(self, target, weight?){reduction: i64, ignore_index: i64, label_smoothing: f64} -> 1",
+        "(self, target, weight?){reduction: string, ignore_index: i64, label_smoothing: f64} -> 1",
     .bounds = target_bounds, .splits = by_row) {
   const Labels labels(op, "weight");
   const Value x = op.raw("self");
   return labels.reduced(CrossEntropy(op, Normalized(wide(x)), labels.with(x)).losses());
 }
 
-WHOLEOP_COMPOSITE(cross_entropy_backward, 1,
+WHOLEOP_SPECIFY(cross_entropy_backward, R"(
+grad_input = gradients("self")
+)");
+WHOLEOP_COMPOSITE(cross_entropy_backward, 2,
                   .signature =
-                      "(grad_output, self, target, weight?){reduction: i64, ignore_index: i64, "
+                      "(grad_output, self, target, weight?){reduction: string, ignore_index: i64, "
                       "label_smoothing: f64} -> 1",
                   .bounds = target_bounds, .splits = by_row) {
   const Value x = op.raw("self");
   return CrossEntropy(op, Normalized(wide(x)), Labels(op, "weight").with(x)).gradient();
 }
 
-// formulas/linear_head.h has the logits. Beside the loss it can give, for each row, their
-// logsumexp, the sum of all log-probabilities and their entropy. The gradients are those of the
-// first three together.
+WHOLEOP_SPECIFY(linear_cross_entropy, R"(
+A linear layer, `cross_entropy` and the gradients of both. Its logits need never be stored whole.
+
+def forward(input, weight, bias):
+    logits = round_like(input @ weight.T + bias, input) * default(scale, 1)
+    if softcap is not None:
+        logits = softcap * tanh(logits / softcap)
+    total = max(logits, 1) + log(sum(exp(logits - max(logits, 1)), 1))
+    loss = cross_entropy(self=logits, weight=class_weight, output=loss_type)
+    return loss, total[:, 0], sum(logits - total, 1)[:, 0], logits - total
+loss_type = zeros([len(input)] if reduction == "none" else [])
+layer = input, weight, default(bias, zeros([len(weight)]))
+loss, logsumexp, log_prob_sum, log_probs = forward(*layer)
+entropy = -sum(exp(log_probs) * log_probs, 1)
+upstream = grad_output, grad_logsumexp, grad_log_prob_sum, None
+grad_input, grad_weight, grad_bias = pull_back(forward, layer, upstream)
+
+input, weight, bias: The layer's operands: [rows, width], [classes, width] and [classes].
+target, reduction, ignore_index, label_smoothing: As in `cross_entropy`.
+class_weight: A weight for each class.
+grad_output, grad_logsumexp, grad_log_prob_sum: The gradients of `loss` and of those two results.
+scale, softcap: A factor of the logits, and a smooth limit on them.
+-> loss: The loss, or that of each row.
+-> grad_input, grad_weight, grad_bias: The gradients of the layer's operands.
+-> logsumexp, log_prob_sum, entropy: These statistics of each row's distribution.
+
+rank(input) == 2 and shape(input)[1] == shape(weight)[1]
+shape(target) == [len(input)]
+reduction in ("none", "mean", "sum")
+)");
 WHOLEOP_COMPOSITE(
-    linear_cross_entropy, 2,
+    linear_cross_entropy, 4,
     .signature =
         "(input, weight, bias?, target, class_weight?, grad_output?, grad_logsumexp?, "
-        "grad_log_prob_sum?){reduction: i64, ignore_index: i64, label_smoothing: f64, scale: f64?, "
+        "grad_log_prob_sum?){reduction: string, ignore_index: i64, label_smoothing: f64, scale: "
+        "f64?, "
         "softcap: f64?} -> (loss, grad_input, grad_weight, grad_bias, logsumexp, log_prob_sum, "
         "entropy)",
     .result_names = {"loss", "grad_input", "grad_weight", "grad_bias", "logsumexp", "log_prob_sum",

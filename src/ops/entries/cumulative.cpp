@@ -3,6 +3,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/floats.h"
 #include "ops/formulas/lookup.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -38,9 +40,23 @@ Value log_add_exp(Value a, Value b) {
   return select(is_settled, high, high + log1p(exp(low - high)));
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"cumsum"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(cumsum, 1, .complex = true, .keeps_sizes = true) {
+WHOLEOP_SPECIFY(cumsum, R"(
+Running sums, computed in the result's type.
+
+output = concatenate([sum(first(self, i + 1, dim), dim) for i in range(shape(self)[dim])], dim)
+
+self: Numbers.
+dim: The dimension that they run along.
+-> output: For each element, the sum up to and including it.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+shape(output) == shape(self)
+)");
+WHOLEOP_COMPOSITE(cumsum, 2, .complex = true, .keeps_sizes = true) {
   return running(op, "add", op.tensor("self"));
 }
 WHOLEOP_COMPOSITE(cumprod, 1, .complex = true) {

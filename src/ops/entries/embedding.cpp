@@ -5,6 +5,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/lookup.h"
 #include "ops/formulas/p_norm.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -33,26 +35,58 @@ Splits by_index_and_column(const Call& call) {
   return split_by_letters(call, {{"indices", places}, {"grad_output", places + 'z'}}, {".z"});
 }
 
+[[maybe_unused]] const bool kAreTidy =
+    tidy_from(2, {"embedding"}, {"padding_idx", "scale_grad_by_freq", "sparse"}) &&
+    tidy_from(2, {"embedding_backward"}, {"num_weights"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(embedding, 1, .complex = true, .keeps_sizes = true, .bounds = table_bounds) {
-  op.ignore({"padding_idx", "scale_grad_by_freq", "sparse"});  // These shape the gradient alone.
+WHOLEOP_SPECIFY(embedding, R"(
+Looks rows up in a table.
+
+output = weight[indices]
+
+weight: The table.
+indices: Row numbers, as i32 or i64. wholeop checks their range outside the composite.
+-> output: One row for each index.
+
+rank(weight) == 2
+shape(output) == [*shape(indices), shape(weight)[1]]
+)");
+WHOLEOP_COMPOSITE(embedding, 2, .complex = true, .keeps_sizes = true, .bounds = table_bounds) {
   return gather(op.raw("weight"), {0}, {op.raw("indices")});
 }
 
-WHOLEOP_COMPOSITE(embedding_backward, 1, .aten = {"embedding_dense_backward"}, .keeps_sizes = true,
+WHOLEOP_SPECIFY(embedding_backward, R"(
+The gradient of `embedding`'s table.
+
+uses = one_hot(reshape(indices, [-1]), len(grad_weight))
+if scale_grad_by_freq:
+    uses = uses / maximum(sum(uses, 0), 1)
+grad_weight = uses.T @ reshape(grad_output, [len(uses), shape(grad_weight)[1]])
+if padding_idx is not None:
+    grad_weight[padding_idx] = 0
+
+padding_idx: A row that gets no gradient.
+scale_grad_by_freq: Whether a row gets the mean of its gradients, and not their sum.
+-> grad_weight: The gradient of the table, whose type gives the number of rows.
+
+0 <= padding_idx < len(grad_weight)
+)");
+WHOLEOP_COMPOSITE(embedding_backward, 2, .aten = {"embedding_dense_backward"}, .keeps_sizes = true,
                   .bounds = table_bounds, .splits = by_index_and_column) {
   const Value rows = as_vector(convert(op.raw("indices"), DType::I64));
   const Shape column{rows.elements(), 1};
   Value grad = reshape(op.tensor("grad_output"), {rows.elements(), op.result().shape[1]});
-  const std::int64_t row_count = op.integer("num_weights");
+  const std::int64_t row_count = op.result().shape[0];
   if (op.flag("scale_grad_by_freq")) {
     const Value counts =
         scatter(op.constant(0.0, {row_count}), {0}, {rows}, op.constant(1.0, rows.shape()), "add");
     grad = grad / reshape(gather(counts, {0}, {rows}), column);
   }
-  if (const std::int64_t padding = op.integer("padding_idx"); padding >= 0) {
-    grad = select(reshape(equal(rows, scalar_like(rows, padding)), column), 0, grad);
+  if (op.has("padding_idx")) {
+    const Value padding = scalar_like(rows, op.integer("padding_idx"));
+    grad = select(reshape(equal(rows, padding), column), 0, grad);
   }
   return scatter(op.constant(0.0, op.result().shape), {0}, {rows}, grad, "add");
 }

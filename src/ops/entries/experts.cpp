@@ -1,19 +1,8 @@
-// The experts of a mixture: each token's output is the sum, over its choices, of a weight times
-// what the chosen expert makes of the token.
-//
-// `input` is [tokens, width], and `indices` and `weights` are [tokens, choices]. An index that
-// names no expert adds nothing. An expert is a linear layer, an activation and another linear
-// layer, whose weights are [experts, outputs, inputs]. The workspace has the first layer's outputs,
-// as [tokens, choices, outputs].
-//
-// If an expert is `gated`, those outputs are `gate` and `up`, as two halves or `interleaved`. With
-// s for `sharpness`, the second layer gets this, where an absent attribute changes nothing:
-//
-//   min(activation(s * min(gate, gate_limit)) / s, activation_limit) *
-//       (clamp(up, -up_limit, up_limit) + up_offset)
+// The experts of a mixture, and their gradients.
 #include "ops/formulas/experts.h"
 
 #include "ops/catalogue.h"
+#include "ops/specification.h"
 
 namespace wholeop::ops {
 namespace {
@@ -30,6 +19,35 @@ Splits by_token(const Call& call) {
 
 }  // namespace
 
+WHOLEOP_SPECIFY(experts, R"(
+The experts of a mixture. Each token goes through its chosen experts, and their results are added.
+
+is_routed = ((0 <= indices) & (indices < len(up_weight)))[..., None]
+chosen = where(is_routed[..., 0], indices, 0)
+def layer(x, weight, bias):
+    return einsum("tci,tcoi->tco", x, weight[chosen]) + (0 if bias is None else bias[chosen])
+workspace = where(is_routed, round_like(layer(input[:, None], up_weight, up_bias), input), 0)
+x, up, s = workspace, 1, default(sharpness, 1)
+if gated:
+    x, up = (x[..., 0::2], x[..., 1::2]) if interleaved else split(x, -1)
+    up = minimum(maximum(up, -default(up_limit, inf)), default(up_limit, inf))
+    up = up + default(up_offset, 0)
+x = activate(activation, s * minimum(x, default(gate_limit, inf))) / s
+x = minimum(x, default(activation_limit, inf)) * up
+output = sum(where(is_routed, weights[..., None] * layer(x, down_weight, down_bias), 0), 1)
+
+input: [tokens, width].
+indices, weights: [tokens, choices]. An index that names no expert adds nothing.
+up_weight, up_bias, down_weight, down_bias: The two layers. Weights are [experts, outputs, inputs].
+activation: Its name.
+gated, interleaved: Whether the first layer gives a gate and its values, and whether in pairs.
+sharpness, gate_limit, activation_limit, up_limit, up_offset: As GPT-OSS and its kin have them.
+-> output: [tokens, width].
+-> workspace: The first layer's results, as [tokens, choices, outputs].
+
+shape(indices) == shape(weights) and len(indices) == len(input)
+shape(output) == shape(input)
+)");
 WHOLEOP_COMPOSITE(
     experts, 1,
     .signature =
@@ -40,6 +58,13 @@ WHOLEOP_COMPOSITE(
   return experts(op, kTiledProducts);
 }
 
+WHOLEOP_SPECIFY(experts_backward, R"(
+The gradients of `experts`. `workspace` is the forward op's, and only saves work.
+
+grad_input, grad_weights = gradients("input", "weights")
+grad_up_weight, grad_down_weight = gradients("up_weight", "down_weight")
+grad_up_bias, grad_down_bias = gradients("up_bias", "down_bias")
+)");
 WHOLEOP_COMPOSITE(experts_backward, 1,
                   .signature =
                       "(grad_output, input, indices, weights, up_weight, up_bias?, down_weight, "

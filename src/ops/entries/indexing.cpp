@@ -4,6 +4,8 @@
 
 #include "ops/catalogue.h"
 #include "ops/formulas/lookup.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -73,16 +75,42 @@ std::optional<IndexRange> replaced_range(const Call& call, const IndexRanges& op
   return moved_range(call, operands);
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"gather", "index_select"}, {"sparse_grad"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(gather, 1, .complex = true, .keeps_sizes = true, .bounds = runtime_index_bounds,
+WHOLEOP_SPECIFY(gather, R"(
+Picks elements along one dimension.
+
+output = take_along(self, index, dim)
+
+self: The values.
+index: For each result, its place along `dim`. wholeop checks their range outside the composite.
+dim: The dimension that is indexed.
+-> output: The picked values.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+shape(output) == shape(index)
+)");
+WHOLEOP_COMPOSITE(gather, 2, .complex = true, .keeps_sizes = true, .bounds = runtime_index_bounds,
                   .range = moved_range) {
-  op.ignore({"sparse_grad"});
   const auto [x, dim] = lines_of(op, op.raw("self"));
   return take_along(x, at_least_1d(op.raw("index")), dim);
 }
 
-WHOLEOP_COMPOSITE(index_select, 1, .complex = true, .keeps_sizes = true,
+WHOLEOP_SPECIFY(index_select, R"(
+Picks slices along one dimension.
+
+output = self[(slice(None),) * dim + (index,)]
+
+self: The values.
+index: The slices' numbers, as a vector. wholeop checks their range outside the composite.
+dim: The dimension that is indexed.
+-> output: The picked slices.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+)");
+WHOLEOP_COMPOSITE(index_select, 2, .complex = true, .keeps_sizes = true,
                   .bounds = runtime_index_bounds, .range = moved_range) {
   const auto [x, dim] = lines_of(op, op.raw("self"));
   return transpose(gather(x, {dim}, {as_vector(op.raw("index"))}), moved_back(x.rank(), 1, dim));

@@ -5,6 +5,7 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/blocks.h"
 #include "ops/formulas/lookup.h"
+#include "ops/specification.h"
 
 namespace wholeop::ops {
 namespace {
@@ -73,8 +74,31 @@ Splits by_sample_and_head(const Call& call) {
 
 }  // namespace
 
-// `g` is the logarithm of the decay, for a head or for each channel of its keys, and `beta` the
-// strength. `scale` multiplies the query.
+WHOLEOP_SPECIFY(gated_delta_rule, R"(
+Linear attention whose state decays, and is corrected towards each token's value.
+
+if norm_eps is not None:
+    query, key = (x / sqrt(sum(x**2, 3) + norm_eps) for x in (query, key))
+heads = arange(shape(value)[2]) // (shape(value)[2] // shape(key)[2])
+state, rows = default(initial_state, 0), []
+for t in range(shape(value)[1]):
+    q, k = query[:, t, heads, :, None] * scale, key[:, t, heads, :, None]
+    state = state * exp(reshape(g[:, t], [*shape(k)[:2], -1, 1]))
+    state = state + k * beta[:, t, :, None, None] * (value[:, t, :, None] - sum(k * state, 2))
+    rows.append(reshape(sum(q * state, 2), shape(value[:, :1])))
+output, final_state = concatenate(rows, 1), state
+
+query, key, value: [batch, length, heads, width].
+g: The logarithm of the decay, as [batch, length, heads], or with the width of a key last.
+beta: The strength of the correction, as [batch, length, heads].
+initial_state: [batch, heads, the width of a key, that of a value].
+scale: The factor of the query.
+norm_eps: With it, queries and keys are first divided by their lengths.
+-> output: The shape of `value`.
+-> final_state: The state after the last token.
+
+shape(query) == shape(key) and shape(output) == shape(value)
+)");
 WHOLEOP_COMPOSITE(gated_delta_rule, 1,
                   .signature =
                       "(query, key, value, g, beta, initial_state?){scale: f64, norm_eps: f64?} -> "
@@ -84,6 +108,12 @@ WHOLEOP_COMPOSITE(gated_delta_rule, 1,
   return delta_rule(op, {op, "query"}, {op, "key"}).forward();
 }
 
+WHOLEOP_SPECIFY(gated_delta_rule_backward, R"(
+grad_query, grad_key, grad_value = gradients("query", "key", "value")
+grad_g, grad_beta, grad_initial_state = gradients("g", "beta", "initial_state")
+
+grad_final_state: The gradient of `final_state`.
+)");
 WHOLEOP_COMPOSITE(gated_delta_rule_backward, 1,
                   .signature =
                       "(grad_output, grad_final_state?, query, key, value, g, beta, initial_state?)"

@@ -5,6 +5,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/loss_reduction.h"
 #include "ops/formulas/ordering.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -129,9 +131,34 @@ Value over_labels(Value x, const Labels& labels, Value (*term)(Value excess, Val
   return ir::repeat(x.size(1), {zeros, x, labels.classes, labels.is_target}, add_label)[0];
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(
+    2, {"nll_loss", "nll_loss_backward", "nll_loss2d", "nll_loss2d_backward", "multi_margin_loss",
+        "multi_margin_loss_backward", "multilabel_margin_loss", "multilabel_margin_loss_backward"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(nll_loss, 1, .aten = {"nll_loss_forward"}, .keeps_sizes = true,
+WHOLEOP_SPECIFY(nll_loss, R"(
+Picks each row's log-probability of a class, and negates it.
+
+rows, classes = reshape(self, [-1, shape(self)[-1]]), reshape(target, [-1])
+chosen = (one_hot(classes, shape(self)[-1]) == 1) & (classes != ignore_index)[:, None]
+total_weight = sum(where(chosen, default(weight, 1), 0))
+output = reduce(sum(where(chosen, -rows * default(weight, 1), 0), 1), reduction, total_weight)
+if reduction == "none" and rank(self) == 2:
+    total_weight = 0
+
+self: Log-probabilities, as [rows, classes] or one row.
+target: Each row's class.
+weight: A weight for each class.
+reduction: What becomes of the rows' losses.
+ignore_index: A target that marks rows which do not count.
+-> output: The loss, or that of each row.
+-> total_weight: What the mean divides by.
+
+rank(self) in (1, 2)
+reduction in ("none", "mean", "sum")
+)");
+WHOLEOP_COMPOSITE(nll_loss, 2, .aten = {"nll_loss_forward"}, .keeps_sizes = true,
                   .bounds = target_bounds) {
   const Targets all = targets(op);
   const Value x = op.tensor("self");
@@ -141,14 +168,22 @@ WHOLEOP_COMPOSITE(nll_loss, 1, .aten = {"nll_loss_forward"}, .keeps_sizes = true
   return weighted_loss(op, picked, all, x.rank() == 1);
 }
 
-WHOLEOP_COMPOSITE(nll_loss_backward, 1, .keeps_sizes = true, .bounds = target_bounds) {
+WHOLEOP_SPECIFY(nll_loss_backward, R"(
+The gradient of `nll_loss`. Only the shape of `self` counts.
+
+classes, g = reshape(target, [-1]), reshape(grad_output, [-1, 1])
+chosen = (one_hot(classes, shape(self)[-1]) == 1) & (classes != ignore_index)[:, None]
+g = g / total_weight if reduction == "mean" else g
+grad_input = where(chosen, -g * default(weight, 1), 0)
+)");
+WHOLEOP_COMPOSITE(nll_loss_backward, 2, .keeps_sizes = true, .bounds = target_bounds) {
   const Targets all = targets(op);
   const Value columns = places_along(as_rows(op.raw("self")), 1);
   return select(equal(columns, unsqueezed(all.classes, 1)), unsqueezed(picked_gradient(op, all), 1),
                 0);
 }
 
-WHOLEOP_COMPOSITE(nll_loss2d, 1, .aten = {"nll_loss2d_forward"}, .keeps_sizes = true,
+WHOLEOP_COMPOSITE(nll_loss2d, 2, .aten = {"nll_loss2d_forward"}, .keeps_sizes = true,
                   .bounds = pixel_bounds) {
   const Targets all = targets(op);
   const Value x = op.tensor("self");
@@ -156,7 +191,7 @@ WHOLEOP_COMPOSITE(nll_loss2d, 1, .aten = {"nll_loss2d_forward"}, .keeps_sizes = 
   return weighted_loss(op, as_vector(take_along(x, classes, 1)), all, false);
 }
 
-WHOLEOP_COMPOSITE(nll_loss2d_backward, 1, .keeps_sizes = true, .bounds = pixel_bounds) {
+WHOLEOP_COMPOSITE(nll_loss2d_backward, 2, .keeps_sizes = true, .bounds = pixel_bounds) {
   const Targets all = targets(op);
   const Value x = op.raw("self");
   const Shape pixels{x.size(0), 1, x.size(2), x.size(3)};
@@ -164,20 +199,20 @@ WHOLEOP_COMPOSITE(nll_loss2d_backward, 1, .keeps_sizes = true, .bounds = pixel_b
                 reshape(picked_gradient(op, all), pixels), 0);
 }
 
-WHOLEOP_COMPOSITE(multi_margin_loss, 1, .bounds = margin_bounds) {
+WHOLEOP_COMPOSITE(multi_margin_loss, 2, .bounds = margin_bounds) {
   const Margins margins = margins_of(op);
   const Value losses = op.number("p") == 1 ? margins.excess : margins.excess * margins.excess;
   return reduced_loss(op, mean(losses * margins.weights, {1}));
 }
 
-WHOLEOP_COMPOSITE(multi_margin_loss_backward, 1, .bounds = margin_bounds) {
+WHOLEOP_COMPOSITE(multi_margin_loss_backward, 2, .bounds = margin_bounds) {
   const auto [excess, is_target, weights] = margins_of(op);
   const Value slopes =
       (op.number("p") == 1 ? convert(excess > 0, excess.dtype()) : 2 * excess) * weights;
   return select(is_target, -sum(slopes, {1}, true), slopes) * row_gradients(op, excess);
 }
 
-WHOLEOP_COMPOSITE(multilabel_margin_loss, 1, .aten = {"multilabel_margin_loss_forward"},
+WHOLEOP_COMPOSITE(multilabel_margin_loss, 2, .aten = {"multilabel_margin_loss_forward"},
                   .bounds = label_bounds) {
   const Value x = as_rows(op.tensor("self"));
   const Labels labels = labels_of(op, x);
@@ -186,7 +221,7 @@ WHOLEOP_COMPOSITE(multilabel_margin_loss, 1, .aten = {"multilabel_margin_loss_fo
   return {reduced_loss(op, mean(losses, {1})), labels.is_target};
 }
 
-WHOLEOP_COMPOSITE(multilabel_margin_loss_backward, 1, .bounds = label_bounds) {
+WHOLEOP_COMPOSITE(multilabel_margin_loss_backward, 2, .bounds = label_bounds) {
   const Value x = as_rows(op.tensor("self"));
   Labels labels = labels_of(op, x);
   labels.is_target = not_equal(as_rows(op.raw("is_target")), 0);

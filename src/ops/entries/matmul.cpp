@@ -1,5 +1,6 @@
 // Products of matrices and vectors.
 #include "ops/catalogue.h"
+#include "ops/specification.h"
 
 namespace wholeop::ops {
 namespace {
@@ -90,11 +91,37 @@ WHOLEOP_COMPOSITE(vdot, 1, .complex = true) {
   return times_vector(as_row(conj(op.raw("self"))), op.raw("other"));
 }
 
+WHOLEOP_SPECIFY(addmm, R"(
+A matrix product with a bias, as in a linear layer.
+
+output = alpha * (mat1 @ mat2) + (beta * self if beta != 0 else 0)
+
+self: The bias, which broadcasts to the result.
+mat1, mat2: The matrices.
+beta, alpha: The factors of the bias and of the product.
+-> output: The sum.
+
+rank(mat1) == rank(mat2) == 2 and shape(mat1)[1] == shape(mat2)[0]
+shape(output) == [shape(mat1)[0], shape(mat2)[1]]
+)");
 WHOLEOP_COMPOSITE(addmm, 1, .complex = true, .keeps_sizes = true, .multiplies = true,
                   .splits = accumulated_splits) {
   return accumulated(op, op.raw("mat1"), op.raw("mat2"));
 }
 
+WHOLEOP_SPECIFY(baddbmm, R"(
+A batch of matrix products with a bias.
+
+output = alpha * (batch1 @ batch2) + (beta * self if beta != 0 else 0)
+
+self: The bias, which broadcasts to the result.
+batch1, batch2: The matrices.
+beta, alpha: The factors of the bias and of the products.
+-> output: The sums.
+
+rank(batch1) == rank(batch2) == 3 and shape(batch1)[2] == shape(batch2)[1]
+shape(output) == [*shape(batch1)[:2], shape(batch2)[2]]
+)");
 WHOLEOP_COMPOSITE(baddbmm, 1, .complex = true, .keeps_sizes = true, .multiplies = true,
                   .splits = accumulated_splits) {
   return accumulated(op, op.raw("batch1"), op.raw("batch2"));

@@ -7,6 +7,8 @@
 #include "ir/control.h"
 #include "ops/catalogue.h"
 #include "ops/formulas/windows.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -176,9 +178,31 @@ void with_room_to_pool(Sizes& sizes) {
 }
 Shape as_self(Sizes sizes) { return sizes["self"]; }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"max_pool2d", "max_pool2d_backward"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(max_pool2d, 1, .aten = {"max_pool2d_with_indices"}, .splits = by_plane<2>) {
+WHOLEOP_SPECIFY(max_pool2d, R"(
+The largest element of each window, with its place. NaN is the largest of all.
+
+x = reshape(self, [1, -1, *shape(self)[-2:]])
+places = reshape(arange(size(x[0, 0])), shape(x)[2:]) + zeros(shape(x))
+window = kernel_size, stride, padding, dilation
+values, places = windows(x, *window, -inf, ceil_mode), windows(places, *window, inf, ceil_mode)
+output = max(values, 3)
+indices = -max(where(values == output, -places, -inf), 3)
+
+self: [channels, height, width], after an optional batch.
+kernel_size, stride, padding, dilation: Two numbers each.
+ceil_mode: Whether a last window may reach past the padding.
+-> output: The largest values.
+-> indices: For each, `row * width + column` of the first such element, as i64.
+
+rank(self) in (3, 4)
+len(kernel_size) == len(stride) == len(padding) == len(dilation) == 2
+shape(indices) == shape(output)
+)");
+WHOLEOP_COMPOSITE(max_pool2d, 2, .aten = {"max_pool2d_with_indices"}, .splits = by_plane<2>) {
   return max_pool(op, 2);
 }
 WHOLEOP_COMPOSITE(max_pool3d, 1, .aten = {"max_pool3d_with_indices"}, .splits = by_plane<3>) {
@@ -195,7 +219,14 @@ WHOLEOP_COMPOSITE(fractional_max_pool3d, 1, .miniature = with_room_to_pool,
   return fractional_max_pool(op, 3);
 }
 
-WHOLEOP_COMPOSITE(max_pool2d_backward, 1, .aten = {"max_pool2d_with_indices_backward"},
+WHOLEOP_SPECIFY(max_pool2d_backward, R"(
+The gradient of `max_pool2d`. Only the shape of `self` counts.
+
+planes = [size(self) // (shape(self)[-2] * shape(self)[-1]), -1]
+chosen = one_hot(reshape(indices, planes), size(self) // planes[0])
+grad_input = einsum("cw,cwp->cp", reshape(grad_output, planes), chosen)
+)");
+WHOLEOP_COMPOSITE(max_pool2d_backward, 2, .aten = {"max_pool2d_with_indices_backward"},
                   .splits = by_plane<2>) {
   return max_pool_backward(op, 2);
 }

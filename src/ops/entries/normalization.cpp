@@ -1,10 +1,13 @@
 // Layer, RMS, batch, group and weight norms, and their gradients.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <stdexcept>
 
 #include "ops/catalogue.h"
 #include "ops/formulas/common.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 #include "ops/versions.h"
 
 namespace wholeop::ops {
@@ -54,9 +57,10 @@ bool has_rows(const Call& call) {
 
 /// As (batch, group, channel in group, position).
 Value grouped(Context& op, std::string_view name) {
-  const std::int64_t groups = op.integer("group");
-  return reshape(op.tensor(name),
-                 {op.integer("N"), groups, op.integer("C") / groups, op.integer("HxW")});
+  const Value x = op.tensor(name);
+  const std::int64_t groups = op.integer("num_groups");
+  const Shape positions = ir::pick(x.shape(), ir::dims_between(2, x.rank()));
+  return reshape(x, {x.size(0), groups, x.size(1) / groups, ir::element_count(positions)});
 }
 
 /// An argument with one element for each channel, shaped to broadcast against a grouped `x`.
@@ -78,12 +82,11 @@ Splits by_row(const Call& call) {
 
 /// In training the statistics are over the whole batch.
 Splits by_channel(const Call& call) {
-  const bool training =
-      get(call.attributes, call.find("grad_out") ? "train" : "training").as<bool>();
+  const bool training = get(call.attributes, "training").as<bool>();
   const std::string_view data = training ? ".c" : "bc";
   return split_by_letters(call,
                           {{"input", data},
-                           {"grad_out", data},
+                           {"grad_output", data},
                            {"weight", "c"},
                            {"bias", "c"},
                            {"running_mean", "c"},
@@ -94,20 +97,24 @@ Splits by_channel(const Call& call) {
 }
 
 Splits by_sample(const Call& call) {
-  const std::string_view others = call.find("grad_out") ? "" : "b";
-  Splits splits =
-      split_by_letters(call, {{"input", "b"}, {"grad_out", "b"}, {"mean", "b"}, {"rstd", "b"}},
-                       {"b", others, others});
-  splits.sizes["N"] = 'b';
-  return splits;
+  const std::string_view others = call.find("grad_output") ? "" : "b";
+  return split_by_letters(call,
+                          {{"input", "b"}, {"grad_output", "b"}, {"mean", "b"}, {"rstd", "b"}},
+                          {"b", others, others});
 }
 
+/// ATen takes the numbers of samples and channels as arguments, which may not be the input's.
 bool has_whole_groups(const Call& call) {
-  const auto size = [&](const char* name) {
-    return ir::get(call.attributes, name).as<std::int64_t>();
+  const auto groups = ir::get(call.attributes, "num_groups").as<std::int64_t>();
+  const Shape& shape = call.type("input").shape;
+  const ir::Type& mean = call.find("mean") ? call.type("mean") : call.results.at(1).type;
+  const auto is_per_channel = [&](const auto& each) {
+    return each.type.rank() != 1 || each.type.shape[0] == shape[1];
   };
-  return size("group") > 0 && size("C") % size("group") == 0 &&
-         call.type("input").elements() == ir::element_count({size("N"), size("C"), size("HxW")});
+  return groups > 0 && shape.size() >= 2 && shape[1] % groups == 0 &&
+         mean.elements() == shape[0] * groups &&
+         std::ranges::all_of(call.operands, is_per_channel) &&
+         std::ranges::all_of(call.results, is_per_channel);
 }
 
 void with_one_group(Sizes& sizes) {
@@ -115,8 +122,33 @@ void with_one_group(Sizes& sizes) {
   sizes["mean"] = sizes["rstd"] = {2, 1};
 }
 
+[[maybe_unused]] const bool kAreTidy =
+    tidy_from(2, {"layer_norm_backward", "batch_norm_backward"}) &&
+    tidy_from(3, {"rms_norm_backward"}) &&
+    tidy_from(2, {"group_norm", "group_norm_backward"}, {"N", "C", "HxW"});
+
 }  // namespace
 
+WHOLEOP_SPECIFY(layer_norm, R"(
+Gives each row a mean of 0 and a variance of 1, and then scales and shifts it.
+
+row = range(rank(input) - len(normalized_shape), rank(input))
+mean = average(input, row)
+rstd = 1 / sqrt(average((input - mean) ** 2, row) + eps)
+output = (input - mean) * rstd * default(weight, 1) + default(bias, 0)
+
+input: Floats.
+weight, bias: The scale and the shift.
+normalized_shape: The last sizes of `input`, which make a row.
+eps: Added to the variance.
+-> output: The normalized values.
+-> mean, rstd: Each row's mean and inverse standard deviation, with size 1 in the row's dimensions.
+
+shape(input)[-len(normalized_shape) :] == normalized_shape
+shape(weight) == normalized_shape
+shape(bias) == normalized_shape
+shape(output) == shape(input)
+)");
 WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .keeps_sizes = true,
                   .accepts = has_rows, .splits = by_row) {
   const Value x = op.tensor("input");
@@ -128,11 +160,20 @@ WHOLEOP_COMPOSITE(layer_norm, 1, .aten = {"native_layer_norm"}, .keeps_sizes = t
   return {y, average, rstd};
 }
 
-WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"},
+WHOLEOP_SPECIFY(layer_norm_backward, R"(
+The gradients of `layer_norm`. The values of `bias` do not count.
+
+rows = range(rank(input) - len(normalized_shape))
+row = range(len(rows), rank(input))
+y, g = (input - mean) * rstd, grad_output * default(weight, 1)
+grad_input = rstd * (g - average(g, row) - y * average(g * y, row))
+grad_weight, grad_bias = sum(grad_output * y, rows), sum(grad_output, rows)
+)");
+WHOLEOP_COMPOSITE(layer_norm_backward, 2, .aten = {"native_layer_norm_backward"},
                   .result_names = {"grad_input", "grad_weight", "grad_bias"}, .keeps_sizes = true,
                   .accepts = has_rows, .splits = by_row) {
-  op.ignore({"bias", "output_mask"});
-  const Value grad = op.tensor("grad_out");
+  op.ignore({"bias"});
+  const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("input");
   const Dims inner = normalized_dims(op, x);
   const Dims outer = ir::other_dims(x.rank(), inner);
@@ -143,10 +184,28 @@ WHOLEOP_COMPOSITE(layer_norm_backward, 1, .aten = {"native_layer_norm_backward"}
           sum(grad, outer)};
 }
 
-// `min_rms` is a floor under the divisor, as F.normalize has one. ATen's schemas lack it.
 [[maybe_unused]] static const bool kAreExtended =
-    extend_by("rms_norm", 2, {"min_rms"}) && extend_by("rms_norm_backward", 2, {"min_rms"});
+    extend_by("rms_norm", 2, {"min_rms"}) && extend_by("rms_norm_backward", 4, {"min_rms"});
 
+WHOLEOP_SPECIFY(rms_norm, R"(
+Divides each row by its root mean square, and then scales it.
+
+row = range(rank(input) - len(normalized_shape), rank(input))
+rstd = 1 / maximum(sqrt(average(input**2, row) + default(eps, epsilon)), default(min_rms, 0))
+output = input * rstd * default(weight, 1)
+
+input: Floats.
+weight: The scale.
+normalized_shape: The last sizes of `input`, which make a row.
+eps: Added to the mean square.
+min_rms: A floor under the divisor, as `F.normalize` has one.
+-> output: The normalized values.
+-> rstd: What each row was multiplied by, with size 1 in the row's dimensions.
+
+shape(input)[-len(normalized_shape) :] == normalized_shape
+shape(weight) == normalized_shape
+shape(output) == shape(input)
+)");
 WHOLEOP_COMPOSITE(rms_norm, 2, .aten = {"_fused_rms_norm"}, .more_attributes = "min_rms: f64?",
                   .keeps_sizes = true, .splits = by_row) {
   const Value x = op.tensor("input");
@@ -158,11 +217,18 @@ WHOLEOP_COMPOSITE(rms_norm, 2, .aten = {"_fused_rms_norm"}, .more_attributes = "
   return {op.has("weight") ? x * rstd * op.tensor("weight") : x * rstd, rstd};
 }
 
-WHOLEOP_COMPOSITE(rms_norm_backward, 2, .aten = {"_fused_rms_norm_backward"},
+WHOLEOP_SPECIFY(rms_norm_backward, R"(
+rows = range(rank(input) - len(normalized_shape))
+y, g = input * rstd, grad_output * default(weight, 1)
+along = average(g * y, range(len(rows), rank(input)))
+if min_rms is not None:
+    along = where(rstd >= round_like(1 / min_rms, rstd), 0, along)
+grad_input, grad_weight = rstd * (g - y * along), sum(grad_output * y, rows)
+)");
+WHOLEOP_COMPOSITE(rms_norm_backward, 4, .aten = {"_fused_rms_norm_backward"},
                   .more_attributes = "min_rms: f64?", .result_names = {"grad_input", "grad_weight"},
                   .keeps_sizes = true, .splits = by_row) {
-  op.ignore({"output_mask"});
-  const Value grad = op.tensor("grad_out");
+  const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("input");
   const Dims inner = normalized_dims(op, x);
   const Value rstd = op.tensor("rstd");
@@ -174,6 +240,37 @@ WHOLEOP_COMPOSITE(rms_norm_backward, 2, .aten = {"_fused_rms_norm_backward"},
           sum(grad * normalized, ir::other_dims(x.rank(), inner))};
 }
 
+WHOLEOP_SPECIFY(batch_norm, R"(
+Normalizes each channel, over the batch in training and by its running statistics otherwise.
+
+others = [0, *range(2, rank(input))]
+mean, variance = along(running_mean, 1, input), along(running_var, 1, input)
+if training:
+    count = size(input) / shape(input)[1]
+    save_mean = average(input, others)
+    spread = average((input - save_mean) ** 2, others)
+    if running_mean is not None:
+        running_mean = mean + momentum * (save_mean - mean)
+        running_var = variance + momentum * (spread * count / (count - 1) - variance)
+    mean, variance, save_invstd = save_mean, spread, 1 / sqrt(spread + eps)
+y = (input - mean) / sqrt(variance + eps)
+output = y * default(along(weight, 1, input), 1) + default(along(bias, 1, input), 0)
+
+input: Floats, as [batch, channels, ...].
+weight, bias: The scale and the shift of each channel.
+running_mean, running_var: The running statistics of each channel.
+training: Whether the batch's own statistics are used.
+momentum: The batch's share in the new running statistics.
+eps: Added to the variance.
+-> output: The normalized values.
+-> save_mean, save_invstd: The batch's statistics in training, and otherwise empty.
+-> running_mean, running_var: The new running statistics, in training.
+
+rank(input) >= 2
+shape(weight) == [shape(input)[1]]
+shape(running_mean) == shape(running_var) == [shape(input)[1]]
+shape(output) == shape(input)
+)");
 // The schema declares no mutation, yet training updates the running statistics.
 WHOLEOP_COMPOSITE(batch_norm, 1,
                   .aten = {"native_batch_norm", "_native_batch_norm_legit",
@@ -205,15 +302,23 @@ WHOLEOP_COMPOSITE(batch_norm, 1,
           running("running_var", variance * count / (count - 1))};
 }
 
-WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"},
+WHOLEOP_SPECIFY(batch_norm_backward, R"(
+others = [0, *range(2, rank(input))]
+rstd = along(save_invstd if training else 1 / sqrt(running_var + eps), 1, input)
+y = (input - along(save_mean if training else running_mean, 1, input)) * rstd
+g = grad_output * default(along(weight, 1, input), 1)
+grad_input = rstd * (g - average(g, others) - y * average(g * y, others) if training else g)
+grad_weight, grad_bias = sum(grad_output * y, others), sum(grad_output, others)
+)");
+WHOLEOP_COMPOSITE(batch_norm_backward, 2, .aten = {"native_batch_norm_backward"},
                   .result_names = {"grad_input", "grad_weight", "grad_bias"}, .keeps_sizes = true,
                   .accepts = has_elements, .splits = by_channel) {
   // Training reads the saved statistics, and evaluation the running ones.
-  op.ignore({"output_mask", "running_mean", "running_var", "save_mean", "save_invstd"});
-  const Value grad = op.tensor("grad_out");
+  op.ignore({"running_mean", "running_var", "save_mean", "save_invstd"});
+  const Value grad = op.tensor("grad_output");
   const Value x = op.tensor("input");
   const Dims dims = ir::other_dims(x.rank(), {1});
-  const bool training = op.flag("train");
+  const bool training = op.flag("training");
   const double eps = op.number("eps");
   const Value rstd = training ? per_channel(op, "save_invstd", x)
                               : inverse_deviation(per_channel(op, "running_var", x), eps);
@@ -223,7 +328,28 @@ WHOLEOP_COMPOSITE(batch_norm_backward, 1, .aten = {"native_batch_norm_backward"}
           sum(grad * normalized, dims), sum(grad, dims)};
 }
 
-WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .keeps_sizes = true,
+WHOLEOP_SPECIFY(group_norm, R"(
+Normalizes each group of channels in each sample, and then scales and shifts each channel.
+
+x = reshape(input, [shape(input)[0], num_groups, -1])
+mean = average(x, 2)
+rstd = 1 / sqrt(average((x - mean) ** 2, 2) + eps)
+y = reshape((x - mean) * rstd, shape(input))
+output = y * default(along(weight, 1, input), 1) + default(along(bias, 1, input), 0)
+
+input: Floats, as [batch, channels, ...].
+weight, bias: The scale and the shift of each channel.
+num_groups: Into how many runs the channels are divided.
+eps: Added to the variance.
+-> output: The normalized values.
+-> mean, rstd: Each group's mean and inverse standard deviation.
+
+shape(input)[1] % num_groups == 0
+shape(weight) == [shape(input)[1]]
+shape(mean) == shape(rstd) == [shape(input)[0], num_groups]
+shape(output) == shape(input)
+)");
+WHOLEOP_COMPOSITE(group_norm, 2, .aten = {"native_group_norm"}, .keeps_sizes = true,
                   .miniature = with_one_group, .accepts = has_whole_groups, .splits = by_sample) {
   const Value x = grouped(op, "input");
   const auto [average, variance] = moments(x, {2, 3});
@@ -234,11 +360,18 @@ WHOLEOP_COMPOSITE(group_norm, 1, .aten = {"native_group_norm"}, .keeps_sizes = t
   return {y, average, rstd};
 }
 
-WHOLEOP_COMPOSITE(group_norm_backward, 1, .aten = {"native_group_norm_backward"},
+WHOLEOP_SPECIFY(group_norm_backward, R"(
+groups, others = [shape(input)[0], num_groups, -1], [0, *range(2, rank(input))]
+y = (reshape(input, groups) - mean[..., None]) * rstd[..., None]
+g = reshape(grad_output * default(along(weight, 1, input), 1), groups)
+grad_input = rstd[..., None] * (g - average(g, 2) - y * average(g * y, 2))
+grad_weight = sum(grad_output * reshape(y, shape(input)), others)
+grad_bias = sum(grad_output, others)
+)");
+WHOLEOP_COMPOSITE(group_norm_backward, 2, .aten = {"native_group_norm_backward"},
                   .result_names = {"grad_input", "grad_weight", "grad_bias"}, .keeps_sizes = true,
                   .miniature = with_one_group, .accepts = has_whole_groups, .splits = by_sample) {
-  op.ignore({"output_mask"});
-  const Value grad = grouped(op, "grad_out");
+  const Value grad = grouped(op, "grad_output");
   const Value x = grouped(op, "input");
   const Shape per_group{x.size(0), x.size(1), 1, 1};
   const Value rstd = reshape(op.tensor("rstd"), per_group);

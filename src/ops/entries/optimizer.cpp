@@ -8,6 +8,7 @@
 
 #include "ops/catalogue.h"
 #include "ops/formulas/common.h"
+#include "ops/specification.h"
 
 namespace wholeop::ops {
 namespace {
@@ -72,6 +73,23 @@ Value adam_step(Context& op, Value average, Value square) {
 
 }  // namespace
 
+WHOLEOP_SPECIFY(adamw, R"(
+One update of AdamW, for one parameter.
+
+exp_avg = exp_avg + one_minus_beta1 * (grad - exp_avg)
+exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * grad**2
+mean = exp_avg / (1 - (1 - one_minus_beta1) ** step)
+square = exp_avg_sq / (1 - (1 - one_minus_beta2) ** step)
+param = param * (1 - lr * weight_decay) - lr * mean / (sqrt(square) + eps)
+
+param, grad, exp_avg, exp_avg_sq: The parameter, its gradient, and the two moments.
+lr, beta1, beta2, eps, weight_decay: Scalars, in float32 unless the parameter is float64.
+step: The number of updates, with this one.
+one_minus_beta1, one_minus_beta2: These scalars were subtracted before rounding.
+-> param, exp_avg, exp_avg_sq: The new values.
+
+shape(param) == shape(grad) == shape(exp_avg) == shape(exp_avg_sq)
+)");
 WHOLEOP_COMPOSITE(adamw, 2,
                   .signature =
                       "(param, grad, exp_avg, exp_avg_sq, lr, beta1, beta2, eps, weight_decay, "
@@ -81,8 +99,34 @@ WHOLEOP_COMPOSITE(adamw, 2,
   return {decayed_param(op) - adam_step(op, average, square), average, square};
 }
 
-// Every form of Adam. `max_exp_avg_sq` is present for AMSGrad. Here and below, `grad` is given back
-// unscaled where there is a `grad_scale`, and nothing changes where `found_inf` is 1.
+WHOLEOP_SPECIFY(adam, R"(
+One update of any form of Adam, for one parameter. Nothing changes if `found_inf` is 1.
+
+if found_inf != 1:
+    grad = grad / default(grad_scale, 1)
+    g = -grad if maximize else grad
+    if decoupled_weight_decay:
+        param = param * (1 - lr * weight_decay)
+    elif weight_decay != 0:
+        g = g + weight_decay * param
+    exp_avg = exp_avg + one_minus_beta1 * (g - exp_avg)
+    square = exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * g**2
+    if max_exp_avg_sq is not None:
+        square = max_exp_avg_sq = maximum(max_exp_avg_sq, square)
+    mean = exp_avg / (1 - (1 - one_minus_beta1) ** step)
+    param = param - lr * mean / (sqrt(square / (1 - (1 - one_minus_beta2) ** step)) + eps)
+
+param, grad, exp_avg, exp_avg_sq: The parameter, its gradient, and the two moments.
+max_exp_avg_sq: For AMSGrad, the largest second moment so far.
+lr, beta1, beta2, eps, weight_decay, step, one_minus_beta1, one_minus_beta2: As in `adamw`.
+grad_scale, found_inf: The scalars of a `GradScaler`.
+decoupled_weight_decay: Whether the decay is AdamW's.
+maximize: Whether to climb.
+-> param, exp_avg, exp_avg_sq, max_exp_avg_sq: The new values.
+-> grad: The unscaled gradient, if there is a `grad_scale`.
+
+shape(param) == shape(grad) == shape(exp_avg) == shape(exp_avg_sq)
+)");
 WHOLEOP_COMPOSITE(adam, 2,
                   .signature =
                       "(param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq?, lr, beta1, beta2, eps, "
@@ -101,6 +145,32 @@ WHOLEOP_COMPOSITE(adam, 2,
       op, {param - adam_step(op, average, largest), average, square, largest, unscaled_grad(op)});
 }
 
+WHOLEOP_SPECIFY(sgd, R"(
+One update of SGD, for one parameter. Nothing changes if `found_inf` is 1.
+
+if found_inf != 1:
+    grad = grad / default(grad_scale, 1)
+    g = -grad if maximize else grad
+    if weight_decay != 0:
+        g = g + weight_decay * param
+    if momentum_buffer is not None:
+        damped = momentum * momentum_buffer + one_minus_dampening * g
+        momentum_buffer = g if is_first_step else damped
+        g = g + momentum * momentum_buffer if nesterov else momentum_buffer
+    param = param - lr * g
+
+param, grad, momentum_buffer: The parameter, its gradient, and its momentum if it has any.
+lr, momentum, dampening, weight_decay: Scalars, in float32 unless the parameter is float64.
+one_minus_dampening: This scalar was subtracted before rounding.
+grad_scale, found_inf: The scalars of a `GradScaler`.
+nesterov: Whether the momentum looks ahead.
+maximize: Whether to climb.
+is_first_step: Whether the buffer has no value yet.
+-> param, momentum_buffer: The new values.
+-> grad: The unscaled gradient, if there is a `grad_scale`.
+
+shape(param) == shape(grad)
+)");
 WHOLEOP_COMPOSITE(
     sgd, 2,
     .signature =
@@ -125,6 +195,7 @@ WHOLEOP_COMPOSITE(
       op, {op.tensor("param") - direction * op.tensor("lr"), buffer, unscaled_grad(op)});
 }
 
+// `grad_scale` and `found_inf` are as for `adam`.
 WHOLEOP_COMPOSITE(adagrad, 1,
                   .signature =
                       "(param, grad, state_sum, lr, lr_decay, eps, weight_decay, step, "

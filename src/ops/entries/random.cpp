@@ -5,6 +5,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/common.h"
 #include "ops/formulas/random_bits.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -73,17 +75,43 @@ std::vector<Requirement> has_chances(Context& op) {
   return {{(p >= 0) & (p <= 1), "expected every probability to be between 0 and 1"}};
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"dropout"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(dropout, 1, .aten = {"native_dropout"}, .random = true, .mask = true,
+WHOLEOP_SPECIFY(dropout, R"(
+Zeroes random elements, and scales the rest up.
+
+chance = 1 - p if training else 1
+mask = random_bits(seed, offset, shape(input)) < floor(chance * 2**32)
+output = input * where(mask, 1 / chance if chance else 0, 0)
+
+input: Floats.
+seed, offset: Two i64 scalars that choose the random numbers.
+p: The chance that an element is dropped.
+training: If false, nothing is dropped.
+-> output: What is left.
+-> mask: True where an element was kept.
+
+0 <= p <= 1
+shape(output) == shape(mask) == shape(input)
+)");
+WHOLEOP_COMPOSITE(dropout, 2, .aten = {"native_dropout"}, .random = true, .mask = true,
                   .keeps_sizes = true, .accepts = gives_floats_and_fits) {
   const Value x = op.tensor("input");
   const double given = op.number("p");
-  const double p = !op.has("train") || op.flag("train") ? given : 0;
+  const double p = op.flag("training") ? given : 0;
   const Value keep = random_mask(op, x.shape(), 1 - p);
   return {x * dropout_factor(keep, p, widened(op.result().dtype)), keep};
 }
 
+WHOLEOP_SPECIFY(dropout_backward, R"(
+The gradient of `dropout`.
+
+grad_input = grad_output * mask * scale
+
+scale: What the forward op multiplied by.
+)");
 WHOLEOP_COMPOSITE(dropout_backward, 1, .aten = {"native_dropout_backward"}, .accepts = gives_floats,
                   .splits = split_anywhere) {
   return op.tensor("grad_output") * op.tensor("mask") * op.number("scale");

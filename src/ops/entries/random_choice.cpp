@@ -4,8 +4,10 @@
 #include <limits>
 #include <stdexcept>
 
+#include "ir/control.h"
 #include "ops/catalogue.h"
 #include "ops/formulas/floats.h"
+#include "ops/formulas/lookup.h"
 #include "ops/formulas/ordering.h"
 #include "ops/formulas/random_bits.h"
 
@@ -118,7 +120,13 @@ WHOLEOP_COMPOSITE(randint_any, 1, .aten = {"random"}, .random = true, .accepts =
 WHOLEOP_COMPOSITE(randperm, 1, .aten = {"randperm", "randperm.generator"}, .random = true,
                   .accepts = fits_one_stream, .range = permutation_range) {
   op.ignore({"dtype"});
-  return sorted_lines({random_words(random_key(op), {op.integer("n")}), 0}).places;
+  // Two words make a key, since not every backend can sort 64 bits.
+  const Value key = random_key(op);
+  const Value high = random_bits(split_key(key, 0), {op.integer("n")});
+  const Value low = random_bits(split_key(key, 1), high.shape());
+  return ir::sort({high, low, places_along(high, 0)}, 0, [](const Values& a, const Values& b) {
+    return (a[0] < b[0]) | (equal(a[0], b[0]) & (a[1] < b[1]));
+  })[2];
 }
 
 WHOLEOP_COMPOSITE(multinomial, 1, .random = true, .accepts = categories_fit,

@@ -4,6 +4,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/floats.h"
 #include "ops/formulas/p_norm.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -59,6 +61,8 @@ Results moments(Context& op, bool takes_root) {
   return {takes_root ? sqrt(scaled) / scale : scaled / scale / scale, centre};
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"mean", "logsumexp", "vector_norm"});
+
 }  // namespace
 
 WHOLEOP_PRIMITIVE(sum, .aten = {"sum.dim_IntList"}, .complex = true, .keeps_sizes = true) {
@@ -89,8 +93,20 @@ WHOLEOP_PRIMITIVE(all, .aten = {"all", "all.dim", "all.dims"}, .complex = true,
 
 WHOLEOP_COMPOSITE(aminmax, 1) { return {reduced(op, "minimum"), reduced(op, "maximum")}; }
 
-WHOLEOP_COMPOSITE(mean, 1, .aten = {"mean.dim"}, .complex = true, .keeps_sizes = true) {
-  op.ignore({"keepdim", "dtype"});
+WHOLEOP_SPECIFY(mean, R"(
+The mean over some dimensions, computed in the result's type.
+
+output = average(self, dim)
+
+self: Numbers.
+dim: The dimensions, in rising order.
+keepdim: Whether they stay, with size 1.
+-> output: The means.
+
+dim == sorted(dim) and all(0 <= each < rank(self) for each in dim)
+)");
+WHOLEOP_COMPOSITE(mean, 2, .aten = {"mean.dim"}, .complex = true, .keeps_sizes = true) {
+  op.ignore({"keepdim"});
   const Value x = op.tensor("self");
   return mean(x, op.dims("dim", x));
 }
@@ -106,7 +122,20 @@ WHOLEOP_COMPOSITE(count_nonzero, 1, .aten = {"count_nonzero.dim_IntList"}, .comp
   return sum(convert(x, DType::I64), op.dims("dim", x));
 }
 
-WHOLEOP_COMPOSITE(logsumexp, 1, .complex = true, .keeps_sizes = true) {
+WHOLEOP_SPECIFY(logsumexp, R"(
+The logarithm of a sum of exponentials, without their overflow.
+
+top = where(abs(max(self, dim)) == inf, 0, max(self, dim))
+output = top + log(sum(exp(self - top), dim))
+
+self: Numbers.
+dim: The dimensions, in rising order.
+keepdim: Whether they stay, with size 1.
+-> output: The logarithms.
+
+dim == sorted(dim) and all(0 <= each < rank(self) for each in dim)
+)");
+WHOLEOP_COMPOSITE(logsumexp, 2, .complex = true, .keeps_sizes = true) {
   op.ignore({"keepdim"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
@@ -129,9 +158,22 @@ WHOLEOP_COMPOSITE(std_mean, 1, .aten = {"std_mean.correction"}, .complex = true)
   return moments(op, true);
 }
 
-WHOLEOP_COMPOSITE(vector_norm, 1, .aten = {"linalg_vector_norm"}, .complex = true,
+WHOLEOP_SPECIFY(vector_norm, R"(
+A norm over some dimensions.
+
+output = norm(self, ord, dim)
+
+self: Floats.
+ord: The order.
+dim: The dimensions, in rising order.
+keepdim: Whether they stay, with size 1.
+-> output: The norms.
+
+dim == sorted(dim) and all(0 <= each < rank(self) for each in dim)
+)");
+WHOLEOP_COMPOSITE(vector_norm, 2, .aten = {"linalg_vector_norm"}, .complex = true,
                   .keeps_sizes = true) {
-  op.ignore({"keepdim", "dtype"});
+  op.ignore({"keepdim"});
   const Value x = real_or_complex(op);
   return p_norm(x, op.dims("dim", x), op.number("ord"));
 }

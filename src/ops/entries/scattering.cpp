@@ -7,6 +7,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/conversions.h"
 #include "ops/formulas/lookup.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -105,6 +107,8 @@ void with_one_element(Sizes& sizes) {
   for (const char* name : {"index", "source"}) std::ranges::fill(sizes[name], 1);
 }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"scatter_add"});
+
 }  // namespace
 
 WHOLEOP_COMPOSITE(scatter, 1, .aten = {"scatter.src"}, .complex = true, .keeps_sizes = true,
@@ -127,7 +131,22 @@ WHOLEOP_COMPOSITE(scatter_value_with_reduce, 1, .aten = {"scatter.value_reduce"}
   return element_writes(op).combined(op.text("reduce"));
 }
 
-WHOLEOP_COMPOSITE(scatter_add, 1, .complex = true, .keeps_sizes = true,
+WHOLEOP_SPECIFY(scatter_add, R"(
+Adds elements at places along one dimension. It is the gradient of `gather`.
+
+added = src[tuple(slice(length) for length in shape(index))]
+output = self + adjoint(lambda x: take_along(x, index, dim), added, shape(self))
+
+self: What is added to.
+index: For each element of `src` that it covers, the place along `dim`.
+src: What is added.
+dim: The dimension that is indexed.
+-> output: The sums.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+shape(output) == shape(self)
+)");
+WHOLEOP_COMPOSITE(scatter_add, 2, .complex = true, .keeps_sizes = true,
                   .bounds = runtime_index_bounds) {
   return element_writes(op).combined("add");
 }

@@ -38,8 +38,13 @@ struct Span {
 };
 
 /// Equal limits stand for the extremes of the data.
-Span histogram_span(Context& op) {
+Value counted(Context& op) {
   const Value x = as_vector(op.raw("self"));
+  return is_integer(x.dtype()) ? convert(x, DType::I64) : x;
+}
+
+Span histogram_span(Context& op) {
+  const Value x = counted(op);
   Span span{scalar_like(x, op.number("min")), scalar_like(x, op.number("max"))};
   if (op.number("min") != op.number("max")) return span;
   if (x.elements() > 0) span = {reduce("minimum", x, {0}), reduce("maximum", x, {0})};
@@ -88,7 +93,7 @@ WHOLEOP_COMPOSITE(isin, 1, .aten = {"isin.Tensor_Tensor"}, .keeps_sizes = true) 
 
 // Eager finds each bin in the input's own precision.
 WHOLEOP_COMPOSITE(histc, 1, .requirements = has_finite_span) {
-  const Value x = as_vector(op.raw("self"));
+  const Value x = counted(op);
   const auto [low, high] = histogram_span(op);
   const std::int64_t bins = op.integer("bins");
   const Value place = convert((x - low) * scalar_like(x, bins) / (high - low), DType::I64);

@@ -2,6 +2,8 @@
 #include "ops/catalogue.h"
 #include "ops/formulas/common.h"
 #include "ops/formulas/floats.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -19,32 +21,60 @@ Value aligned_mask(Context& op, Value x) {
 
 Splits keeps_dim(const Call& call) {
   const std::int64_t dim = get(call.attributes, "dim").as<std::int64_t>();
-  return split_all_but(call, {dim < 0 ? dim : dim - call.result().rank()});
+  return split_all_but(call, {dim - call.result().rank()});
 }
+
+[[maybe_unused]] const bool kAreTidy = tidy_from(
+    2, {"softmax", "softmax_backward", "log_softmax", "log_softmax_backward", "safe_softmax"});
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(softmax, 1, .aten = {"_softmax"}, .keeps_sizes = true, .splits = keeps_dim) {
-  op.ignore({"half_to_float"});
+WHOLEOP_SPECIFY(softmax, R"(
+Turns scores into probabilities along one dimension. A line of -inf gives NaN.
+
+e = exp(self - max(self, dim))
+output = e / sum(e, dim)
+
+self: The scores.
+dim: The dimension along which the results add up to 1.
+-> output: The probabilities.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+shape(output) == shape(self)
+)");
+WHOLEOP_COMPOSITE(softmax, 2, .aten = {"_softmax"}, .keeps_sizes = true, .splits = keeps_dim) {
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
   const Value e = exp(x - reduce("maximum", x, dims, true));
   return e / sum(e, dims, true);
 }
 
-// As softmax, but a row of -inf gives zeros.
-WHOLEOP_COMPOSITE(safe_softmax, 1, .aten = {"_safe_softmax"}, .keeps_sizes = true,
+WHOLEOP_SPECIFY(safe_softmax, R"(
+As `softmax`, but a line of -inf gives zeros. Its gradient is `softmax_backward`.
+
+e = exp(self - max(self, dim))
+output = where(max(self, dim) == -inf, 0, e / sum(e, dim))
+
+self: The scores.
+dim: The dimension along which the results add up to 1.
+-> output: The probabilities.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+shape(output) == shape(self)
+)");
+WHOLEOP_COMPOSITE(safe_softmax, 2, .aten = {"_safe_softmax"}, .keeps_sizes = true,
                   .splits = keeps_dim) {
-  op.ignore({"dtype"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
   const Value e = exp(x - softmax_shift(x, dims));
   return e / nonzero(sum(e, dims, true));
 }
 
-WHOLEOP_COMPOSITE(softmax_backward, 1, .aten = {"_softmax_backward_data"}, .keeps_sizes = true,
+WHOLEOP_SPECIFY(softmax_backward, R"(
+grad_input = output * (grad_output - sum(grad_output * output, dim))
+)");
+WHOLEOP_COMPOSITE(softmax_backward, 2, .aten = {"_softmax_backward_data"}, .keeps_sizes = true,
                   .splits = keeps_dim) {
-  op.ignore({"input_dtype"});
   const Value grad = op.tensor("grad_output");
   const Value y = op.tensor("output");
   return y * (grad - sum(grad * y, op.dims("dim", y), true));
@@ -68,18 +98,32 @@ WHOLEOP_COMPOSITE(masked_softmax_backward, 1, .aten = {"_masked_softmax_backward
                 y * (grad - sum(select(mask, 0, grad * y), given_or_last_dim(op, y), true)));
 }
 
-WHOLEOP_COMPOSITE(log_softmax, 1, .aten = {"_log_softmax"}, .keeps_sizes = true,
+WHOLEOP_SPECIFY(log_softmax, R"(
+The logarithm of `softmax`, without its underflow.
+
+shifted = self - max(self, dim)
+output = shifted - log(sum(exp(shifted), dim))
+
+self: The scores.
+dim: The dimension along which the probabilities add up to 1.
+-> output: The log-probabilities.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+shape(output) == shape(self)
+)");
+WHOLEOP_COMPOSITE(log_softmax, 2, .aten = {"_log_softmax"}, .keeps_sizes = true,
                   .splits = keeps_dim) {
-  op.ignore({"half_to_float"});
   const Value x = op.tensor("self");
   const Dims dims = op.dims("dim", x);
   const Value shifted = x - reduce("maximum", x, dims, true);
   return shifted - log(sum(exp(shifted), dims, true));
 }
 
-WHOLEOP_COMPOSITE(log_softmax_backward, 1, .aten = {"_log_softmax_backward_data"},
+WHOLEOP_SPECIFY(log_softmax_backward, R"(
+grad_input = grad_output - exp(output) * sum(grad_output, dim)
+)");
+WHOLEOP_COMPOSITE(log_softmax_backward, 2, .aten = {"_log_softmax_backward_data"},
                   .keeps_sizes = true, .splits = keeps_dim) {
-  op.ignore({"input_dtype"});
   const Value grad = op.tensor("grad_output");
   const Value y = op.tensor("output");
   return grad - exp(y) * sum(grad, op.dims("dim", y), true);

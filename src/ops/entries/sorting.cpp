@@ -5,6 +5,8 @@
 #include "ops/formulas/common.h"
 #include "ops/formulas/floats.h"
 #include "ops/formulas/ordering.h"
+#include "ops/specification.h"
+#include "ops/tidy.h"
 
 namespace wholeop::ops {
 namespace {
@@ -39,9 +41,24 @@ Results median_of(Context& op, bool skips_nan) {
 /// Eager's median of no integers is whatever its processor makes of NaN.
 bool has_a_median(const Call& call) { return has_elements(call) || gives_floats(call); }
 
+[[maybe_unused]] const bool kAreTidy = tidy_from(2, {"argmax", "topk"});
+
 }  // namespace
 
-WHOLEOP_COMPOSITE(argmax, 1, .keeps_sizes = true, .range = place_range) {
+WHOLEOP_SPECIFY(argmax, R"(
+The place of each line's first largest element. NaN is the largest.
+
+x = reshape(self, [-1]) if dim is None else self
+output = first(stable_order(x, default(dim, 0), descending=True), 1, default(dim, 0))
+
+self: Numbers.
+dim: The dimension that the lines run along. Without it, all elements are one line.
+keepdim: Whether it stays, with size 1.
+-> output: The places, as i64.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+)");
+WHOLEOP_COMPOSITE(argmax, 2, .keeps_sizes = true, .range = place_range) {
   return place_of_extreme(self_lines(op), "maximum");
 }
 
@@ -63,7 +80,24 @@ WHOLEOP_COMPOSITE(sort, 1, .aten = {"sort.stable"}, .keeps_sizes = true, .range 
   return {values, places};
 }
 
-WHOLEOP_COMPOSITE(topk, 1, .keeps_sizes = true, .range = place_range) {
+WHOLEOP_SPECIFY(topk, R"(
+Each line's largest or smallest elements. NaN is the largest, and of equal ones the first wins.
+
+indices = first(stable_order(self, dim, descending=largest), k, dim)
+values = take_along(self, indices, dim)
+
+self: Numbers.
+k: How many to take.
+dim: The dimension that the lines run along.
+largest: Whether to take the largest.
+sorted: If false, any order is right.
+-> values: The elements.
+-> indices: Their places in their lines, as i64.
+
+0 <= dim < rank(self) or dim == rank(self) == 0
+shape(values) == shape(indices)
+)");
+WHOLEOP_COMPOSITE(topk, 2, .keeps_sizes = true, .range = place_range) {
   op.ignore({"sorted"});
   const Lines lines = self_lines(op);
   // A tensor without dimensions gives its element even for a `k` of 0.

@@ -2,18 +2,18 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "ops/context.h"
 
 namespace wholeop::ops {
 
-/// In the order of ATen's codes.
 enum class Reduction : std::uint8_t { None, Mean, Sum };
 
 inline Reduction reduction_of(Context& op) {
-  const std::int64_t code = op.integer("reduction");
-  if (code == 0) return Reduction::None;
-  return code == 1 ? Reduction::Mean : Reduction::Sum;
+  const std::string& name = op.text("reduction");
+  if (name == "none") return Reduction::None;
+  return name == "mean" ? Reduction::Mean : Reduction::Sum;
 }
 
 inline Value reduced_loss(Context& op, Value losses) {

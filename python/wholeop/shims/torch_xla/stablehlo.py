@@ -63,11 +63,11 @@ class StableHLOGraphModule:
 
     def get_stablehlo_text(self, method_name: str | None = None) -> str | None:
         _require_forward(method_name)
-        return (self._path / folder.TEXT).read_text("utf-8") if self._has_text else None
+        return (self._path / "step.mlir").read_text("utf-8") if self._has_text else None
 
     def get_stablehlo_bytecode(self, method_name: str | None = None) -> bytes:
         _require_forward(method_name)
-        return (self._path / folder.ARTIFACT).read_bytes()
+        return (self._path / "step.mlirbc").read_bytes()
 
     def evaluate(self, method_name: str, args: Sequence[Any]) -> Any:
         """The results are on the device."""

@@ -123,7 +123,7 @@ void plan_parameter_gradients(Plan& plan, const ir::Shape& shape) {
 
 void plan_batch_norm_backward(Plan& plan) {
   const ir::Shape shape = plan_planes(plan, "gradient");
-  const bool is_training = plan.attribute("train").as<bool>();
+  const bool is_training = plan.attribute("training").as<bool>();
   plan.floats("input", shape);
   for (const char* name : {"weight", "running_mean", "running_var"})
     plan.optional_floats(name, {shape[1]});
@@ -136,13 +136,13 @@ void plan_batch_norm_backward(Plan& plan) {
                       : plan.has("running_mean") && plan.has("running_var"),
           "the statistics are missing");
   plan_parameter_gradients(plan, shape);
-  plan.pass("train");
+  plan.pass("training");
   plan.pass("eps");
 }
 
 void batch_norm_backward(const Call& call) {
   const Sizes sizes(call);
-  const bool is_training = call.flag("train");
+  const bool is_training = call.flag("training");
   const double epsilon = call.real("eps");
   const Input gradient = call.input("gradient");
   const Input input = call.input("input");
@@ -181,12 +181,9 @@ void batch_norm_backward(const Call& call) {
 
 /// Gives the shape of the statistics.
 ir::Shape plan_groups(Plan& plan, const ir::Shape& shape) {
-  const auto groups = plan.attribute("group").as<std::int64_t>();
+  const auto groups = plan.attribute("num_groups").as<std::int64_t>();
   require(groups > 0 && shape[1] % groups == 0, "the groups do not divide the channels");
-  require(plan.attribute("N").as<std::int64_t>() == shape[0] &&
-              plan.attribute("C").as<std::int64_t>() == shape[1],
-          "N and C are not the input's first sizes");
-  plan.pass("group");
+  plan.pass("num_groups");
   return {shape[0], groups};
 }
 
@@ -201,7 +198,7 @@ void plan_group_norm(Plan& plan) {
 
 void group_norm(const Call& call) {
   const Sizes sizes(call);
-  const std::int64_t groups = call.integer("group");
+  const std::int64_t groups = call.integer("num_groups");
   const std::int64_t members = sizes.channels / groups;
   const double epsilon = call.real("eps");
   const Input input = call.input("input");
@@ -241,7 +238,7 @@ void plan_group_norm_backward(Plan& plan) {
 
 void group_norm_backward(const Call& call) {
   const Sizes sizes(call);
-  const std::int64_t groups = call.integer("group");
+  const std::int64_t groups = call.integer("num_groups");
   const std::int64_t members = sizes.channels / groups;
   const Input gradient = call.input("gradient");
   const Input input = call.input("input");
@@ -288,12 +285,12 @@ void group_norm_backward(const Call& call) {
 }
 
 const Registration kBatch("batch_norm", {.version = 1, .plan = plan_batch_norm, .run = batch_norm});
-const Registration kBatchBackward("batch_norm_backward", {.version = 1,
+const Registration kBatchBackward("batch_norm_backward", {.version = 2,
                                                           .plan = plan_batch_norm_backward,
                                                           .run = batch_norm_backward,
                                                           .plans_empty_tensors = true});
-const Registration kGroup("group_norm", {.version = 1, .plan = plan_group_norm, .run = group_norm});
-const Registration kGroupBackward("group_norm_backward", {.version = 1,
+const Registration kGroup("group_norm", {.version = 2, .plan = plan_group_norm, .run = group_norm});
+const Registration kGroupBackward("group_norm_backward", {.version = 2,
                                                           .plan = plan_group_norm_backward,
                                                           .run = group_norm_backward});
 

@@ -14,8 +14,7 @@ void plan_forward(Plan& plan) {
   for (const char* name : {"seed", "offset"}) plan.operand(name, {ir::DType::I64, {}});
   plan.float_result("output", shape);
   plan.result("mask", {ir::DType::Bool, shape});
-  const ir::Attribute* train = ir::find(plan.signature().attributes, "train");
-  const double p = train == nullptr || train->as<bool>() ? plan.attribute("p").number() : 0;
+  const double p = plan.attribute("training").as<bool>() ? plan.attribute("p").number() : 0;
   require(p >= 0 && p <= 1, "p is not a probability");
   plan.set("p", p);
   plan.set("elements", ir::element_count(shape));
@@ -63,7 +62,7 @@ void dropout_backward(const Call& call) {
   });
 }
 
-const Registration kForward("dropout", {.version = 1, .plan = plan_forward, .run = dropout});
+const Registration kForward("dropout", {.version = 2, .plan = plan_forward, .run = dropout});
 const Registration kBackward("dropout_backward",
                              {.version = 1, .plan = plan_backward, .run = dropout_backward});
 

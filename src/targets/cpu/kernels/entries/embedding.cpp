@@ -27,7 +27,8 @@ void plan_backward(Plan& plan) {
   if (plan.take_addend()) plan.alias("table", "addend");
   plan.set("sizes", ir::dense_array({indices.elements(), table[0], table[1]}));
   plan.set("is_narrow", is_narrow);
-  plan.pass("padding_idx");
+  const ir::Attribute* const padding = ir::find(plan.signature().attributes, "padding_idx");
+  plan.set("padding_idx", padding != nullptr ? padding->as<std::int64_t>() : -1);
   plan.pass("scale_grad_by_freq");
 }
 
@@ -78,7 +79,7 @@ void embedding_backward(const Call& call) {
 }
 
 const Registration kBackward("embedding_backward",
-                             {.version = 1, .plan = plan_backward, .run = embedding_backward});
+                             {.version = 2, .plan = plan_backward, .run = embedding_backward});
 
 }  // namespace
 }  // namespace wholeop::kernels

@@ -188,14 +188,14 @@ void differentiate_rows(const Call& call) {
 
 const Registration kLayer("layer_norm",
                           {.version = 1, .plan = plan_forward<true>, .run = normalize_rows});
-const Registration kLayerBackward("layer_norm_backward", {.version = 1,
+const Registration kLayerBackward("layer_norm_backward", {.version = 2,
                                                           .plan = plan_backward<true>,
                                                           .run = differentiate_rows});
 const Registration kRms("rms_norm", {.version = 2,
                                      .plan = plan_forward<false>,
                                      .run = normalize_rows,
                                      .earlier_versions = 1});
-const Registration kRmsBackward("rms_norm_backward", {.version = 2,
+const Registration kRmsBackward("rms_norm_backward", {.version = 4,
                                                       .plan = plan_backward<false>,
                                                       .run = differentiate_rows,
                                                       .earlier_versions = 1});

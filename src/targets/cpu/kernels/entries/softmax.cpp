@@ -149,13 +149,13 @@ void log_softmax_backward(const Call& call) {
   });
 }
 
-const Registration kSoftmax("softmax", {.version = 1, .plan = plan_lines<false>, .run = softmax});
+const Registration kSoftmax("softmax", {.version = 2, .plan = plan_lines<false>, .run = softmax});
 const Registration kLogSoftmax("log_softmax",
-                               {.version = 1, .plan = plan_lines<false>, .run = log_softmax});
-const Registration kSoftmaxBackward("softmax_backward", {.version = 1,
+                               {.version = 2, .plan = plan_lines<false>, .run = log_softmax});
+const Registration kSoftmaxBackward("softmax_backward", {.version = 2,
                                                          .plan = plan_lines<true>,
                                                          .run = softmax_backward});
-const Registration kLogSoftmaxBackward("log_softmax_backward", {.version = 1,
+const Registration kLogSoftmaxBackward("log_softmax_backward", {.version = 2,
                                                                 .plan = plan_lines<true>,
                                                                 .run = log_softmax_backward});
 

@@ -13,10 +13,6 @@
 namespace wholeop::kernels::losses {
 namespace {
 
-/// ATen's codes.
-constexpr std::int64_t kUnreduced = 0;
-constexpr std::int64_t kMean = 1;
-
 /// The loss of a row is (1 - smoothing) of its target's, plus `smoothing` of the mean over all
 /// classes. Each class's term is multiplied by its weight.
 class Loss {
@@ -25,7 +21,8 @@ class Loss {
       : rows_(call.integer("rows")),
         classes_(call.integer("classes")),
         ignored_(call.integer("ignore_index")),
-        reduction_(call.integer("reduction")),
+        is_reduced_(call.flag("is_reduced")),
+        is_mean_(call.flag("is_mean")),
         smoothing_(call.real("label_smoothing")),
         targets_(call.operand<std::int64_t>("target")),
         weights_(call.input("class_weight")),
@@ -86,8 +83,7 @@ class Loss {
     if (!gradient) return;
 
     // A row that is ignored is multiplied by zero, and so keeps any NaN, as in PyTorch.
-    const double upstream =
-        counts && upstream_ ? upstream_[reduction_ == kUnreduced ? row : 0] / divisor() : 0;
+    const double upstream = counts && upstream_ ? upstream_[is_reduced_ ? 0 : row] / divisor() : 0;
     const float offset = of_sums_ ? of_sums_[row] : 0;
     const double more = (of_logsumexps_ ? of_logsumexps_[row] : 0) - classes * offset;
     const double factor = (upstream * (own + each * all_weights_) + more) / total;
@@ -106,10 +102,10 @@ class Loss {
     if (!result_) return;
     double total = 0;
     for (std::int64_t row = 0; row < rows_; ++row) {
-      if (reduction_ == kUnreduced) result_.set(row, static_cast<float>(losses_[row]));
+      if (!is_reduced_) result_.set(row, static_cast<float>(losses_[row]));
       total += losses_[row];
     }
-    if (reduction_ != kUnreduced) result_.set(0, static_cast<float>(total / divisor()));
+    if (is_reduced_) result_.set(0, static_cast<float>(total / divisor()));
   }
 
  private:
@@ -120,12 +116,13 @@ class Loss {
   [[nodiscard]] double weight_of(std::int64_t target) const {
     return weights_ ? weights_[target] : 1;
   }
-  [[nodiscard]] double divisor() const { return reduction_ == kMean ? total_weight_ : 1; }
+  [[nodiscard]] double divisor() const { return is_mean_ ? total_weight_ : 1; }
 
   std::int64_t rows_;
   std::int64_t classes_;
   std::int64_t ignored_;
-  std::int64_t reduction_;
+  bool is_reduced_;
+  bool is_mean_;
   double smoothing_;
   const std::int64_t* targets_;
   Input weights_;
@@ -146,9 +143,13 @@ class Loss {
 /// Names the target, and gives the shape of the loss.
 ir::Shape plan_loss(Plan& plan, std::int64_t rows) {
   plan.operand("target", {ir::DType::I64, {rows}});
-  for (const char* name : {"reduction", "ignore_index", "label_smoothing"}) plan.pass(name);
-  return plan.attribute("reduction").as<std::int64_t>() == kUnreduced ? ir::Shape{rows}
-                                                                      : ir::Shape{};
+  for (const char* name : {"ignore_index", "label_smoothing"}) plan.pass(name);
+  const auto& reduction = plan.attribute("reduction").as<std::string>();
+  require(reduction == "none" || reduction == "mean" || reduction == "sum",
+          "the reduction is unknown");
+  plan.set("is_reduced", reduction != "none");
+  plan.set("is_mean", reduction == "mean");
+  return reduction == "none" ? ir::Shape{rows} : ir::Shape{};
 }
 
 template <bool IsBackward>
@@ -199,13 +200,13 @@ void linear_cross_entropy(const Call& call) {
   loss.store();
 }
 
-const Registration kForward("cross_entropy", {.version = 1,
+const Registration kForward("cross_entropy", {.version = 2,
                                               .plan = plan_cross_entropy<false>,
                                               .run = cross_entropy});
-const Registration kBackward("cross_entropy_backward", {.version = 1,
+const Registration kBackward("cross_entropy_backward", {.version = 2,
                                                         .plan = plan_cross_entropy<true>,
                                                         .run = cross_entropy});
-const Registration kLinear("linear_cross_entropy", {.version = 2,
+const Registration kLinear("linear_cross_entropy", {.version = 4,
                                                     .plan = plan_linear,
                                                     .run = linear_cross_entropy,
                                                     .earlier_versions = 1});

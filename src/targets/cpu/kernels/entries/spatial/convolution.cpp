@@ -185,7 +185,7 @@ void backward(const Call& call) {
 
 const Registration kForward("convolution", {.version = 1, .plan = plan_forward, .run = forward});
 const Registration kBackward("convolution_backward",
-                             {.version = 1, .plan = plan_backward, .run = backward});
+                             {.version = 2, .plan = plan_backward, .run = backward});
 
 }  // namespace
 }  // namespace wholeop::kernels::convolution

@@ -126,11 +126,11 @@ void max_pool_backward(const Call& call) {
 }
 
 const Registration kForward2("max_pool2d",
-                             {.version = 1, .plan = plan_forward<2>, .run = max_pool});
+                             {.version = 2, .plan = plan_forward<2>, .run = max_pool});
 const Registration kForward3("max_pool3d",
                              {.version = 1, .plan = plan_forward<3>, .run = max_pool});
 const Registration kBackward2("max_pool2d_backward",
-                              {.version = 1, .plan = plan_backward<2>, .run = max_pool_backward});
+                              {.version = 2, .plan = plan_backward<2>, .run = max_pool_backward});
 const Registration kBackward3("max_pool3d_backward",
                               {.version = 1, .plan = plan_backward<3>, .run = max_pool_backward});
 
