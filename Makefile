@@ -58,6 +58,7 @@ sanitize: .venv/cuda
 catalogue: build
 	$(BIN)/python tests/ops/update_examples.py
 	$(BIN)/wholeop ops > docs/reference/composites.md
+	$(BIN)/wholeop ops --spec > docs/reference/specification.md
 
 fuzz:
 	tests/fuzz/run.sh $(ARGS)

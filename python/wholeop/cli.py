@@ -4,13 +4,13 @@ import argparse
 import os
 import sys
 
-from wholeop.commands import check, compare, doctor, ops, opt, report, run
+from wholeop.commands import check, compare, doctor, ops, opt, report, run, vectors
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="wholeop", description="PyTorch through StableHLO.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (run, compare, opt, report, check, ops, doctor):
+    for module in (run, compare, opt, report, check, vectors, ops, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -10,6 +10,7 @@
 #include "bindings/attributes.h"
 #include "bindings/profiles.h"
 #include "bindings/user_kernels.h"
+#include "compiler/foreign/dissection.h"
 #include "compiler/foreign/narrowing.h"
 #include "compiler/foreign/products.h"
 #include "ir/parser.h"
@@ -61,6 +62,18 @@ py::list composites(ParsedModule& parsed) {
   return found;
 }
 
+/// The arguments, the ops and the results, which name values by number, and each value's type.
+py::tuple main_ops(const ParsedModule& parsed) {
+  const ir::Function& main = parsed.module.main;
+  py::list ops;
+  for (const ir::Op& op : main.body.ops) {
+    const ir::Composite named = op.composite.value_or(ir::Composite{op.name, 0, op.attributes});
+    ops.append(py::make_tuple(text_of(named.name), op.composite.has_value(), named.version,
+                              to_python(named.attributes), op.operands, op.results));
+  }
+  return py::make_tuple(main.body.arguments, ops, main.body.results, to_python(main.types));
+}
+
 using Named = std::tuple<std::string, std::optional<std::int64_t>, ir::Shape, py::bytes>;
 
 /// Operands come with their names and their places in a list, and results with their places.
@@ -75,7 +88,11 @@ std::string emit_alone(const std::string& name, const std::vector<Named>& operan
     call.operands.push_back({key, {dtype_from(dtype), shape}, position});
   for (const auto& [place, shape, dtype] : results)
     call.results.push_back({place, {dtype_from(dtype), shape}});
-  call.promoted = (operands.empty() ? call.result() : call.operands[0].type).dtype;
+  call.promoted = operands.empty() ? call.result().dtype : call.operands[0].type.dtype;
+  for (const ops::Operand& operand : call.operands) {
+    if (is_integer(call.promoted) && is_float(operand.type.dtype))
+      call.promoted = operand.type.dtype;
+  }
   return print(ops::emit_alone(call));
 }
 
@@ -110,6 +127,9 @@ void define_parsed(py::module_& module) {
       .def("apply_profile", &apply_profile)
       .def("ops_and_types", &ops_and_types)
       .def("narrow_integers", &compiler::narrow_integers)
+      .def("main_ops", &main_ops)
+      .def("tapped", &compiler::tapped)
+      .def("isolated", &compiler::isolated)
       .def("upgrade", &ParsedModule::upgrade)
       .def("drop_shardings", &ParsedModule::drop_shardings)
       .def("keep_results", &ParsedModule::keep_results)

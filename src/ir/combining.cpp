@@ -128,8 +128,10 @@ Value dot(Value a, std::int64_t a_dim, Value b, std::int64_t b_dim) {
 }
 
 Value gather(Value x, const Dims& dims, const Values& indices) {
-  const Value vectors = index_vectors(indices);
-  const std::int64_t batch = vectors.rank() - 1;
+  // A lone index needs no dimension of its own, and IREE would reshape the result for one.
+  const bool is_lone = indices.size() == 1;
+  const Value vectors = is_lone ? convert(indices[0], DType::I64) : index_vectors(indices);
+  const std::int64_t batch = vectors.rank() - (is_lone ? 0 : 1);
   Shape shape = pick(vectors.shape(), dims_between(0, batch));
   for (const std::int64_t dim : other_dims(x.rank(), dims)) shape.push_back(x.size(dim));
   // A window of one element does not fit in an empty operand.

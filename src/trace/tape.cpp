@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "compiler/lower/for_iree.h"
 #include "compiler/lower/lower.h"
 #include "ops/catalogue.h"
 #include "runtime/host.h"
@@ -38,24 +39,6 @@ void embed_constants(const Cut& cut, compiler::Graph& graph) {
                          .source = cut.nodes.size()});
   }
   graph.nodes.insert(graph.nodes.begin(), constants.begin(), constants.end());
-}
-
-/// An optimizer counts its steps once for each parameter. IREE would join all those sums into one
-/// dispatch, with more buffers than it can bind.
-void keep_counters_apart(ir::Function& main) {
-  const std::set<ir::ValueId> arguments(main.body.arguments.begin(), main.body.arguments.end());
-  std::vector<ir::Op>& ops = main.body.ops;
-  for (ir::Op& given : std::exchange(ops, {})) {
-    ir::Op& op = ops.emplace_back(std::move(given));
-    if (op.name != "stablehlo.add" || main.types[op.results[0]].rank() > 0 ||
-        !arguments.contains(op.operands[0]))
-      continue;
-    const ir::ValueId sum = main.add_value(main.types[op.results[0]]);
-    ops.push_back({.name = "stablehlo.optimization_barrier",
-                   .operands = {sum},
-                   .results = std::exchange(op.results, {sum}),
-                   .origin = op.origin});
-  }
 }
 
 }  // namespace
@@ -200,7 +183,7 @@ Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
       graph.donations[graph.inputs[changed[i]]] = outputs.size() - changed.size() + i;
   }
   compiler::Lowered lowered = lower(graph, /*has_barriers=*/true);
-  keep_counters_apart(lowered.module.main);
+  compiler::steer_around_iree(lowered.module);
   Step step{.module = std::move(lowered.module)};
   std::unordered_map<size_t, size_t> places;
   for (size_t i = 0; i < graph.inputs.size(); ++i) places[graph.inputs[i]] = i;

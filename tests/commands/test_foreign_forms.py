@@ -127,5 +127,8 @@ def test_no_pass_is_left_to_the_outermost_module():
     assert public - set(vars(nested_modules._Nest)) == {
         "interface",
         "keep_results",
+        "main_ops",
+        "tapped",
+        "isolated",
         "inlined_bytes",
     }

@@ -77,10 +77,17 @@ def test_iree(exported):
 def test_iree_in_bfloat16(tmp_path):
     trainer = Trainer()
     trainer.model.bfloat16()
-    wholeop.export(
-        trainer.step, trainer.batch(), tmp_path, model=trainer.model, optimizer=trainer.optimizer
-    )
-    on_iree(tmp_path)
+    settings = {"model": trainer.model, "optimizer": trainer.optimizer}
+    wholeop.export(trainer.step, trainer.batch(), tmp_path, **settings)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    tensors = load_file(tmp_path / "state.safetensors") | load_file(tmp_path / "sample.safetensors")
+    run, inputs = on_iree(tmp_path), [tensors[entry["name"]] for entry in manifest["inputs"]]
+    for _ in range(STEPS):
+        results = run(inputs)
+        assert results[0].item() == pytest.approx(trainer.step(*trainer.batch()).item(), rel=2**-7)
+        for entry, result in zip(manifest["results"], results, strict=True):
+            if "replaces" in entry:
+                inputs[entry["replaces"]] = result
 
 
 def test_iree_with_dropout_and_many_parameters(tmp_path):

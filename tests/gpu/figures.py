@@ -8,8 +8,8 @@ import torch
 
 import wholeop
 from gpu import h100, steps
+from wholeop._bringup import examples
 from wholeop._catalogue import selecting
-from wholeop.commands import ops
 
 
 def placed(family, size):
@@ -47,7 +47,7 @@ def failures_among_composites():
     failures = []
     for name in names:
         try:
-            h100.compile_module(ops.decomposition(name))
+            h100.compile_module(examples.of(name)[0].module())
         except RuntimeError as error:
             failures.append(name)
             print(f"{name}: {error}", flush=True)

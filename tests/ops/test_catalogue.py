@@ -50,7 +50,7 @@ def test_softmax_carries_its_dim(dim):
     x.softmax(dim).sum().backward()
     text = wholeop.stablehlo(x.grad)
     assert composites(text) == ["softmax", "softmax_backward"]
-    assert text.count(f"composite_attributes = {{dim = {dim} : i64") == 2
+    assert text.count(f"composite_attributes = {{dim = {dim % 2} : i64") == 2
 
 
 def test_absent_operands_and_masked_results_are_left_out():

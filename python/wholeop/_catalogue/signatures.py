@@ -91,6 +91,18 @@ def parts(name: str) -> tuple[list[str], list[str], list[str]]:
     )
 
 
+def operand_names(name: str, attributes: dict[str, Any], count: int) -> list[str]:
+    """Of one use, where an element of a list is like ``tensors.0``."""
+    if "operand_names" in attributes:
+        return list(attributes["operand_names"])
+    listed = [each.rstrip("?") for each in parts(name)[0]]
+    lists = [place for place, each in enumerate(listed) if each.endswith("[]")]
+    for place in lists[:1]:
+        key = listed[place].rstrip("?[]")
+        listed[place : place + 1] = [f"{key}.{i}" for i in range(count - len(listed) + 1)]
+    return listed
+
+
 def entries() -> list[dict[str, Any]]:
     """The catalogue of composites."""
     kernels = {target: platform for target, platform, _ in _native.kernel_handlers()}

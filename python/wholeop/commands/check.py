@@ -1,143 +1,133 @@
-"""Run a script, and compare each kernel with its decomposition."""
+"""Find the op that a backend gets wrong in an export or in vectors, or check a script's kernels."""
 
 import argparse
+import contextlib
 import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from pathlib import Path
 
-import torch
+from wholeop._bringup import backends, exports, vectors
+from wholeop._export import folder
+from wholeop.commands import check_kernels, scripts
+from wholeop.commands.report import printable
 
-from wholeop import _kernels, _native, metrics
-from wholeop._catalogue import encoding
-from wholeop.commands import scripts
-
-# A result may be off by this share of its largest value, plus this many times what one rounding of
-# the operands changes it by. Half types compute in float32, so their own rounding covers more.
-_BOUNDS = {
-    torch.bfloat16: (2**-6, 2),
-    torch.float16: (2e-3, 2),
-    torch.float32: (2e-5, 8),
-    torch.float64: (1e-12, 8),
-}
+_MOST_LISTED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--rtol", type=_tolerance, help="the error allowed, as a share of a result's largest value"
+    add_tolerance(parser)
+    group = parser.add_argument_group("for an export or a folder of vectors")
+    backend = group.add_mutually_exclusive_group()
+    backend.add_argument("--plugin", metavar="P", help="a PJRT plugin, by its name or its path")
+    backend.add_argument(
+        "--command", dest="line", metavar="C", help="it is run as C MODULE INPUTS RESULTS"
     )
-    scripts.add_arguments(parser)
+    group.add_argument("--timeout", type=_amount, default=600.0, metavar="S", help="for one module")
+    group.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="for the module that shows a fault"
+    )
+    parser.add_argument("target", type=Path, help="an export, a folder of vectors, or a script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to a script")
+
+
+def add_tolerance(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rtol", type=_amount, help="the error allowed, as a share of a result's largest value"
+    )
 
 
 def perform(arguments: argparse.Namespace) -> None:
-    scripts.require(arguments.parser, arguments.script)
-    check = _Check(arguments.rtol)
+    parser, target = arguments.parser, arguments.target
+    if not target.is_dir():
+        if any(x is not None for x in (arguments.plugin, arguments.line, arguments.output)):
+            parser.error(f"those flags are for a folder, and there is none at {target}")
+        scripts.require(parser, target)
+        check_kernels.perform(target, arguments.arguments, arguments.rtol)
+        return
+    # Only a script takes the flags that follow it.
+    parser.parse_args([*arguments.arguments, "--", str(target)], arguments)
+    if arguments.arguments:
+        parser.error("give one folder")
     try:
-        scripts.run_to_the_end(arguments.script, arguments.arguments)
-    finally:
-        print(check.table(), flush=True)
-    if failures := check.failures():
-        sys.exit("\n".join(failures))
+        passes = (
+            _check_vectors(arguments)
+            if (target / vectors.INDEX).exists()
+            else _check_export(arguments)
+        )
+    except (OSError, ValueError) as error:
+        sys.exit(f"wholeop check: {error}")
+    if not passes:
+        sys.exit(1)
 
 
-def _tolerance(text: str) -> float:
-    try:
+def _amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
 
 
-@dataclass
-class _Row:
-    calls: int = 0
-    largest: float = 0
-    # Of the result that came closest to its bound, or went furthest past it.
-    error: float = 0
-    allowed: float = 0
-    share: float = -1
-    place: str = ""
+@contextlib.contextmanager
+def _backend(arguments: argparse.Namespace, version: str | None) -> Iterator[backends.Backend]:
+    if arguments.line is not None:
+        yield backends.Command(arguments.line, arguments.timeout, version)
+    elif arguments.plugin is not None:
+        with contextlib.closing(backends.Plugin(arguments.plugin, arguments.timeout)) as plugin:
+            yield plugin
+    else:
+        yield backends.xla
 
 
-class _Check:
-    """From now on, every kernel also runs beside its decomposition."""
+def _check_vectors(arguments: argparse.Namespace) -> bool:
+    count, failed = 0, 0
+    with _backend(arguments, None) as backend:
+        for vector in vectors.read(arguments.target, arguments.rtol):
+            faults = vector.faults_on(backend)
+            count, failed = count + 1, failed + bool(faults)
+            if faults:
+                _say(f"{vector.entry['name']}: {vector.entry['op']} fails.", faults)
+    if not count:
+        raise ValueError(f"{arguments.target} has no vectors, so nothing was checked")
+    print(f"{count - failed} of {count} vectors pass.")
+    return not failed
 
-    def __init__(self, rtol: float | None) -> None:
-        self._rtol = rtol
-        self._rows: dict[tuple[str, bool], _Row] = {}
-        self._compared: set[int] = set()
-        _native.compare_kernels(self._add)
 
-    def failures(self) -> list[str]:
-        found = []
-        if idle := self._idle():
-            found.append(f"These kernels never ran, so they were not checked: {', '.join(idle)}")
-        elif not self._rows:
-            found.append(
-                "No kernel ran in this process. The script must use the wholeop device, with "
-                "kernels on."
+def _check_export(arguments: argparse.Namespace) -> bool:
+    opened, output = folder.open_folder(arguments.target), arguments.output or Path("wholeop-check")
+    vectors.require_replaceable(output)
+    with _backend(arguments, opened.manifest["stablehlo_version"]) as backend:
+        for program in opened.programs:
+            finding = exports.Trial(opened, program, arguments.rtol).on(backend)
+            if not finding.passes:
+                _explain(program.name, finding, output)
+                return False
+            print(
+                f"{program.name}: its results and its {finding.composites} composites agree.",
+                flush=True,
             )
-        if wrong := sorted({_full(name) for (name, _), row in self._rows.items() if row.share > 1}):
-            found.append(f"These kernels disagree with their decompositions: {', '.join(wrong)}")
-        return found
-
-    def table(self) -> str:
-        lines = [f"{'Kernel':<58}{'Results':>8}{'Largest error':>15}{'Of its bound':>14}"]
-        for (name, is_users), row in sorted(self._rows.items()):
-            label = _full(name) + (" (yours)" if is_users else "")
-            verdict = "  DISAGREES" if row.share > 1 else ""
-            lines.append(
-                f"{label:<58}{row.calls:>8}{row.largest:>15.2e}{row.share:>14.2g}{verdict}"
-            )
-            if verdict:
-                lines.append(
-                    f"  {row.place} is off by {row.error:.2e}; {row.allowed:.2e} is allowed"
-                )
-        if not self._rows:
-            lines = ["No kernel ran, so nothing was checked."]
-        declined = metrics().declined
-        for name in self._idle():
-            reason = declined.get(name.removeprefix("composite."))
-            lines.append(f"Your kernel for {name} never ran" + (f": {reason}." if reason else "."))
-        return "\n".join(lines)
-
-    def _idle(self) -> list[str]:
-        """Each kernel counts by itself: one may have been removed, or hidden by a later one."""
-        numbers = _kernels.names.keys() - self._compared
-        return sorted({_kernels.names[number] for number in numbers})
-
-    def _add(
-        self,
-        name: str,
-        is_users: bool,
-        result: int,
-        kind: tuple[list[int], bytes],
-        error: float,
-        scale: float,
-        noise: float,
-        reach: float,
-    ) -> None:
-        if is_users:
-            self._compared |= _kernels.chosen[_full(name)]
-        dtype = encoding.decode(kind[1])
-        rtol, roundings = _BOUNDS.get(dtype.to_real(), (0, 0))
-        if rtol and self._rtol is not None:
-            rtol = self._rtol
-        # Below its smallest normal number, a float has a fixed spacing, and XLA flushes it to zero.
-        floor = torch.finfo(dtype).tiny if roundings else 0
-        # More than this is no rounding: the operands were moved across a step, as of floor().
-        credible = (2**-30 if dtype.to_real() == torch.float64 else 2**-11) * max(
-            scale, reach
-        ) + rtol * scale
-        allowed = rtol * scale + roundings * min(noise, credible) + floor
-        share = error / allowed if allowed else (math.inf if error else 0)
-        row = self._rows.setdefault((name, is_users), _Row())
-        row.calls += 1
-        row.largest = max(row.largest, error)
-        if share > row.share:
-            row.error, row.allowed, row.share = error, allowed, share
-            row.place = f"result {result}, of {str(dtype).removeprefix('torch.')}{kind[0]},"
+    return True
 
 
-def _full(name: str) -> str:
-    return name if "." in name else f"composite.{name}"
+def _explain(program: str, finding: exports.Finding, output: Path) -> None:
+    site, whole = finding.culprit, finding.step_faults[:_MOST_LISTED]
+    if site is None or finding.vector is None:
+        _say(
+            f"{program}: it goes wrong as a whole, though none of its ops does when it is looked at.",
+            whole,
+        )
+        return
+    (entry,) = vectors.write(output, [finding.vector])
+    lines = [f"from {site.source or 'an unknown line'}, as {site.label}", *finding.faults]
+    verdict = "reproduces it" if finding.fails_alone else "has it alone, where it is right"
+    lines.append(f"{output / entry['name']}.mlir {verdict}.")
+    if names := sorted({each.name for each in finding.later}):
+        lines.append(f"Later ops that are wrong too: {len(finding.later)}, of {', '.join(names)}.")
+    if not whole:
+        lines.append("The program's own results do not show it.")
+    _say(f"{program}: {site.name} is the first op that goes wrong.", lines)
+
+
+def _say(heading: str, details: list[str]) -> None:
+    lines = (f"  {line}" for each in details for line in each.splitlines())
+    print(*map(printable, (heading, *lines)), sep="\n", flush=True)

@@ -1,28 +1,22 @@
 """List the composites, or show one with its decomposition."""
 
 import argparse
-import functools
 import json
-from pathlib import Path
-from typing import Any
 
-import torch
-
-from wholeop import _native, engine, options, stablehlo
-from wholeop._catalogue import decompositions, encoding, selecting, signatures
-
-EXAMPLES = Path(__file__).with_name("ops_examples.jsonl")
-"""One use of each composite, since a decomposition depends on types and attributes."""
+from wholeop._bringup import examples, specification_page
+from wholeop._catalogue import selecting, signatures, specification
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME", help="a composite, or a selection")
-    parser.add_argument("--json", action="store_true")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true")
+    form.add_argument("--spec", action="store_true", help="what the common composites mean")
 
 
 def perform(arguments: argparse.Namespace) -> None:
     if arguments.name is None and not arguments.json:
-        print(signatures.page(), end="")
+        print(specification_page.page() if arguments.spec else signatures.page(), end="")
         return
     entries = {entry["name"]: entry for entry in signatures.entries()}
     name = (arguments.name or "*").removeprefix("composite.")
@@ -32,7 +26,12 @@ def perform(arguments: argparse.Namespace) -> None:
     except ValueError as error:
         arguments.parser.error(str(error))
     names = [name] if name in entries else sorted(selecting.resolve(terms, entries))
-    chosen = [entries[each] | {"decomposition": decomposition(each)} for each in names]
+    if arguments.spec:
+        if not (specified := [each for each in names if specification.of(each)]):
+            arguments.parser.error(f"{name} has no specification but its decomposition")
+        print(*map(specification_page.entry, specified), sep="\n", end="")
+        return
+    chosen = [entries[each] | {"decomposition": examples.of(each)[0].module()} for each in names]
     if arguments.json:
         print(json.dumps(chosen[0] if name in entries else chosen, indent=1))
         return
@@ -46,56 +45,3 @@ def perform(arguments: argparse.Namespace) -> None:
             f"  decomposition, from {entry['decomposition_from']}, for one use:\n\n"
             f"{entry['decomposition']}"
         )
-
-
-def decomposition(name: str) -> str:
-    """A module that has the composite once."""
-    operands, results, attributes = _examples()[name]
-    entry = selecting.CATALOGUE[name]
-    listed = attributes.get("operand_names", signatures.parts(name)[0])
-    if listed and listed[0].endswith("[]"):
-        listed = [f"{listed[0][:-2]}.{position}" for position in range(len(operands))]
-    given = attributes.get("result_names")
-    attributes = {k: v for k, v in attributes.items() if k not in ("operand_names", "result_names")}
-    named = []
-    for label, (shape, dtype) in zip(listed, operands, strict=True):
-        key, _, position = label.rstrip("?").partition(".")
-        named.append((key, int(position) if position else None, shape, dtype.encode()))
-    if entry["recorded"]:
-        return _recorded(entry["aten"][0], named, encoding.decode(attributes))
-    places = [entry["result_names"].index(each) for each in given] if given else range(len(results))
-    typed = [(i, shape, dtype.encode()) for i, (shape, dtype) in zip(places, results, strict=True)]
-    text = _native.emit_alone(
-        name, named, "operand_names" in _examples()[name][2], typed, attributes
-    )
-    return str(engine.mlir_tools().pretty(text))
-
-
-def _recorded(aten: str, operands: list[Any], attributes: dict[str, Any]) -> str:
-    """PyTorch's decompositions exist only as they are recorded."""
-    op = decompositions.overload(aten)
-    given: dict[str, Any] = dict(attributes)
-    for key, position, shape, dtype in operands:
-        tensor = torch.ones(shape, dtype=encoding.decode(dtype)).to("wholeop")
-        given[key] = tensor if position is None else [*given.get(key, []), tensor]
-    given["device"] = torch.device("wholeop")
-    schema = op._schema.arguments
-    with options(composites=True, decompose=False):
-        results = op(
-            *(given.get(argument.name) for argument in schema if not argument.kwarg_only),
-            **{a.name: given[a.name] for a in schema if a.kwarg_only and a.name in given},
-        )
-        return stablehlo(
-            [x for x in (results if isinstance(results, tuple) else [results]) if x is not None]
-        )
-
-
-@functools.cache
-def _examples() -> dict[str, Any]:
-    def with_dtypes(table: dict[str, Any]) -> Any:
-        return table["type"].encode() if table.keys() == {"type"} else table
-
-    lines = (
-        json.loads(line, object_hook=with_dtypes) for line in EXAMPLES.read_text().splitlines()
-    )
-    return {name: rest for name, *rest in lines}

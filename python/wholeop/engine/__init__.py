@@ -70,6 +70,12 @@ def mlir_tools() -> Any:
         return importlib.import_module("wholeop.engine.mlir")
 
 
+def bare_platform(name: str) -> Any:
+    """A ``wholeop.engine.bare.Platform``, which is apart from the device."""
+    with _importing_jax():
+        return importlib.import_module("wholeop.engine.bare").Platform(name)
+
+
 def include_dir() -> str:
     """The folder of XLA's FFI headers, for building a kernel that this installation can call."""
     return str(importlib.metadata.distribution("jaxlib").locate_file("jaxlib/include"))

@@ -17,6 +17,7 @@ _FIRST_WITH_OTHER_DIALECTS = "1.11.0"
 _OTHER_DIALECT = re.compile(
     r'^ *(?:%[^"\n]* = )?"(?!(?:stablehlo|func|builtin)\.)|#sdy\.', re.MULTILINE
 )
+_PLACE = re.compile(r'loc\("([^"]*)"(?:\("([^"]*)":(\d+):\d+\))?\)')
 
 
 class MlirError(ValueError):
@@ -74,6 +75,14 @@ def oldest_version(text: str) -> str:
     minors = ["0.20.0", *(f"1.{minor}.0" for minor in range(_numbers(newest)[1] + 1))]
     later = [version for version in minors if _numbers(version) > _numbers(first)]
     return [*later, newest][bisect.bisect_left(later, True, key=holds_it)]
+
+
+def places(text: str) -> list[tuple[str, str]]:
+    """The label and the ``file:line`` in the location of each op of ``main``, but its return."""
+    module = parse(text)
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    found = (_PLACE.fullmatch(str(op.location)) for op in [*main.body.blocks[0].operations][:-1])
+    return [(x[1], f"{x[2]}:{x[3]}" if x[2] else "") if x else ("", "") for x in found]
 
 
 def op_names() -> set[str]:

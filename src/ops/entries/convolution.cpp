@@ -187,7 +187,8 @@ WHOLEOP_SPECIFY(convolution, R"(
 A convolution in any number of dimensions, or the transpose of one. The weight is not flipped.
 
 def correlate(x):
-    patches = windows(x, shape(weight)[2:], stride, padding, dilation, 0)
+    count = shape(input if transposed else output)[2:]
+    patches = windows(x, shape(weight)[2:], stride, padding, dilation, 0, count=count)
     filters = reshape(weight, [groups, -1, shape(weight)[1], shape(patches)[3]])
     patches = reshape(patches, [len(x), groups, -1, *shape(patches)[2:]])
     return einsum("ngcpt,goct->ngop", patches, filters)

@@ -90,6 +90,7 @@ DIFFERENTIABLE = {
     "nll_loss_ignoring": (nll_loss(ignore_index=3), (5, 4), LABELS.abs() % 4, (4,)),
     "nll_loss_1d": (nll_loss(), (4,), torch.tensor(2), (4,)),
     "nll_loss_all_ignored": (F.nll_loss, (2, 3), torch.tensor([-100, -100])),
+    "logsumexp": (lambda x: [x.logsumexp(-1), x.logsumexp((0, 1), True)], (3, 4)),
     "cross_entropy": (F.cross_entropy, (5, 4), LABELS),
     "cross_entropy_smoothed": (
         lambda x, labels, w: F.cross_entropy(x, labels, w.detach().abs(), label_smoothing=0.2),

@@ -24,8 +24,9 @@ Step gather_step(const Site& site) {
           shape = site.result().shape](const Tensors& x) -> Tensors {
     const Tensor table = x[0].permute(order);
     const c10::List<std::optional<Tensor>> indices;
+    const Tensor vectors = x[1].reshape({-1, std::ssize(dims)});
     for (std::int64_t i = 0; i < std::ssize(dims); ++i)
-      indices.push_back(x[1].select(-1, i).flatten().clamp(0, table.size(i) - 1));
+      indices.push_back(vectors.select(1, i).clamp(0, table.size(i) - 1));
     return {table.index(indices).reshape(shape)};
   };
 }

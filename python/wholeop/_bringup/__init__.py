@@ -1,0 +1,1 @@
+"""Test vectors, and the search for the op that a backend gets wrong."""

@@ -1,0 +1,143 @@
+"""Test vectors: small modules with their inputs and expected results, and their folder."""
+
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from wholeop._bringup import backends
+from wholeop._bringup.subjects import Expectation, Subject, Values
+from wholeop._bringup.tolerances import Expected
+from wholeop._catalogue import encoding
+from wholeop._export import programs
+from wholeop._io import drafts, stablehlo_files
+
+INDEX = "vectors.json"
+_FORMAT, _FORMAT_VERSION = "wholeop-vectors", 1
+_KINDS = ("mlir", "inputs.safetensors", "expected.safetensors")
+_NAME = re.compile(r"\w+")
+
+
+@dataclass
+class Vector:
+    entry: dict[str, Any]
+    """Its part of the index."""
+    module: stablehlo_files.Module
+    inputs: list[Tensor]
+    expected: dict[int, Expected]
+    """By their places among the module's results."""
+
+    def faults_on(self, backend: backends.Backend) -> list[str]:
+        try:
+            found = backend(self.module, self.inputs)
+        except backends.BackendError as error:
+            return [f"the backend fails: {error}"]
+        faults = {place: each.fault_of(found[place]) for place, each in self.expected.items()}
+        names = [result["name"] for result in self.entry["results"]]
+        return [f"the result {names[place]} {text}" for place, text in faults.items() if text]
+
+
+def vector_of(subject: Subject, expectation: Expectation, values: Values, **more: Any) -> Vector:
+    site, names = expectation.site, subject.names_in(expectation.site)
+    module = subject.adapted(subject.alone([site]))
+    taken, given = subject.inputs_of(site), subject.read_results(site)
+    expected = {
+        place: replace(each, value=subject.narrowed(each.value))
+        for place, value in enumerate(given)
+        if (each := expectation.results.get(value))
+    }
+    inputs, results = (
+        [
+            {"name": names[x], "shape": shape, "dtype": dtype}
+            for x, (shape, dtype) in zip(side, types, strict=True)
+        ]
+        for side, types in zip((taken, given), programs.types_in(module), strict=True)
+    )
+    for place, each in expected.items():
+        results[place] |= {"atol": each.atol, "rtol": each.rtol}
+    entry = {"op": site.name, "version": site.version if site.is_composite else None}
+    entry |= {"source": site.source or None, "location": site.label or None, **more}
+    entry |= {"expected_from": expectation.origin, "inputs": inputs, "results": results}  # type: ignore[dict-item]
+    return Vector(entry, module, [subject.narrowed(values[x]) for x in taken], expected)
+
+
+def require_replaceable(path: Path) -> None:
+    if not path.exists():
+        return
+    names = {file.name for file in path.iterdir()} if path.is_dir() else {path.name}
+    with contextlib.suppress(ValueError, OSError):
+        listed = (entry["name"] for entry in _entries(path))
+        names -= {INDEX, *(f"{name}.{kind}" for name in listed for kind in _KINDS)}
+    if names:
+        raise FileExistsError(
+            f"only an empty folder or earlier vectors are replaced, and {path} holds {min(names)}"
+        )
+
+
+def write(path: Path, vectors: Iterable[Vector]) -> list[dict[str, Any]]:
+    """Replaces the folder, and gives the entries of its index."""
+    require_replaceable(path)
+    entries, counts = [], Counter[str]()
+    with drafts.new_folder(path) as draft:
+        for vector in vectors:
+            stem = re.sub(
+                r"\W", "_", vector.entry["op"].removeprefix("composite."), flags=re.ASCII
+            )[:100]
+            counts[stem.lower()] += 1
+            name = f"{stem}_{counts[stem.lower()]}"
+            module, inputs, expected = (draft / f"{name}.{kind}" for kind in _KINDS)
+            module.write_bytes(vector.module.text().encode())
+            backends.save(dict(enumerate(vector.inputs)), inputs)
+            backends.save({place: each.value for place, each in vector.expected.items()}, expected)
+            entries.append({"name": name} | vector.entry)
+        index = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "vectors": entries}
+        (draft / INDEX).write_bytes(json.dumps(index, indent=1).encode() + b"\n")
+        require_replaceable(path)
+    return entries
+
+
+def read(path: Path, rtol: float | None) -> Iterator[Vector]:
+    """``rtol`` scales each tolerance from the share that it was written with."""
+    for entry in _entries(path):
+        files = [path / f"{entry['name']}.{kind}" for kind in _KINDS]
+        try:
+            with files[0].open("rb") as opened:
+                module = stablehlo_files.read_file(opened, str(files[0]), is_foreign=True)
+            inputs, values = (safetensors.torch.load(file.read_bytes()) for file in files[1:])
+            expected = {}
+            for place, result in enumerate(entry["results"]):
+                if "atol" in result:
+                    factor = rtol / result["rtol"] if rtol is not None and result["rtol"] else 1
+                    expected[place] = Expected(
+                        values[str(place)], result["atol"] * factor, result["rtol"] * factor
+                    )
+            given = [inputs[str(place)] for place in range(len(entry["inputs"]))]
+        except (LookupError, TypeError, safetensors.SafetensorError) as error:
+            raise ValueError(f"{path}: the vector {entry['name']} is damaged: {error!r}") from None
+        taken, results = module.parsed.interface()
+        if [(s, encoding.decode(d)) for s, d in taken] != [
+            ([*x.shape], x.dtype) for x in given
+        ] or len(results) != len(entry["results"]):
+            raise ValueError(
+                f"{files[0]}: it does not have the inputs and results that {INDEX} lists"
+            )
+        yield Vector(entry, module, given, expected)
+
+
+def _entries(path: Path) -> list[dict[str, Any]]:
+    file = path / INDEX
+    try:
+        index = json.loads(file.read_bytes())
+        is_ours = (index["format"], index["format_version"]) == (_FORMAT, _FORMAT_VERSION)
+        if is_ours and all(_NAME.fullmatch(entry["name"]) for entry in index["vectors"]):
+            return list(index["vectors"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    raise ValueError(f"{file}: it is no index of vectors that this wholeop reads")
