@@ -13,6 +13,7 @@
 #include "compiler/foreign/dissection.h"
 #include "compiler/foreign/narrowing.h"
 #include "compiler/foreign/products.h"
+#include "compiler/foreign/upgrading.h"
 #include "ir/parser.h"
 #include "ir/screening.h"
 #include "ops/emit.h"
@@ -119,8 +120,10 @@ void define_parsed(py::module_& module) {
       .def(
           "select_kernels",
           [](ParsedModule& parsed, const Names& names, const std::string& platform) {
+            const compiler::Destination destination{platform, all_kernels()};
+            upgrade_for_kernels(parsed, among(names), destination);
             if (names.contains("mm")) name_products(parsed);
-            parsed.select_kernels(among(names), {platform, all_kernels()});
+            parsed.select_kernels(among(names), destination);
             unname_products(parsed);
           },
           Locked())
@@ -130,7 +133,7 @@ void define_parsed(py::module_& module) {
       .def("main_ops", &main_ops)
       .def("tapped", &compiler::tapped)
       .def("isolated", &compiler::isolated)
-      .def("upgrade", &ParsedModule::upgrade)
+      .def("upgrade", &compiler::upgrade)
       .def("drop_shardings", &ParsedModule::drop_shardings)
       .def("keep_results", &ParsedModule::keep_results)
       .def("uses", [](ParsedModule& parsed) {

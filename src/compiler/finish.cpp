@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "compiler/foreign/products.h"
+#include "compiler/foreign/upgrading.h"
 #include "compiler/lower/clean_up.h"
 #include "compiler/lower/decompose.h"
 #include "compiler/lower/user_composites.h"
@@ -137,6 +138,7 @@ Finished finish(ir::Module module, const Options& options, const Destination& de
   const auto chooses = [&](const std::string& name) {
     return options.kernels.names.contains(name);
   };
+  upgrade_for_kernels(parsed, chooses, destination);
   parsed.open_for_kernels(chooses, destination);
   const size_t outputs = parsed.module.main.body.results.size();
   return finish(Source{.lowered = {.module = std::move(parsed.module)},

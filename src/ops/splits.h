@@ -19,8 +19,6 @@ struct Splits {
 
   std::vector<ir::Dims> operands;
   std::vector<ir::Dims> results;
-  /// Integer attributes that hold the size of a factor.
-  std::map<std::string, std::int64_t> sizes;
   /// If set, this emits the call in a sharded program, with the composite in a form that splits.
   ir::Values (*emit)(ir::Builder&, const Call&, const ir::Values& operands) = nullptr;
 };

@@ -80,3 +80,13 @@ def test_histc_takes_integers_as_accelerators_do(mode):
     with mode(), wholeop.options(strict=True):
         counts = torch.histc(experts.to(DEVICE), bins=7, min=0, max=6)
     torch.testing.assert_close(counts.cpu(), experts.bincount()[:7].int())
+
+
+@pytest.mark.both_ways
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+@pytest.mark.parametrize("settings", [(7, 0, 6), (3, -5, 100), (64, 0, 63)])
+def test_counting_integers_needs_no_float64(dtype, settings):
+    x = torch.randint(-9, 110, (3, 40), dtype=dtype)
+    counts = torch.histc(x.to(DEVICE), *settings)
+    assert "f64>" not in wholeop.stablehlo(counts)
+    assert counts.cpu().equal(torch.histc(x.double(), *settings).to(dtype))

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from tiny import Trainer
 
 import wholeop
-from support import DEVICE, composites, legalize, run_python
+from support import DEVICE, composites, interpreting, legalize, run_python
+from wholeop._io import stablehlo_files
 from wholeop.engine import mlir
 
 
@@ -68,6 +69,38 @@ def test_the_module_is_whole_and_portable(exported):
     counts = {entry["name"]: entry["count"] for entry in manifest["composites"]}
     assert counts == {f"composite.{n}": composites(text).count(n) for n in composites(text)}
     assert counts["composite.adamw"] == len(list(Trainer().model.parameters()))
+
+
+def test_the_module_has_no_op_twice_and_none_that_changes_nothing(exported):
+    module = stablehlo_files.read((exported / "step.mlir").read_bytes(), "the step").parsed
+    _, ops, _, types = module.main_ops()
+    producers = {value: op for op in ops for value in op[5]}
+    small = [op for op in ops if not op[1] and not re.search("barrier|dot_general|reduce", op[0])]
+    keys = [repr([*op[:5], types[op[5][0]]]) for op in small]
+    assert len(set(keys)) == len(keys)
+    for name, _, _, _, operands, _ in small:
+        sources = [producers[value] for value in operands if value in producers]
+        if name in ("stablehlo.reshape", "stablehlo.transpose"):
+            assert [source[0] for source in sources] != [name]
+        if name == "stablehlo.multiply":
+            behind = [producers.get(x[4][0]) for x in sources if x[0].endswith("broadcast_in_dim")]
+            assert "1.000000e+00" not in repr(behind)
+
+
+def test_a_loaded_step_gets_the_kernels_of_the_device(tmp_path):
+    def kernels(step):
+        wholeop.reset_metrics()
+        step(*(x.repeat(4, 2).to(DEVICE) for x in trainer.batch())).item()
+        return wholeop.metrics().kernels
+
+    trainer = Trainer()
+    batch = [x.repeat(4, 2) for x in trainer.batch()]
+    wholeop.export(trainer.step, batch, tmp_path, model=trainer.model, optimizer=trainer.optimizer)
+    trainer.model.to(DEVICE)
+    with interpreting("never"):
+        expected = kernels(trainer.step)
+    assert expected["mm"] > 10
+    assert kernels(wholeop.load(tmp_path)) == expected
 
 
 def test_locations_pair_each_backward_composite_with_its_forward(exported):

@@ -40,6 +40,11 @@ def test_an_export_of_each_format_version_gives_its_sample(version):
     expected = {name[8:]: x for name, x in sample.items() if name.startswith("results.")}
     assert not expected.pop("guards")[::2].any()
     torch.testing.assert_close({name: results[name] for name in expected}, expected)
+    if "update" in step.manifest.get("other_programs", ()):
+        step.update()
+        sample = load_file(FORMATS / str(version) / "update.sample.safetensors")
+        expected = {name[8:]: x for name, x in sample.items() if name.startswith("results.")}
+        torch.testing.assert_close({name: step.state_dict()[name] for name in expected}, expected)
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in (FORMATS / "1").iterdir()))
@@ -75,6 +80,21 @@ def test_a_manifest_that_does_not_fit(copy, change, cause):
     edit_manifest(copy, change)
     with pytest.raises(wholeop.ExportError, match=f"manifest.json: .*{cause}"):
         wholeop.load(copy)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda m: m["other_programs"].update({"../x": {}}), "an export has no file named '../x"),
+        (lambda m: m["other_programs"]["update"]["inputs"].pop(), "does not match update.mlirbc"),
+        (lambda m: m["files"].pop("step_1.mlirbc"), "it lacks 'step_1.mlirbc'"),
+    ],
+)
+def test_other_programs_that_do_not_fit(tmp_path, change, cause):
+    path = Path(shutil.copytree(FORMATS / "2", tmp_path / "export"))
+    edit_manifest(path, change)
+    with pytest.raises(wholeop.ExportError, match=f"manifest.json: .*{cause}"):
+        wholeop.load(path)
 
 
 def test_state_of_another_shape(copy):

@@ -1,6 +1,8 @@
 """What XLA makes of our programs for an H100. They are compiled, and nothing runs."""
 
+import functools
 import json
+import operator
 import re
 
 import jax
@@ -9,7 +11,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
+from torch import nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
 import current_layers as layers
 import wholeop
@@ -151,6 +155,29 @@ def test_checkpointing_saves_memory():
         return step.memory.temp_size_in_bytes
 
     assert temporaries(True) < 0.5 * temporaries(False)
+
+
+def test_checkpointing_saves_memory_in_an_export(tmp_path):
+    with torch.device("meta"):
+        blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(256, 4096), nn.GELU(), nn.Linear(4096, 256)) for _ in range(12)
+        )
+    optimizer = torch.optim.SGD(blocks.parameters())
+
+    def temporaries(call):
+        def step(x):
+            for block in blocks:
+                x = call(block, x)
+            x.square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        x = torch.empty(16384, 256, device="meta")
+        wholeop.export(step, x, tmp_path, model=blocks, optimizer=optimizer)
+        return h100.compile_module((tmp_path / "step.mlir").read_text()).memory.temp_size_in_bytes
+
+    saving = temporaries(functools.partial(checkpoint, use_reentrant=False))
+    assert saving < 0.3 * temporaries(operator.call)
 
 
 def without_defaults(config):

@@ -9,7 +9,6 @@
 #include "ir/parser.h"
 #include "ir/scanner.h"
 #include "ir/stablehlo.h"
-#include "ops/tidy.h"
 
 namespace wholeop::compiler {
 namespace {
@@ -251,20 +250,6 @@ void ParsedModule::keep_results(const std::vector<size_t>& indices) {
   module.main.attributes.reset();
   remove_dead_ops(module.main, [](const ir::Op&) { return true; });
   drop_unused();
-}
-
-void ParsedModule::upgrade() {
-  for (ir::Function* function : module.functions()) {
-    for_each_op(function->body, [&](ir::Op& op) {
-      if (!op.composite) return;
-      ir::Signature signature{.operands = function->types_of(op.operands),
-                              .attributes = op.composite->attributes,
-                              .version = op.composite->version};
-      if (function->has_foreign_types(op) || !ops::upgrade(op.composite->name, signature)) return;
-      op.composite->attributes = std::move(signature.attributes);
-      op.composite->version = signature.version;
-    });
-  }
 }
 
 void ParsedModule::drop_shardings() {

@@ -35,9 +35,6 @@ class ParsedModule {
   /// `main` gives only these of its results, and computes no more than they need.
   void keep_results(const std::vector<std::size_t>& indices);
 
-  /// Gives composites from earlier releases the signatures that they have today.
-  void upgrade();
-
   /// Makes a module that we have exported run on one device.
   void drop_shardings();
 

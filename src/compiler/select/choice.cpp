@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ops/tidy.h"
-
 namespace wholeop::compiler {
 namespace {
 
@@ -12,11 +10,6 @@ ir::KernelPlan ask(const ir::Kernel& kernel, const std::string& platform,
                    const ir::Signature& signature) {
   if (kernel.platform != platform) {
     return ir::Declined{"the kernel is for the platform " + kernel.platform + ", not " + platform};
-  }
-  // A user's kernel for every version gets each as it is.
-  if (kernel.version ? *kernel.version > signature.version : !kernel.is_users) {
-    if (ir::Signature newer = signature; ops::upgrade(kernel.composite, newer))
-      return ask(kernel, platform, newer);
   }
   if (kernel.version && *kernel.version != signature.version) {
     return ir::Declined{"the kernel is for version " + std::to_string(*kernel.version) + ", not " +

@@ -7,7 +7,6 @@
 #include "compiler/lower/decompose.h"
 #include "compiler/select/custom_call.h"
 #include "compiler/select/views.h"
-#include "ops/tidy.h"
 
 namespace wholeop::compiler {
 namespace {
@@ -90,7 +89,6 @@ class Selector {
         const std::string& reason = users.declined.empty() ? built_in.declined : users.declined;
         return keep(op, reason.empty() ? kNoKernel : reason);
       }
-      ops::upgrade(composite.name, signature);  // The kernel may be asked again.
       replace(op, built_in, signature);
     }
     has_kernels_ = true;

@@ -112,7 +112,6 @@ class Partitioner {
       given.push_back(plan.sharding(splits.results[i]));
       inner.results.push_back(local(op.results[i], given.back()));
     }
-    if (inner.composite) shrink_sizes(inner.composite->attributes, splits, plan);
     block.results = inner.results;
     block.ops.push_back(std::move(inner));
     manual.attributes = {{"in_shardings", shardings_attribute(taken)},
@@ -148,14 +147,6 @@ class Partitioner {
  private:
   ValueId local(ValueId whole, ir::ShardingRef sharding) {
     return main_.add_value(sharding->local(main_.types[whole]));
-  }
-
-  void shrink_sizes(ir::Attributes& attributes, const ops::Splits& splits,
-                    const ShardPlan& plan) const {
-    for (auto& [name, value] : attributes) {
-      if (const auto factor = splits.sizes.find(name); factor != splits.sizes.end())
-        value = value.as<std::int64_t>() / mesh_.parts(plan.axes_of(factor->second));
-    }
   }
 
   ir::Function& main_;
