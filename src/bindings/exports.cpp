@@ -23,12 +23,19 @@ using trace::Tape;
 using Locked = py::call_guard<trace::Lock>;
 using EngineLocked = py::call_guard<trace::EngineLock>;
 
-void enter(Tape& tape, const TensorAddresses& inputs, const std::vector<int>& roles,
+/// From its role in the manifest.
+Tape::Role role_named(const std::string& name) {
+  if (name == "argument") return Tape::Role::Argument;
+  if (name == "buffer") return Tape::Role::Buffer;
+  return name == "gradient" ? Tape::Role::Gradient : Tape::Role::State;
+}
+
+void enter(Tape& tape, const TensorAddresses& inputs, const std::vector<std::string>& roles,
            const std::vector<bool>& are_known) {
   std::vector<Tape::Given> given;
   for (trace::ValueRef& value : device::read_all(inputs)) {
     const size_t i = given.size();
-    given.push_back({std::move(value), static_cast<Tape::Role>(roles.at(i)), are_known.at(i)});
+    given.push_back({std::move(value), role_named(roles.at(i)), are_known.at(i)});
   }
   device::write_all(inputs, tape.enter(given));
 }
@@ -115,6 +122,11 @@ py::tuple finish(const Tape& tape, const TensorAddresses& outputs,
   return py::make_tuple(print(step.module), print(guards), checks);
 }
 
+template <auto kQuestion>
+bool asks(const Tape& tape, device::TensorAddress tensor) {
+  return (tape.*kQuestion)(device::read_all({tensor})[0]);
+}
+
 void define_tape(const py::module_& module) {
   py::class_<Tape>(module, "Tape")
       .def(py::init([](const py::object& locate) {
@@ -135,18 +147,9 @@ void define_tape(const py::module_& module) {
       .def("set_seeding", &set_seeding, Locked())
       .def("write_random_state", &write_random_state, Locked())
       .def("find_changed", &find_changed, Locked())
-      .def(
-          "needs_backward",
-          [](const Tape& tape, device::TensorAddress tensor) {
-            return tape.needs_backward(device::read_all({tensor})[0]);
-          },
-          Locked())
-      .def(
-          "needs_arguments",
-          [](const Tape& tape, device::TensorAddress tensor) {
-            return tape.depends_on(device::read_all({tensor})[0], Tape::Role::Argument);
-          },
-          Locked())
+      .def("needs_backward", &asks<&Tape::needs_backward>, Locked())
+      .def("needs_arguments", &asks<&Tape::needs_arguments>, Locked())
+      .def("can_compute", &asks<&Tape::can_compute>, Locked())
       .def("finish", &finish, Locked())
       .def("close", &Tape::close, Locked());
 }

@@ -83,7 +83,7 @@ void tidy(std::string_view entry, const Tidying& tidying, ir::Attributes& attrib
   });
   for (auto& [name, value] : attributes) {
     rename(name);
-    if (name == "reduction") value = reduction_named(value.as<std::int64_t>());
+    if (name == "reduction") value = std::string(reduction_named(value.as<std::int64_t>()));
   }
   if (entry == "dropout" && find_in(attributes, "training") == nullptr)
     attributes.push_back({"training", true});
@@ -99,7 +99,7 @@ bool tidy_from(int version, const std::vector<std::string>& entries,
   return true;
 }
 
-std::string reduction_named(std::int64_t code) {
+std::string_view reduction_named(std::int64_t code) {
   if (code == 0) return "none";
   return code == 1 ? "mean" : "sum";
 }

@@ -32,7 +32,7 @@ struct Declaration {
 std::optional<Declaration> tidied(const std::string& entry, Declaration given);
 
 /// From ATen's code.
-std::string reduction_named(std::int64_t code);
+std::string_view reduction_named(std::int64_t code);
 
 /// For a call that has the schema's arguments.
 void tidy(Call& call);

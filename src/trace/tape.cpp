@@ -41,6 +41,17 @@ void embed_constants(const Cut& cut, compiler::Graph& graph) {
   graph.nodes.insert(graph.nodes.begin(), constants.begin(), constants.end());
 }
 
+/// State must come out split as it went in, or the next call could not take it.
+void shard_as_donors(ir::Module& module) {
+  ir::Distribution& distribution = module.distribution;
+  if (distribution.mesh == nullptr) return;
+  for (const auto& [argument, result] : module.main.donations) {
+    ir::ShardingRef& given = distribution.arguments[argument];
+    if (given == nullptr) given = distribution.results[result];
+    distribution.results[result] = given;
+  }
+}
+
 }  // namespace
 
 Error Tape::refusal(const std::string& deed, const Remedy& remedy) const {
@@ -125,7 +136,7 @@ void Tape::read(const ValueRef& value, void* data) {
            "Only a check on them, which reads a few bools or integers, can become a guard. Use "
            "torch.where, or read them outside the step.");
   }
-  if (std::ranges::any_of(sources, [](const Input* input) { return !input->value->buffer; })) {
+  if (!can_compute(value)) {
     refuse("reads a value that depends on an argument or a buffer on the meta device",
            "Give that tensor values, or use torch.where.");
   }
@@ -141,18 +152,26 @@ void Tape::read(const ValueRef& value, void* data) {
 }
 
 bool Tape::needs_backward(const ValueRef& value) const {
-  return depends_on(value, Role::Gradient) ||
+  return depends_on(value, [](const Input& input) { return input.role == Role::Gradient; }) ||
          std::ranges::any_of(ancestors({value}),
                              [](const auto& node) { return node->is_backward; });
 }
 
-bool Tape::depends_on(const ValueRef& value, Role role) const {
-  const auto has_role = [&](const ValueRef& each) {
+bool Tape::needs_arguments(const ValueRef& value) const {
+  return depends_on(value, [](const Input& input) { return input.role == Role::Argument; });
+}
+
+bool Tape::can_compute(const ValueRef& value) const {
+  return !depends_on(value, [](const Input& input) { return !input.value->buffer; });
+}
+
+bool Tape::depends_on(const ValueRef& value, bool (*test)(const Input&)) const {
+  const auto passes = [&](const ValueRef& each) {
     const auto found = known_.find(each.get());
-    return found != known_.end() && found->second.role == role;
+    return found != known_.end() && test(found->second);
   };
-  return has_role(value) || std::ranges::any_of(ancestors({value}), [&](const auto& node) {
-           return std::ranges::any_of(node->operands, has_role);
+  return passes(value) || std::ranges::any_of(ancestors({value}), [&](const auto& node) {
+           return std::ranges::any_of(node->operands, passes);
          });
 }
 
@@ -183,6 +202,7 @@ Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
       graph.donations[graph.inputs[changed[i]]] = outputs.size() - changed.size() + i;
   }
   compiler::Lowered lowered = lower(graph, /*has_barriers=*/true);
+  shard_as_donors(lowered.module);
   compiler::steer_around_iree(lowered.module);
   Step step{.module = std::move(lowered.module)};
   std::unordered_map<size_t, size_t> places;

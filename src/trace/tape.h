@@ -61,7 +61,9 @@ class Tape final : public Sink {
                             const std::vector<std::size_t>& changed) const;
   /// Whether the value was computed from a gradient.
   [[nodiscard]] bool needs_backward(const ValueRef& value) const;
-  [[nodiscard]] bool depends_on(const ValueRef& value, Role role) const;
+  [[nodiscard]] bool needs_arguments(const ValueRef& value) const;
+  /// Whether all the inputs that it depends on are known.
+  [[nodiscard]] bool can_compute(const ValueRef& value) const;
   /// What was recorded can no longer be computed.
   void close();
 
@@ -91,6 +93,7 @@ class Tape final : public Sink {
 
   [[nodiscard]] bool is_abstract() const override { return false; }
   [[noreturn]] void refuse(const std::string& deed, const std::string& remedy) const;
+  [[nodiscard]] bool depends_on(const ValueRef& value, bool (*test)(const Input&)) const;
   /// The inputs that the value depends on. Throws if any is left over.
   [[nodiscard]] std::vector<const Input*> inputs_of(const std::vector<ValueRef>& values) const;
 

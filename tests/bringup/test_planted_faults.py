@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch import nn
 
 import wholeop
 from support import ROOT
@@ -74,6 +75,71 @@ def test_a_planted_fault(network, check, change, said):
     assert re.search(said, check(network, change), re.DOTALL)
 
 
+def small_step(path, dtype=torch.float32, autocast=False):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.GELU("tanh"), nn.RMSNorm(8)).to(dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+    def step(x):
+        with torch.autocast("cpu", enabled=autocast):
+            y = model(x)
+        (y * torch.arange(8, device=y.device)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    wholeop.export(step, torch.randn(16, 8, dtype=dtype), path, model=model, optimizer=optimizer)
+    return path
+
+
+def returning(function, value):
+    """Makes a value the first result of the function."""
+    pattern = rf"(@{function}\((?:(?!func\.func).)*?\n    return )%[\w#]+"
+    return lambda text: re.sub(pattern, rf"\g<1>{value}", text, flags=re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "said"),
+    [
+        # Fresh state is 0, and a fresh weight is 1.
+        ({}, in_function("composite.adamw", "multiply %arg3", "divide %arg3"), "composite.adamw"),
+        (
+            {},
+            lambda text: re.sub(
+                r"(@composite\.rms_norm\.impl\(.*?broadcast_in_dim %arg1.*?)multiply",
+                r"\1divide",
+                text,
+                count=1,
+                flags=re.DOTALL,
+            ),
+            "composite.rms_norm is",
+        ),
+        # GELU has a tanh too, and comes later.
+        ({}, lambda text: text.replace("stablehlo.tanh", "stablehlo.sine"), "stablehlo.tanh is"),
+        (
+            {},
+            lambda text: text.replace("iota dim = 0 :", "constant dense<1> :"),
+            "stablehlo.iota is",
+        ),
+        ({"dtype": torch.bfloat16}, returning(r"composite\.adamw\.impl\w*", "%arg0"), "adamw is"),
+        (
+            {"autocast": True},
+            lambda text: returning("main", "%arg1")(text) if "aliasing" in text else text,
+            "as a whole.*0.weight is off by a length",
+        ),
+    ],
+)
+def test_a_fault_that_is_easy_to_miss(check, tmp_path, settings, change, said):
+    assert re.search(said, check(small_step(tmp_path / "export", **settings), change), re.DOTALL)
+
+
+def test_xla_passes_where_eager_has_other_habits(tmp_path):
+    """Its float16 optimizer overflows, it picks any of equal elements, and complex128 is stored."""
+    main(["check", str(small_step(tmp_path / "half", torch.float16))])
+    step = lambda x: (*x.relu().kthvalue(2), torch.fft.rfft(x.double()).abs())  # noqa: E731
+    wholeop.export(step, torch.randn(4, 8), tmp_path / "ties")
+    main(["vectors", str(tmp_path / "ties"), "-o", str(tmp_path / "vectors")])
+    main(["check", str(tmp_path / "vectors")])
+
+
 def test_a_fault_in_a_composite_of_the_backends_own(export_network, check, tmp_path):
     change = in_function("tenstorrent.gelu", "stablehlo.add", "stablehlo.subtract")
     said = check(export_network(profile="tenstorrent"), change)
@@ -103,7 +169,8 @@ class Client:
     def compile_and_load(self, text, *placement):
         if "stablehlo.cosine" in text:
             os._exit(9)
-        return self.real.compile_and_load(text.replace("stablehlo.logistic", "stablehlo.tanh"), *placement)
+        text = text.replace("stablehlo.logistic", "stablehlo.tanh")
+        return self.real.compile_and_load(text, *placement)
 
 def initialize():
     xla_bridge.register_backend_factory("acme", Client)

@@ -74,6 +74,24 @@ def test_only_vectors_are_replaced(network, tmp_path):
         main(["vectors", "--ops", "gelo", "-o", str(tmp_path / "new")])
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: entry.pop("op"),
+        lambda entry: entry["results"][0].pop("name"),
+        lambda entry: entry["results"][0].update(atol=float("nan")),
+        lambda entry: entry["results"].clear(),
+    ],
+)
+def test_a_damaged_index(tmp_path, damage):
+    main(["vectors", "--ops", "log2", "-o", str(tmp_path)])
+    index = json.loads((tmp_path / "vectors.json").read_text())
+    damage(index["vectors"][0])
+    (tmp_path / "vectors.json").write_text(json.dumps(index))
+    with pytest.raises(SystemExit, match="the vector log2_1 is damaged"):
+        main(["check", str(tmp_path)])
+
+
 def test_eager_has_values_for_all_but_random_numbers_and_workspaces():
     assert all(examples.of(name) for name in NAMES)
     latest = {name: selecting.CATALOGUE[name]["version"] for name in NAMES}

@@ -1,4 +1,4 @@
-"""Exports of training as it is done: several optimizers, accumulation, and batches of many kinds."""
+"""Exports with several optimizers, with accumulation, and for batches of many kinds."""
 
 import copy
 
@@ -80,6 +80,7 @@ def test_accumulation_over_batches_of_two_sizes(tmp_path):
     assert list(loaded.manifest["other_programs"]) == ["step_1", "update"]
     assert "optimizer_state" not in {entry["role"] for entry in loaded.manifest["inputs"]}
     for sizes in ([5, 3], [3], [5, 5, 3]):
+        loaded.load_state_dict(loaded.state_dict())
         with pytest.raises(RuntimeError, match="needs gradients"):
             loaded.update()
         for x in (torch.randn(size, 6) for size in sizes):
@@ -120,6 +121,23 @@ def test_what_accumulation_refuses(tmp_path):
 
     with pytest.raises(ValueError, match="starts its 'first' from a gradient"):
         Accumulation(lambda parameters: FromGradient(parameters, {})).export(tmp_path)
+
+
+def test_complex_parameters(tmp_path):
+    model = nn.Linear(3, 2, dtype=torch.complex64)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+
+    def step(x):
+        model(x).abs().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    x = torch.randn(4, 3, dtype=torch.complex64)
+    wholeop.export(step, x, tmp_path, model=model, optimizer=optimizer)
+    loaded = wholeop.load(tmp_path)
+    for _ in range(2):
+        loaded(x), step(x)
+    assert_same_model(loaded, model)
 
 
 def test_a_batch_picks_the_program_whose_guards_it_passes(tmp_path):

@@ -1,6 +1,7 @@
 """Exports without weights or devices, and the memory that an exported step needs."""
 
 import json
+import re
 import resource
 
 import jax.extend.backend
@@ -91,6 +92,49 @@ def test_an_abstract_mesh_changes_no_value(tmp_path):
     wholeop.export(step, (x, flags), tmp_path, model=model)
     assert "sdy.sharding_constraint" in (tmp_path / "step.mlir").read_text()
     torch.testing.assert_close(wholeop.load(tmp_path)(x, flags), 2 * model(x))
+
+
+def test_sharded_gradients_come_out_as_they_go_in(tmp_path):
+    mesh = wholeop.Mesh({"x": 128}, abstract=True)
+    model = nn.Linear(2, 128, bias=False)
+    wholeop.shard(model.weight, mesh, ("x",))
+    optimizer = torch.optim.SGD(model.parameters())
+    wholeop.export(
+        lambda x: model(x).sum().backward(),
+        wholeop.shard(torch.ones(128, 2), mesh, ("x",)),
+        tmp_path,
+        model=model,
+        optimizer=optimizer,
+        update=lambda: (optimizer.step(), optimizer.zero_grad())[0],
+    )
+    results = re.search(r"@main.*\) -> (.*)", (tmp_path / "update.mlir").read_text())[1]
+    assert results.count('[{"x"}, {}]') == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("Adafactor", {}), ("ASGD", {}), ("Adagrad", {"initial_accumulator_value": 0.5})],
+)
+def test_an_optimizers_state_starts_right_without_weights(tmp_path, name, settings):
+    def make(model):
+        optimizer = getattr(torch.optim, name)(model.parameters(), **settings)
+
+        def step(x):
+            model(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step, optimizer
+
+    real, x = nn.Linear(3, 4), torch.randn(2, 3)
+    with torch.device("meta"):
+        model = nn.Linear(3, 4)
+        step, optimizer = make(model)
+    wholeop.export(step, x, tmp_path, model=model, optimizer=optimizer)
+    loaded, eager = wholeop.load(tmp_path, state=real.state_dict()), make(real)[0]
+    for _ in range(2):
+        loaded(x), eager(x)
+    torch.testing.assert_close(loaded.state_dict()["weight"], real.weight.detach())
 
 
 def test_the_module_donates_its_state_and_no_argument(exported):

@@ -51,6 +51,11 @@ def record_update(show):
     F.dropout(x).square().sum().backward()
     drawn = [torch.rand_like(x), torch.randn_like(x), torch.empty_like(x).bernoulli_()]
     optimizer = torch.optim.AdamW([x], lr=0.1)
+    optimizer.state[x] = {
+        "step": torch.tensor(2.0),
+        "exp_avg": x.detach() / 3,
+        "exp_avg_sq": x.detach().abs(),
+    }
     # An optimizer's own hooks run before the one that ends the step.
     optimizer.register_step_post_hook(lambda *_: show(x, drawn))
     optimizer.step()

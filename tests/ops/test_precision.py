@@ -68,3 +68,10 @@ def test_halves_stay_half_and_accumulate_in_float32(name):
     assert {tuple(re.findall(r"x(b?f\d+)>", types)) for types in products} == {
         ("bf16", "bf16", "f32")
     }
+
+
+@pytest.mark.parametrize("name", ["sum", "cumsum", "prod", "cumprod"])
+def test_a_narrower_dtype_rounds_the_operand_first(name):
+    x = torch.tensor([1.003, -1.0] if "sum" in name else [1.003] * 64)
+    found = getattr(x.to(DEVICE), name)(0, dtype=torch.bfloat16)
+    assert found.cpu().equal(getattr(x, name)(0, dtype=torch.bfloat16))

@@ -35,6 +35,11 @@ def run_and_note(self, program, arguments, results, run=xla.Engine.run):
     run(self, program, arguments, results)
 
 
+def stirred(x):
+    """A first step's state is all zeros, which would hide what an optimizer does with it."""
+    return x + (0.1 + 0.1 * torch.rand(x.shape)).to(x.dtype) if x.dim() and not x.any() else x
+
+
 def note_uses():
     while runs:
         text, inputs = runs.pop(0)
@@ -47,7 +52,10 @@ def note_uses():
                 [[types[x][0], types[x][1].decode()] for x in side]
                 for side in (site.operands, site.results)
             ]
-            use = [*sides, site.attributes], [values[x] for x in site.operands]
+            operands = [values[x] for x in site.operands]
+            if "param" in subject.names_in(site).values():
+                operands = [*map(stirred, operands)]
+            use = [*sides, site.attributes], operands
             found[site.name.removeprefix("composite.")].append(use)
 
 

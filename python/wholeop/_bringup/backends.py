@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from wholeop import engine
@@ -28,19 +29,45 @@ class BackendError(Exception):
 
 
 @functools.cache
-def _cpu() -> Any:
-    return engine.bare_platform("cpu")
+def _platform(name: str) -> Any:
+    return engine.bare_platform(name)
 
 
 def xla(module: stablehlo_files.Module, inputs: list[Tensor]) -> list[Tensor]:
     """It inlines every composite."""
-    return list(_cpu().run(module.text(), inputs))
+    return list(_platform("cpu").run(module.text(), inputs))
+
+
+def default(module: stablehlo_files.Module, inputs: list[Tensor]) -> list[Tensor]:
+    """XLA, as the backend that is being tested."""
+    try:
+        return xla(module, inputs)
+    except RuntimeError as error:
+        raise BackendError(str(error)[:_LONGEST_MESSAGE]) from None
 
 
 def save(tensors: dict[int, Tensor], file: Path) -> None:
-    """Each under its place."""
-    named = {str(place): x.clone().contiguous() for place, x in tensors.items()}
+    """Each under its place. safetensors has no complex128, so that is a last dimension of 2."""
+    named = {
+        str(place): (torch.view_as_real(x) if x.dtype == torch.complex128 else x)
+        .clone()
+        .contiguous()
+        for place, x in tensors.items()
+    }
     file.write_bytes(safetensors.torch.save(named))
+
+
+def load(file: Path, types: list[tuple[list[int], bytes]]) -> dict[int, Tensor]:
+    """Those that it has of the tensors with these types in a module."""
+    named, found = safetensors.torch.load(file.read_bytes()), {}
+    for place, (shape, dtype) in enumerate(types):
+        if (x := named.get(str(place))) is not None:
+            is_pairs = dtype == b"complex<f64>" and (x.dtype, [*x.shape]) == (
+                torch.float64,
+                [*shape, 2],
+            )
+            found[place] = torch.view_as_complex(x) if is_pairs else x
+    return found
 
 
 class Command:
@@ -60,8 +87,8 @@ class Command:
             save(dict(enumerate(inputs)), given)
             self._run([*self._words, str(artifact), str(given), str(found)])
             try:
-                results = safetensors.torch.load(found.read_bytes())
-                return [results[str(i)] for i in range(len(module.parsed.interface()[1]))]
+                results = load(found, types := module.parsed.interface()[1])
+                return [results[place] for place in range(len(types))]
             except KeyError as error:
                 raise BackendError(f"its results file has no tensor named {error}") from None
             except (OSError, safetensors.SafetensorError) as error:
@@ -138,15 +165,16 @@ class Plugin:
 
 def _serve(name: str, pipe: Any) -> None:
     """Answers once when it has started, and then with each module's results or a message."""
-    platform = None
-    with contextlib.suppress(EOFError):
-        while True:
-            request = None if platform is None else pickle.loads(pipe.recv_bytes())
-            try:
-                platform = platform or engine.bare_platform(name)
-                answer = platform.run(*request) if request else []
-            except Exception as error:
-                answer = str(error) or type(error).__name__
-            pipe.send_bytes(pickle.dumps(answer))
-            if platform is None:
-                return
+
+    def answer(work: Callable[[], object]) -> bool:
+        try:
+            found = work()
+        except Exception as error:
+            found = str(error) or type(error).__name__
+        pipe.send_bytes(pickle.dumps(found))
+        return not isinstance(found, str)
+
+    if answer(lambda: _platform(name) and None):
+        with contextlib.suppress(EOFError):
+            while True:
+                answer(functools.partial(_platform(name).run, *pickle.loads(pipe.recv_bytes())))

@@ -1,6 +1,7 @@
 """Tests a backend on the programs of an export, and makes their vectors."""
 
 import bisect
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from wholeop._bringup import backends, tolerances, vectors
 from wholeop._bringup.backends import Backend, BackendError
-from wholeop._bringup.subjects import Site, Subject
+from wholeop._bringup.subjects import Expectation, Site, Subject, Values
 from wholeop._bringup.tolerances import Expected
-from wholeop._export import folder
+from wholeop._export import folder, programs
 from wholeop._export.programs import Program
 
 _NUDGES = 3
+_STEPS = 2
 
 
 @dataclass
@@ -43,18 +45,41 @@ class Trial:
         self._program, sample = program, opened.sample(program)
         if sample is None:
             raise ValueError(
-                f"{opened.path}: it was exported from the meta device, and so has no sample. Export "
-                "the model with weights, and if need be with fewer layers."
+                f"{opened.path}: it was exported from the meta device, and so has no sample. "
+                "Export the model with weights, and if need be with fewer layers."
             )
-        self._sample, tensors = sample, opened.state() | sample
-        entries = program.manifest["inputs"]
-        if missing := [entry["name"] for entry in entries if entry["name"] not in tensors]:
+        tensors, entries = opened.state() | sample, program.manifest["inputs"]
+        results = [f"results.{entry['name']}" for entry in program.manifest["results"]]
+        if missing := [x for x in (*(e["name"] for e in entries), *results) if x not in tensors]:
             raise folder.ExportError(f"{opened.path}: its sample has no {missing[0]}")
-        self._given = [tensors[entry["name"]] for entry in entries]
-        self._inputs = [
-            x.long() if e.get("narrowed") else x for e, x in zip(entries, self._given, strict=True)
-        ]
+        self._sample = [tensors[e["name"]] for e in entries], [tensors[name] for name in results]
         self._subject = Subject(*opened.source(program), rtol)
+        self._later = self._some_steps_later(self._sample[0])
+        pairs = zip(entries, self._later, strict=True)
+        self._inputs = [x.long() if entry.get("narrowed") else x for entry, x in pairs]
+
+    @property
+    def is_finite(self) -> bool:
+        """Where the sample has NaN, any backend agrees with it."""
+        return not any(x.isnan().any() for x in self._sample[1])
+
+    def _some_steps_later(self, given: list[Tensor]) -> list[Tensor]:
+        """A fresh model hides faults behind weights that are all 1 or 0, and state that is 0."""
+        manifest, generator = self._program.manifest, torch.Generator().manual_seed(0)
+        inputs = list(given)
+        for place, (entry, x) in enumerate(zip(manifest["inputs"], given, strict=True)):
+            if entry["role"] == "parameter" and x.is_floating_point() and x.unique().numel() == 1:
+                inputs[place] = x + (torch.rand(x.shape, generator=generator) / 4).to(x.dtype)
+        replacing = [(i, e) for i, e in enumerate(manifest["results"]) if "replaces" in e]
+        is_update = self._program.name == programs.UPDATE
+        for _ in range(_STEPS if replacing else 0):
+            results = backends.xla(self._program.module, inputs)
+            if any(x.isnan().any() for x in results):
+                return given
+            for place, entry in replacing:
+                if entry["role"] != "argument" and not (is_update and entry["role"] == "gradient"):
+                    inputs[entry["replaces"]] = results[place]
+        return inputs
 
     def vectors(self) -> Iterator[vectors.Vector]:
         groups = self._subject.distinct(self._subject.composites())
@@ -68,41 +93,59 @@ class Trial:
 
     def on(self, backend: Backend) -> Finding:
         """Each op is judged on the operands that the backend gave it, so no error is passed on."""
-        finding = Finding(len(self._subject.composites()), [])
+        subject, module = self._subject, self._program.module
+        finding = Finding(len(subject.composites()), [])
         try:
-            finding.step_faults = self._step_faults(backend(self._program.module, self._given))
+            finding.step_faults = self._step_faults(backend, *self._sample)
+            if not finding.step_faults and any(map(operator.is_not, self._later, self._sample[0])):
+                finding.step_faults = self._step_faults(
+                    backend, self._later, backends.xla(module, self._later)
+                )
             # An optimizer can hide a wrong gradient, so the ops are always looked at. The
-            # composites come first, while the backend may still fuse the rest.
-            for sites in (self._subject.composites(), self._subject.plain_ops()):
-                if finding.culprit is None:
-                    self._search(sites, backend, finding)
+            # composites are tapped by themselves, so that the backend may still fuse the rest.
+            wrong = [
+                *self._wrong(subject.composites(), backend),
+                *self._wrong(subject.plain_ops(), backend),
+            ]
         except BackendError as error:
             finding.step_faults.append(f"the backend fails: {error}")
             self._search_failure(backend, finding)
+            return finding
+        wrong.sort(key=lambda each: each[0].site.place)
+        for expectation, faults, values in wrong[:1]:
+            finding.culprit, finding.faults = expectation.site, faults
+            finding.vector = vectors.vector_of(subject, expectation, values)
+            finding.fails_alone = bool(finding.vector.faults_on(backend))
+        finding.later = [expectation.site for expectation, _, _ in wrong[1:]]
         return finding
 
-    def _step_faults(self, found: list[Tensor]) -> list[str]:
+    def _step_faults(
+        self, backend: Backend, given: list[Tensor], wanted: list[Tensor]
+    ) -> list[str]:
         """Roundings add up over a step, so this finds only what no single op shows."""
+        module, rtol = self._program.module, self._subject.rtol
+        found = backend(module, given)
         floats = (dtype for _, dtype in self._subject.types if dtype.is_floating_point)
-        rounding = max((torch.finfo(dtype).eps for dtype in floats), default=0)
-        nudged = (tolerances.nudged(self._given, seed, rounding) for seed in range(_NUDGES))
-        nearby = [backends.xla(self._program.module, inputs) for inputs in nudged]
+        coarsest = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+        nudged = [tolerances.nudged(given, i, torch.finfo(coarsest).eps) for i in range(_NUDGES)]
+        nearby = [backends.xla(module, inputs) for inputs in nudged]
         faults = []
-        for entry, actual, *others in zip(
-            self._program.manifest["results"], found, *nearby, strict=True
+        for entry, actual, value, *others in zip(
+            self._program.manifest["results"], found, wanted, *nearby, strict=True
         ):
-            value = self._sample[f"results.{entry['name']}"]
-            expected = Expected.of(value, others, torch.inf, self._subject.rtol)
-            if entry["role"] == "parameter" and (actual.shape, actual.dtype) == (
-                value.shape,
-                value.dtype,
-            ):
-                actual = _without_flips(actual, value, self._given[entry["replaces"]])
-            if fault := expected.fault_of(actual):
-                faults.append(f"the result {entry['name']} {fault}")
+            if entry["role"] == "parameter" and tolerances.is_inexact(value):
+                olds = [inputs[entry["replaces"]] for inputs in (given, *nudged)]
+                changes = [*map(tolerances.change_between, others, olds[1:])]
+                share = tolerances.share_of(coarsest, rtol)
+                fault = tolerances.training_fault(actual, value, olds[0], changes, share)
+            else:
+                fault = Expected.of(value, others, torch.inf, rtol).fault_of(actual)
+            faults += [f"the result {entry['name']} {fault}"] if fault else []
         return faults
 
-    def _search(self, sites: list[Site], backend: Backend, finding: Finding) -> None:
+    def _wrong(
+        self, sites: list[Site], backend: Backend
+    ) -> Iterator[tuple[Expectation, list[str], Values]]:
         subject = self._subject
         values = subject.tap(sites, self._inputs, backend) if sites else {}
         for expectation in subject.expectations(sites, values):
@@ -111,12 +154,8 @@ class Trial:
                 expected.value = subject.narrowed(expected.value)
                 if fault := expected.fault_of(subject.narrowed(values[value])):
                     faults.append(f"the result {names[value]} {fault}")
-            if faults and finding.culprit is not None:
-                finding.later.append(expectation.site)
-            elif faults:
-                finding.culprit, finding.faults = expectation.site, faults
-                finding.vector = vectors.vector_of(subject, expectation, values)
-                finding.fails_alone = bool(finding.vector.faults_on(backend))
+            if faults:
+                yield expectation, faults, values
 
     def _search_failure(self, backend: Backend, finding: Finding) -> None:
         """Halves the ops, side by side in one module, down to the first that cannot be run."""
@@ -139,11 +178,3 @@ class Trial:
             if faults := vector.faults_on(backend):
                 finding.culprit, finding.faults = expectation.site, faults
                 finding.vector, finding.fails_alone = vector, True
-
-
-def _without_flips(actual: Tensor, expected: Tensor, old: Tensor) -> Tensor:
-    """Adam makes a full step of a gradient that is only rounding, so a few may go the other way."""
-    errors = (actual - expected).abs().flatten()
-    worst = errors.topk(min(len(errors) // 50 + 2, len(errors) // 2)).indices
-    flipped = worst[errors[worst] <= 2.1 * tolerances.largest(expected - old)]
-    return actual.flatten().index_put((flipped,), expected.flatten()[flipped]).view(actual.shape)

@@ -28,13 +28,20 @@ def entry(name: str) -> str:
     constraints = [f"- `{each}`\n" for each in own.constraints]
     if own.forward:
         constraints.append(
-            f"- Those of [`{own.forward}`](#{own.forward}), and a gradient has the type of its tensor.\n"
+            f"- Those of [`{own.forward}`](#{own.forward}), and a gradient has the type of its "
+            "tensor.\n"
         )
-    return (
-        f"### {name}\n\n{own.meaning}\n\n{numbered}: `{signatures.signature(name)}`\n\n"
-        f"```py\n{own.formula}\n```\n\n| Name | Kind | Meaning |\n| --- | --- | --- |\n{''.join(rows)}\n"
-        f"Constraints:\n\n{''.join(constraints)}\n```mlir\n{_example(name)}\n```\n"
-    )
+    parts = [
+        f"### {name}",
+        own.meaning,
+        f"{numbered}: `{signatures.signature(name)}`",
+        f"```py\n{own.formula}\n```",
+        f"| Name | Kind | Meaning |\n| --- | --- | --- |\n{''.join(rows)}".rstrip(),
+        "Constraints:",
+        "".join(constraints).rstrip(),
+        f"```mlir\n{_example(name)}\n```\n",
+    ]
+    return "\n\n".join(parts)
 
 
 def terms(name: str) -> list[tuple[str, str, str]]:

@@ -1,5 +1,6 @@
 """A module as it was recorded, taken apart into ops, and what each of those should give."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +61,7 @@ class Subject:
         return [site for site in self.sites if site.is_composite and self.read_results(site)]
 
     def plain_ops(self) -> list[Site]:
-        plain = (site for site in self.sites if not site.is_composite and site.operands)
+        plain = (x for x in self.sites if not x.is_composite and x.name != "stablehlo.constant")
         return [site for site in plain if self.read_results(site)]
 
     def distinct(self, sites: list[Site]) -> list[list[Site]]:
@@ -82,16 +83,20 @@ class Subject:
 
     def names_in(self, site: Site) -> dict[int, str]:
         """Of its operands and results."""
+        operands, results = self._names_in(site)
+        return dict(zip(site.operands + site.results, operands + results, strict=True))
+
+    def _names_in(self, site: Site) -> tuple[list[str], list[str]]:
         bare = site.name.removeprefix("composite.")
         operands, results = [], site.attributes.get("result_names", [])
         if bare != site.name and bare in selecting.CATALOGUE:
             operands = signatures.operand_names(bare, site.attributes, len(site.operands))
             results = results or signatures.parts(bare)[2]
-        names = {}
-        for values, given in ((site.operands, operands), (site.results, results)):
-            listed = given if len(given) == len(values) else range(len(values))
-            names |= dict(zip(values, map(str, listed), strict=True))
-        return names
+
+        def fitting(names: list[str], values: list[int]) -> list[str]:
+            return [*map(str, names if len(names) == len(values) else range(len(values)))]
+
+        return fitting(operands, site.operands), fitting(results, site.results)
 
     def tap(
         self, sites: list[Site], inputs: list[Tensor], backend: backends.Backend | None
@@ -123,9 +128,8 @@ class Subject:
         for result, (shape, dtype) in zip(found, module.parsed.interface()[1], strict=True):
             wanted = self.narrowed(torch.empty(shape, dtype=encoding.decode(dtype), device="meta"))
             if (result.shape, result.dtype) != (wanted.shape, wanted.dtype):
-                raise backends.BackendError(
-                    f"it gave a {result.dtype} of the shape {[*result.shape]} for a {wanted.dtype} of {shape}"
-                )
+                given = f"{result.dtype}{[*result.shape]}"
+                raise backends.BackendError(f"it gave a {given} for a {wanted.dtype}{shape}")
             results.append(result.to(encoding.decode(dtype)))
         return results
 
@@ -148,24 +152,31 @@ class Subject:
         ]
         for site in sites:
             operands = [values[x] for x in site.operands]
-            is_eager = site not in others
-            exact, nearby = (
-                [self._on_eager(site, x) for x in (operands, tolerances.nudged(operands))]
-                if is_eager
-                else on_xla
-            )
+            exact, *nearby = on_xla if site in others else self._near_eager(site, operands)
             reach = max(map(tolerances.largest, filter(tolerances.is_inexact, operands)), default=0)
             expected = {
-                x: Expected.of(exact[x], [nearby[x]], reach, self.rtol)
+                x: Expected.of(
+                    exact[x], [each[x] for each in nearby if x in each], reach, self.rtol
+                )
                 for x in self.read_results(site)
                 if x in exact
             }
-            if site.name == "composite.muon" and site.results[0] in expected:
-                # Its update is computed in bfloat16, and is at most its rate in size.
-                expected[site.results[0]].atol += (
-                    2**-4 * operands[3].item() * site.attributes["lr_scale"]
+            named = dict(zip(self._names_in(site)[0], operands, strict=True))
+            if {"param", "grad", "lr"} <= named.keys() and (new := expected.get(site.results[0])):
+                # Muon's update is computed in bfloat16, and is at most its rate in size.
+                least = 2**-4 * named["lr"].item() * site.attributes.get("lr_scale", 0)
+                expected[site.results[0]] = Expected.of_update(
+                    new.value, named["param"], self.rtol, least
                 )
-            yield Expectation(site, EAGER if is_eager else XLA, expected)
+            yield Expectation(site, XLA if site in others else EAGER, expected)
+
+    def _near_eager(self, site: Site, operands: list[Tensor]) -> list[Values]:
+        """Its results, those for nudged operands, and if it can, those without its own roundings."""
+        found = [self._on_eager(site, x) for x in (operands, tolerances.nudged(operands))]
+        with contextlib.suppress(RuntimeError):
+            doubled = [x.double() if x.dtype == torch.float32 else x for x in operands]
+            found.append(self._on_eager(site, doubled))
+        return found
 
     def _on_eager(self, site: Site, operands: list[Tensor]) -> Values:
         types = [self.types[value] for value in site.results]

@@ -27,7 +27,8 @@ def share_of(dtype: torch.dtype, rtol: float | None) -> float:
 def allowed(
     dtype: torch.dtype, rtol: float | None, scale: float, noise: float, reach: float
 ) -> float:
-    """``scale`` and ``reach`` are the largest of the result and of the operands."""
+    """``scale`` and ``reach`` are the largest of the result and of the operands, and ``noise`` is
+    how far right answers were seen to lie apart."""
     share, roundings = share_of(dtype, rtol), _BOUNDS.get(dtype.to_real(), (0, 0))[1]
     # Below its smallest normal number, a float has a fixed spacing, and XLA flushes it to zero.
     floor = torch.finfo(dtype).tiny if roundings else 0
@@ -87,6 +88,15 @@ class Expected:
         atol = allowed(value.dtype, rtol, largest(value), noise, reach)
         return cls(value, atol, share_of(value.dtype, rtol))
 
+    @classmethod
+    def of_update(
+        cls, value: Tensor, old: Tensor, rtol: float | None, least: float = 0
+    ) -> "Expected":
+        """A parameter dwarfs its change, so the share is of that, beside the rounding of the sum."""
+        change = largest(change_between(value, old))
+        atol = 8 * share_of(value.dtype, rtol) * change + least + torch.finfo(value.dtype).tiny
+        return cls(value, atol, torch.finfo(value.dtype).eps * (1 if value.itemsize == 2 else 4))
+
     def fault_of(self, actual: Tensor) -> str | None:
         """In words that follow the result's name."""
         value = self.value
@@ -105,10 +115,43 @@ class Expected:
             else ()
         )
         return (
-            f"is off by {errors[place]:.2e} at {list(place)}, where {bounds[place]:.2e} is allowed: "
-            f"{actual[place].item():.7g} for {value[place].item():.7g}. "
+            f"is off by {errors[place]:.2e} at {list(place)}, where {bounds[place]:.2e} is "
+            f"allowed: {actual[place].item():.7g} for {value[place].item():.7g}. "
             f"Wrong elements: {int(is_wrong.sum())} of {value.numel()}."
         )
+
+
+def training_fault(
+    actual: Tensor, value: Tensor, old: Tensor, changes: list[Tensor], share: float
+) -> str | None:
+    """For a parameter after a whole step. ``changes`` are those that nudged inputs gave it."""
+    if (actual.shape, actual.dtype) != (value.shape, value.dtype):
+        return f"is {_type(actual)}, not {_type(value)}"
+    agrees = (actual == value) | (actual.isnan() & value.isnan())
+    errors = (
+        (_widest(actual) - _widest(value))
+        .abs()
+        .nan_to_num(math.inf)
+        .masked_fill(agrees, 0)
+        .flatten()
+    )
+    change = change_between(value, old).nan_to_num(0, 0, 0)
+    # Adam makes a full step of a gradient that is only rounding, so a few may go the other way.
+    worst = errors.topk(min(len(errors) // 50 + 1, len(errors) // 2)).indices
+    errors[worst[errors[worst] <= 2.1 * largest(change)]] = 0
+    noise = max(float((each - change).nan_to_num(0, 0, 0).norm()) for each in changes)
+    rounding = torch.finfo(value.dtype).eps * float(_widest(value).nan_to_num(0, 0, 0).norm())
+    bound = 3 * noise + 4 * share * float(change.norm()) + rounding
+    if errors.norm() <= bound:
+        return None
+    return (
+        f"is off by a length of {errors.norm():.2e}, where {bound:.2e} is allowed. Its update has "
+        f"the length {change.norm():.2e}."
+    )
+
+
+def change_between(new: Tensor, old: Tensor) -> Tensor:
+    return _widest(new) - _widest(old)
 
 
 def _type(x: Tensor) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from wholeop._bringup import backends
+from wholeop._bringup import backends, tolerances
 from wholeop._bringup.subjects import Expectation, Subject, Values
 from wholeop._bringup.tolerances import Expected
 from wholeop._catalogue import encoding
@@ -53,18 +54,24 @@ def vector_of(subject: Subject, expectation: Expectation, values: Values, **more
         for place, value in enumerate(given)
         if (each := expectation.results.get(value))
     }
-    inputs, results = (
-        [
-            {"name": names[x], "shape": shape, "dtype": dtype}
-            for x, (shape, dtype) in zip(side, types, strict=True)
-        ]
-        for side, types in zip((taken, given), programs.types_in(module), strict=True)
-    )
+
+    def described(values: list[int], types: Any) -> list[dict[str, Any]]:
+        typed = zip(values, types, strict=True)
+        return [{"name": names[x], "shape": shape, "dtype": dtype} for x, (shape, dtype) in typed]
+
+    inputs, results = map(described, (taken, given), programs.types_in(module))
     for place, each in expected.items():
         results[place] |= {"atol": each.atol, "rtol": each.rtol}
-    entry = {"op": site.name, "version": site.version if site.is_composite else None}
-    entry |= {"source": site.source or None, "location": site.label or None, **more}
-    entry |= {"expected_from": expectation.origin, "inputs": inputs, "results": results}  # type: ignore[dict-item]
+    entry = {
+        "op": site.name,
+        "version": site.version if site.is_composite else None,
+        "source": site.source or None,
+        "location": site.label or None,
+        **more,
+        "expected_from": expectation.origin,
+        "inputs": inputs,
+        "results": results,
+    }
     return Vector(entry, module, [subject.narrowed(values[x]) for x in taken], expected)
 
 
@@ -104,31 +111,38 @@ def write(path: Path, vectors: Iterable[Vector]) -> list[dict[str, Any]]:
 
 
 def read(path: Path, rtol: float | None) -> Iterator[Vector]:
-    """``rtol`` scales each tolerance from the share that it was written with."""
+    """``rtol`` scales each tolerance, by its ratio to the usual share."""
     for entry in _entries(path):
         files = [path / f"{entry['name']}.{kind}" for kind in _KINDS]
         try:
             with files[0].open("rb") as opened:
                 module = stablehlo_files.read_file(opened, str(files[0]), is_foreign=True)
-            inputs, values = (safetensors.torch.load(file.read_bytes()) for file in files[1:])
-            expected = {}
-            for place, result in enumerate(entry["results"]):
-                if "atol" in result:
-                    factor = rtol / result["rtol"] if rtol is not None and result["rtol"] else 1
-                    expected[place] = Expected(
-                        values[str(place)], result["atol"] * factor, result["rtol"] * factor
-                    )
-            given = [inputs[str(place)] for place in range(len(entry["inputs"]))]
-        except (LookupError, TypeError, safetensors.SafetensorError) as error:
-            raise ValueError(f"{path}: the vector {entry['name']} is damaged: {error!r}") from None
-        taken, results = module.parsed.interface()
-        if [(s, encoding.decode(d)) for s, d in taken] != [
-            ([*x.shape], x.dtype) for x in given
-        ] or len(results) != len(entry["results"]):
-            raise ValueError(
-                f"{files[0]}: it does not have the inputs and results that {INDEX} lists"
-            )
+            taken, results = module.parsed.interface()
+            inputs, values = map(backends.load, files[1:], (taken, results))
+            given = [inputs[place] for place in range(len(taken))]
+            listed = zip(entry["results"], results, strict=True)
+            expected = {
+                place: _expected(values[place], result, rtol)
+                for place, (result, _) in enumerate(listed)
+                if "atol" in result
+            }
+            if [(s, encoding.decode(d)) for s, d in taken] != [
+                ([*x.shape], x.dtype) for x in given
+            ]:
+                raise TypeError("its inputs are not those of its module")
+            if not expected or "op" not in entry:
+                raise TypeError("it lacks its op or its results")
+        except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
+            raise ValueError(f"{path}: the vector {entry['name']} is damaged: {error}") from None
         yield Vector(entry, module, given, expected)
+
+
+def _expected(value: Tensor, result: dict[str, Any], rtol: float | None) -> Expected:
+    if "name" not in result or not all(0 <= result[key] < math.inf for key in ("atol", "rtol")):
+        raise TypeError("a result lacks its name or its tolerances")
+    usual = tolerances.share_of(value.dtype, None)
+    factor = rtol / usual if rtol is not None and usual else 1
+    return Expected(value, result["atol"] * factor, result["rtol"] * factor)
 
 
 def _entries(path: Path) -> list[dict[str, Any]]:

@@ -17,8 +17,6 @@ from wholeop._export.sites import Sites
 from wholeop._export.slots import Slot
 from wholeop._export.state import OPTIMIZER_ROLES, State
 
-_TAPE_ROLES = {"argument": 0, "buffer": 1, "gradient": 3}
-_OTHER_STATE = 2
 # Any seed that the step sets itself differs from this one.
 _SEED = 0x9E3779B97F4A7C15
 
@@ -83,7 +81,7 @@ class Caller:
         inputs = [
             kept_inputs[s.name].clone() if s.name in kept_inputs else s.fresh() for s in slots
         ]
-        roles = [_TAPE_ROLES.get(slot.role, _OTHER_STATE) for slot in slots]
+        roles = [slot.role for slot in slots]
         self._tape.enter(_addresses(inputs), roles, [not s.initial.is_meta for s in slots])
         try:
             for slot, tensor in zip(slots, inputs, strict=True):

@@ -51,7 +51,6 @@ class Step:
             )
         self._lock = threading.Lock()
         self.load_state_dict(stored)
-        self._has_gradients = any(self._entries.get(n, {}).get("role") == "gradient" for n in state)
         runners = {each.name: _Runner(each) for each in opened.programs}
         self._update = runners.pop(programs.UPDATE, None)
         self._steps = list(runners.values())
@@ -98,10 +97,14 @@ class Step:
         for name, entry in self._entries.items():
             if name not in state:
                 raise KeyError(f"the state has no {name}")
+            if state[name].is_meta:
+                raise ValueError(f"{name} is on the meta device, and so has no values")
             # By way of the CPU, so that the buffers which steps overwrite are this one's alone.
             fresh[name] = programs.fitted(entry, state[name].detach().cpu()).to("wholeop")
+        gradients = (name for name, entry in self._entries.items() if entry["role"] == "gradient")
+        has_gradients = any(state[name].any() for name in gradients)
         with self._lock:
-            self._state, self._has_gradients = fresh, True
+            self._state, self._has_gradients = fresh, has_gradients
 
     def _run(self, runner: "_Runner", given: dict[str, Tensor], lr: _Rates) -> Any:
         if runner.written and (shared := safeguards.find_shared(given, runner.written)):

@@ -53,9 +53,10 @@ def types_in(module: stablehlo_files.Module) -> list[list[tuple[list[int], str]]
 
 def require_type(entry: Entry, tensor: Tensor) -> None:
     shape, dtype = type_of(tensor)
-    if (shape, "int32" if entry.get("narrowed") and dtype == "int64" else dtype) != type_of(entry):
+    dtypes = ["int64", "int32"] if entry.get("narrowed") else [entry["dtype"]]
+    if shape != entry["shape"] or dtype not in dtypes:
         raise ValueError(
-            f"{entry['name']} must have the shape {entry['shape']} and the dtype {entry['dtype']}, "
+            f"{entry['name']} must have the shape {entry['shape']} and the dtype {dtypes[0]}, "
             f"as in the export, not {shape} and {dtype}"
         )
 

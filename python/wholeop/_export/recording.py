@@ -52,7 +52,7 @@ def record(
         firsts = []
         for caller in callers:
             firsts.append(caller.call())
-            state.add_new_optimizer_state(lambda tensor: tape.needs_backward(tensor._cdata))
+            state.add_new_optimizer_state(tape)
             if update is not None and caller is not callers[-1]:
                 state.add_gradients()
         found = [_settled(state, *each) for each in zip(callers, firsts, strict=True)]

@@ -44,12 +44,15 @@ class Slot:
             return torch.empty_like(self.initial, device="wholeop")
         return self.initial.clone()
 
-    def split_as(self, parameter: "Slot") -> None:
-        """Fresh state is not split yet, and the step would leave it split as its parameter is."""
-        if self.initial.shape == parameter.initial.shape and not self._split():
-            self.sharding = parameter._split()
+    def split_as(self, shape: torch.Size, sharding: Sharding | None) -> None:
+        """For fresh state, which the step would leave split as its parameter is."""
+        if self.initial.shape == shape:
+            self.sharding = self.sharding or sharding
 
-    def _split(self) -> Sharding | None:
-        if self.sharding or self.initial.is_meta:
-            return self.sharding
-        return _native.sharding_of(self.initial._cdata)
+
+def sharding_of(tensor: Tensor) -> Sharding | None:
+    """Not once a step is being recorded, since it may run what is pending."""
+    is_ours = tensor.device.type == "wholeop"
+    return shardings.planned.get(tensor) or (
+        _native.sharding_of(tensor._cdata) if is_ours else None
+    )

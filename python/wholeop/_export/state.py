@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from wholeop import _native
 from wholeop._export import safeguards
-from wholeop._export.slots import Slot
+from wholeop._export.slots import Slot, sharding_of
 
 OPTIMIZER_ROLES = ("optimizer_state", "learning_rate")
 
@@ -31,6 +31,7 @@ class State:
             for index, parameter in enumerate(listed):
                 self._names.setdefault(parameter, [f"{prefix}.params.{index}"])
         self._parameters: dict[Tensor, Slot] = {}
+        self._shardings = {p: sharding_of(p) for p in self._names if not nn.parameter.is_lazy(p)}
         self._accumulating: set[Tensor] = set()
         self.slots: list[Slot] = []
         self.originals: dict[str, Tensor] = {}
@@ -55,17 +56,22 @@ class State:
                 self._add_optimizer(prefix, optimizer)
             yield
 
-    def add_new_optimizer_state(self, needs_backward: Callable[[Tensor], bool]) -> None:
+    def add_new_optimizer_state(self, tape: _native.Tape) -> None:
         """After a first step. What that made starts at the value that it was first given."""
         for prefix, optimizer in self.optimizers.items():
             for parameter, state in optimizer.state.items():
                 for key, first in state.first_values.items():
-                    if needs_backward(first):
+                    if tape.needs_backward(first._cdata):
                         raise ValueError(
                             f"wholeop.export: the optimizer starts its {key!r} from a gradient, so "
                             "its first step is unlike the rest. Take one step before exporting."
                         )
-                    self._add_state(prefix, parameter, state, key, first)
+                    known = (
+                        first
+                        if tape.can_compute(first._cdata)
+                        else torch.empty_like(first, device="meta")
+                    )
+                    self._add_state(prefix, parameter, state, key, known)
                 state.first_values = {}
 
     def loose_gradients(self) -> dict[Tensor, Tensor]:
@@ -87,7 +93,7 @@ class State:
             zeros = torch.zeros_like(weights.initial, dtype=gradient.dtype)
             slot = Slot.of(f"{weights.name}.grad", "gradient", zeros, get, put)
             slot.filling = 0 if zeros.is_meta else None
-            slot.split_as(weights)
+            slot.split_as(parameter.shape, self._shardings[parameter])
             self.slots.append(slot)
             self._accumulating.add(parameter)
 
@@ -149,7 +155,8 @@ class State:
         optimizer.state = defaultdict(_NotingDict)
         for index, group in enumerate(optimizer.param_groups):
             # These paths keep the count of steps on the device, and take the rate as a tensor.
-            if isinstance(optimizer, Adam | SGD | Adagrad):
+            is_real = not any(p.is_complex() for p in group["params"])
+            if isinstance(optimizer, Adam | SGD | Adagrad) and is_real:
                 group.update(fused=True, foreach=False)
             elif "capturable" in group:
                 group.update(capturable=True, foreach=False)
@@ -164,6 +171,9 @@ class State:
                 given = dict(own.get(parameter, {}))
                 if isinstance(optimizer, SGD) and group["momentum"] and parameter.requires_grad:
                     given["momentum_buffer"] = _momentum(given, parameter, group)
+                if isinstance(optimizer, Adagrad) and given and given["sum"].is_meta:
+                    start = torch.full_like(parameter, group["initial_accumulator_value"])
+                    given |= {"sum": start, "step": torch.zeros((), device="cpu")}
                 for key, value in given.items():
                     state = optimizer.state[parameter]
                     if isinstance(value, Tensor):
@@ -175,16 +185,15 @@ class State:
         self, prefix: str, parameter: Tensor, state: Any, key: str, value: Tensor
     ) -> None:
         weights, filling = self._parameters[parameter], None
-        if weights.initial.is_meta and value.device.type == "wholeop":
-            # It may be as large as the parameter, or depend on it.
+        if weights.initial.is_meta and value.device.type == "wholeop" and value.dim() > 0:
             filling = _native.filling_of(value._cdata)
-            if filling is None or value.dim() > 0:
-                value = torch.empty_like(value, device="meta")
+            value = torch.empty_like(value, device="meta")
         dict.__setitem__(state, key, value)
-        name = f"{prefix}.state.{weights.name}.{key}"
-        slot = self._add(name, "optimizer_state", value, [(state, key)])
-        slot.filling = filling if value.is_meta else None
-        slot.split_as(weights)
+        slot = self._add(
+            f"{prefix}.state.{weights.name}.{key}", "optimizer_state", value, [(state, key)]
+        )
+        slot.filling = filling
+        slot.split_as(parameter.shape, self._shardings[parameter])
 
     def _add(self, name: str, role: str, value: Tensor, places: list[Any]) -> Slot:
         def put(tensor: Tensor) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,9 +62,9 @@ def perform(arguments: argparse.Namespace) -> None:
 
 def _amount(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
+        if 0 <= float(text) <= 1e6:
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, up to a million")
 
 
 @contextlib.contextmanager
@@ -76,7 +75,7 @@ def _backend(arguments: argparse.Namespace, version: str | None) -> Iterator[bac
         with contextlib.closing(backends.Plugin(arguments.plugin, arguments.timeout)) as plugin:
             yield plugin
     else:
-        yield backends.xla
+        yield backends.default
 
 
 def _check_vectors(arguments: argparse.Namespace) -> bool:
@@ -98,7 +97,10 @@ def _check_export(arguments: argparse.Namespace) -> bool:
     vectors.require_replaceable(output)
     with _backend(arguments, opened.manifest["stablehlo_version"]) as backend:
         for program in opened.programs:
-            finding = exports.Trial(opened, program, arguments.rtol).on(backend)
+            trial = exports.Trial(opened, program, arguments.rtol)
+            if not trial.is_finite:
+                print(f"{program.name}: its sample has NaN, which can hide a fault.")
+            finding = trial.on(backend)
             if not finding.passes:
                 _explain(program.name, finding, output)
                 return False
@@ -113,7 +115,7 @@ def _explain(program: str, finding: exports.Finding, output: Path) -> None:
     site, whole = finding.culprit, finding.step_faults[:_MOST_LISTED]
     if site is None or finding.vector is None:
         _say(
-            f"{program}: it goes wrong as a whole, though none of its ops does when it is looked at.",
+            f"{program}: it goes wrong as a whole, though none of its ops does.",
             whole,
         )
         return

@@ -1,8 +1,8 @@
 """Write test vectors for the composites of an export, or for those of the catalogue."""
 
 import argparse
-import itertools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from wholeop import profiles
@@ -27,11 +27,12 @@ def perform(arguments: argparse.Namespace) -> None:
     if arguments.export and (arguments.ops or arguments.profile or arguments.no_int64):
         arguments.parser.error("an export says itself which composites it has, and in what form")
     left_out: list[str] = []
+    made: Iterator[vectors.Vector]
     try:
         if arguments.export:
             opened = folder.open_folder(arguments.export)
             trials = [exports.Trial(opened, each, arguments.rtol) for each in opened.programs]
-            made = itertools.chain.from_iterable(trial.vectors() for trial in trials)
+            made = (vector for trial in trials for vector in trial.vectors())
         else:
             profile = None if arguments.profile is None else profiles.load(arguments.profile)
             adapter = Adapter(profile, not arguments.no_int64)
@@ -46,13 +47,13 @@ def perform(arguments: argparse.Namespace) -> None:
     kinds = len({entry["op"] for entry in entries})
     print(f"Wrote {len(entries)} vectors for {kinds} composites to {arguments.output}.")
     if others := sorted({e["op"] for e in entries if e["expected_from"] != subjects.EAGER}):
-        print(
-            f"Eager PyTorch has no values for these, so theirs are the decomposition's: {', '.join(others)}"
-        )
+        print(f"Eager has no values for these, so decompositions gave them: {', '.join(others)}")
 
 
 def _names(selection: str | None) -> list[str]:
     names = selecting.COMPOSITES - {"mm"}
     terms = selecting.parse(True if selection is None else selection, "--ops")
     selecting.require_known(terms, names, "--ops")
-    return sorted(selecting.resolve(terms, names))
+    if not (chosen := selecting.resolve(terms, names)):
+        raise ValueError("--ops selects no composite")
+    return sorted(chosen)

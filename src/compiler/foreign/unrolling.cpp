@@ -1,10 +1,11 @@
 #include "compiler/foreign/unrolling.h"
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <optional>
 #include <utility>
+
+#include "compiler/constants.h"
 
 namespace wholeop::compiler {
 namespace {
@@ -47,17 +48,13 @@ class Unroller {
  private:
   /// It takes only those that are too small for a counter to overflow.
   void note_number(const Op& op) {
-    constexpr std::string_view kOpening = "dense<";
     constexpr std::int64_t kLargest = 1'000'000'000;
-    if (op.name != "stablehlo.constant" || function_.has_foreign_types(op)) return;
-    const ir::Type& type = function_.types[op.results.at(0)];
-    if (type.rank() > 0 || (type.dtype != ir::DType::I32 && type.dtype != ir::DType::I64)) return;
-    const std::string text = to_string(get(op.attributes, "value"));
-    if (!text.starts_with(kOpening)) return;
-    std::int64_t number = 0;
-    const auto read = std::from_chars(&text[kOpening.size()], &text.back(), number);
-    if (read.ec == std::errc() && -kLargest < number && number < kLargest)
-      numbers_[op.results[0]] = number;
+    const std::optional<ir::Number> number = scalar_in(function_, op);
+    if (!number) return;
+    const ir::DType dtype = function_.types[op.results[0]].dtype;
+    if (dtype != ir::DType::I32 && dtype != ir::DType::I64) return;
+    const auto whole = std::get<std::int64_t>(*number);
+    if (-kLargest < whole && whole < kLargest) numbers_[op.results[0]] = whole;
   }
 
   [[nodiscard]] std::optional<std::int64_t> number_at(ValueId value) const {

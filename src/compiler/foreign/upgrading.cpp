@@ -1,13 +1,12 @@
 #include "compiler/foreign/upgrading.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <map>
 #include <optional>
 #include <utility>
 
-#include "ir/stablehlo.h"
+#include "compiler/constants.h"
 #include "ops/emit.h"
 #include "ops/tidy.h"
 
@@ -57,22 +56,18 @@ class Upgrader {
   void run(ir::Block& block) {
     for (Op& op : std::exchange(block.ops, {})) {
       for (ir::Block& region : op.regions) run(region);
-      if (op.name == "stablehlo.constant") note_number(op);
-      if (op.composite && wants_(*op.composite) && !function_.has_foreign_types(op))
-        upgrade(op, *op.composite, block);
+      if (const auto number = scalar_in(function_, op))
+        numbers_[op.results[0]] = ir::number_as<double>(*number);
+      if (!function_.has_foreign_types(op)) upgrade(op, block);
       block.ops.push_back(std::move(op));
     }
   }
 
  private:
-  void note_number(const Op& op) {
-    const std::string text = to_string(get(op.attributes, "value"));
-    double number = 0;
-    const auto read = std::from_chars(&text[text.find('<') + 1], &text.back(), number);
-    if (read.ec == std::errc() && *read.ptr == '>') numbers_[op.results[0]] = number;
-  }
-
-  void upgrade(Op& op, ir::Composite& composite, ir::Block& block) {
+  void upgrade(Op& op, ir::Block& block) {
+    if (!op.composite) return;
+    ir::Composite& composite = *op.composite;
+    if (!wants_(composite)) return;
     ir::Signature signature{.operands = function_.types_of(op.operands),
                             .attributes = composite.attributes,
                             .version = composite.version};

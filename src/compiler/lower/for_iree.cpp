@@ -1,6 +1,7 @@
 #include "compiler/lower/for_iree.h"
 
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -38,10 +39,10 @@ class ViewCopier {
 
   void run() && {
     std::set<ValueId> shared(main_.body.results.begin(), main_.body.results.end());
-    for (auto op = main_.body.ops.rbegin(); op != main_.body.ops.rend(); ++op) {
-      const bool is_copied = is_half_view(*op) && !shared.contains(op->results[0]);
-      if (!is_copied && !op->composite && op->name != "stablehlo.convert")
-        shared.insert(op->operands.begin(), op->operands.end());
+    for (const Op& op : std::views::reverse(main_.body.ops)) {
+      const bool is_copied = is_half_view(op) && !shared.contains(op.results[0]);
+      if (!is_copied && !op.composite && op.name != "stablehlo.convert")
+        shared.insert(op.operands.begin(), op.operands.end());
     }
     for (Op& op : std::exchange(main_.body.ops, {})) {
       if (is_half_view(op) && !shared.contains(op.results[0])) {

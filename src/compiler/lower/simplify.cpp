@@ -2,15 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <charconv>
 #include <map>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
 
-#include "ir/stablehlo.h"
+#include "compiler/constants.h"
 
 namespace wholeop::compiler {
 namespace {
@@ -23,29 +21,22 @@ bool is(const Op& op, std::string_view name) {
   return op.name.starts_with("stablehlo.") && op.name.substr(op.name.find('.') + 1) == name;
 }
 
-/// Reads what `ir::constant` writes.
-std::optional<ir::Number> number_in(const Op& op, const ir::Type& type) {
-  const std::string& text = get(op.attributes, "value").as<ir::Verbatim>().text;
-  const std::string_view digits = std::string_view(text).substr(text.find('<') + 1);
-  if (type.rank() > 0 || digits.starts_with('"') || type.dtype == DType::U64) return std::nullopt;
-  if (type.dtype == DType::Bool) return digits.starts_with("true");
-  const bool is_hex = digits.starts_with("0x");
-  std::uint64_t bits = 0;
-  std::from_chars(digits.data() + (is_hex ? 2 : 0), digits.data() + digits.size(), bits,
-                  is_hex ? 16 : 10);
-  if (type.dtype == DType::F32) return std::bit_cast<float>(static_cast<std::uint32_t>(bits));
-  if (type.dtype == DType::F64) return std::bit_cast<double>(bits);
-  const std::int64_t spare = is_unsigned(type.dtype) ? 0 : 64 - 8 * byte_width(type.dtype);
-  return static_cast<std::int64_t>(bits << spare) >> spare;
-}
-
-/// Ops that have effects, that hold values apart, or that a location names for its own sake.
-bool must_stay(const Op& op) {
-  constexpr std::array kParts{"all_",        "collective",  "reduce_scatter", "barrier", "sdy.",
-                              "custom_call", "dot_general", "convolution",    "while",   "_id"};
-  return op.composite || std::ranges::any_of(kParts, [&](const char* part) {
-           return op.name.find(part) != std::string::npos;
-         });
+/// Not those that have effects, that hold values apart, or that a location names for its own sake.
+bool may_merge(const Op& op) {
+  constexpr std::array kKeptApart{"all_gather",
+                                  "all_reduce",
+                                  "all_to_all",
+                                  "collective_broadcast",
+                                  "collective_permute",
+                                  "reduce_scatter",
+                                  "composite",
+                                  "convolution",
+                                  "custom_call",
+                                  "dot_general",
+                                  "optimization_barrier",
+                                  "while"};
+  return op.name.starts_with("stablehlo.") &&
+         std::ranges::none_of(kKeptApart, [&](const char* name) { return is(op, name); });
 }
 
 class Simplifier {
@@ -71,7 +62,7 @@ class Simplifier {
         return;
       }
     }
-    if (!must_stay(op)) {
+    if (may_merge(op)) {
       const auto [found, is_new] = known_.try_emplace(key_of(op), op.results);
       for (size_t i = 0; !is_new && i < op.results.size(); ++i)
         replaced_[op.results[i]] = found->second[i];
@@ -153,10 +144,7 @@ class Simplifier {
   }
 
   void note_number(const Op& op) {
-    if (is(op, "constant")) {
-      if (const auto number = number_in(op, type(op.results[0]))) numbers_[op.results[0]] = *number;
-      return;
-    }
+    if (const auto number = scalar_in(function_, op)) numbers_[op.results[0]] = *number;
     const auto found = op.operands.empty() ? numbers_.end() : numbers_.find(op.operands[0]);
     if (found == numbers_.end()) return;
     const bool stays_one = is(op, "convert") && is_half(type(op.results[0]).dtype) &&

@@ -26,7 +26,7 @@ struct Settings {
   double label_smoothing;
 
   [[nodiscard]] ir::Attributes attributes() const {
-    return {{"reduction", ops::reduction_named(reduction)},
+    return {{"reduction", std::string(ops::reduction_named(reduction))},
             {"ignore_index", ignore_index},
             {"label_smoothing", label_smoothing}};
   }

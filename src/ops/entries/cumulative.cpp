@@ -18,7 +18,7 @@ Value running(Context& op, const std::string& combiner, Value given) {
 /// `self` with single precision doubled, as eager accumulates it. A partial product can overflow
 /// float32 where no result does, and a logarithm's rounding grows with its size.
 Value accumulated_self(Context& op) {
-  const Value x = op.tensor("self");
+  const Value x = wide(convert(op.raw("self"), op.result().dtype));
   if (real_type(op.result().dtype) != DType::F32) return x;
   return convert(x, is_complex(x.dtype()) ? DType::C128 : DType::F64);
 }
@@ -45,7 +45,7 @@ Value log_add_exp(Value a, Value b) {
 }  // namespace
 
 WHOLEOP_SPECIFY(cumsum, R"(
-Running sums, computed in the result's type.
+Running sums, of elements that are first converted to the result's type.
 
 output = concatenate([sum(first(self, i + 1, dim), dim) for i in range(shape(self)[dim])], dim)
 
@@ -57,7 +57,7 @@ dim: The dimension that they run along.
 shape(output) == shape(self)
 )");
 WHOLEOP_COMPOSITE(cumsum, 2, .complex = true, .keeps_sizes = true) {
-  return running(op, "add", op.tensor("self"));
+  return running(op, "add", wide(convert(op.raw("self"), op.result().dtype)));
 }
 WHOLEOP_COMPOSITE(cumprod, 1, .complex = true) {
   return running(op, "multiply", accumulated_self(op));

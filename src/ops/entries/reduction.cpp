@@ -12,7 +12,8 @@ namespace {
 
 Value reduced(Context& op, const std::string& combiner) {
   op.ignore({"keepdim", "dtype"});
-  const Value x = op.tensor("self");
+  // Eager rounds to a narrower `dtype` first.
+  const Value x = wide(convert(op.raw("self"), op.result().dtype));
   return reduce(combiner, x, op.dims("dim", x));
 }
 

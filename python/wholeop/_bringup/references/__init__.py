@@ -42,6 +42,7 @@ def _segment_reduce(use: Use) -> Any:
 
 
 _REFERENCES: dict[str, Reference] = {
+    **dict.fromkeys(("kthvalue", "median_dim", "mode", "nanmedian_dim"), aten.unless_tied),
     "adafactor": updates.adafactor,
     "adagrad": updates.adagrad,
     "adam": updates.adam,

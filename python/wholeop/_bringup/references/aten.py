@@ -75,3 +75,11 @@ def stable_topk(use: Use) -> list[Tensor]:
     """``torch.topk`` may give equal elements in any order."""
     found = torch.sort(use.self, dim=use.dim, descending=use.largest, stable=True)
     return [x.narrow(use.dim, 0, use.k) if x.dim() else x for x in found]
+
+
+def unless_tied(use: Use) -> list[Any]:
+    """For a value and its place in a line, which is open if the line has that value twice."""
+    values, places = call(use)
+    lined_up = values if use.keepdim or not use.self.dim() else values.unsqueeze(use.dim)
+    is_same = (use.self == lined_up) | (use.self.isnan() & lined_up.isnan())
+    return [values, None if is_same.sum() > values.numel() else places]

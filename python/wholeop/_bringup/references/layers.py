@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholeop._bringup.references.uses import Use
+from wholeop._bringup.references.uses import Use, wide
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -63,7 +63,7 @@ def rope(use: Use) -> Tensor:
 
 
 def rms_norm(use: Use) -> tuple[Tensor, Tensor]:
-    x, row = _wide(use.input), [*range(-len(use.normalized_shape), 0)]
+    x, row = wide(use.input), [*range(-len(use.normalized_shape), 0)]
     eps = torch.finfo(x.dtype).eps if use.eps is None else use.eps
     rstd = 1 / (x.square().mean(row, keepdim=True) + eps).sqrt().clamp(min=use.min_rms or 0)
     weight = None if use.weight is None else use.weight.to(x.dtype)
@@ -74,7 +74,7 @@ def rms_norm(use: Use) -> tuple[Tensor, Tensor]:
 
 def rms_norm_from_rstd(use: Use) -> Tensor:
     """The gradient has no ``eps``, so this takes the value from ``rstd``, and its slope anew."""
-    x, row = _wide(use.input), [*range(-len(use.normalized_shape), 0)]
+    x, row = wide(use.input), [*range(-len(use.normalized_shape), 0)]
     squares = x.square().mean(row, keepdim=True)
     rstd = use.rstd * (1 + use.rstd.square() * (squares - squares.detach())).rsqrt()
     if use.min_rms is not None:
@@ -85,7 +85,7 @@ def rms_norm_from_rstd(use: Use) -> Tensor:
 def attention(use: Use) -> tuple[Tensor, Tensor]:
     repeats = use.query.shape[1] // max(use.key.shape[1], 1)
     key, value = (x.repeat_interleave(repeats, 1) for x in (use.key, use.value))
-    scores = _wide(use.query) @ _wide(key).mT * use.scale
+    scores = wide(use.query) @ wide(key).mT * use.scale
     if use.softcap is not None:
         scores = torch.tanh(scores / use.softcap) * use.softcap
     if use.hidden is not None:
@@ -93,7 +93,7 @@ def attention(use: Use) -> tuple[Tensor, Tensor]:
     mask = _mask(use, scores)
     scores = joined = scores + mask
     if use.sinks is not None:
-        joined = torch.cat([scores, _wide(use.sinks)[..., None].expand(*scores.shape[:3], 1)], -1)
+        joined = torch.cat([scores, wide(use.sinks)[..., None].expand(*scores.shape[:3], 1)], -1)
     logsumexp = joined.logsumexp(-1)
     is_blind = (logsumexp == -math.inf) & (not use.spelled_out)
     if not (use.spelled_out or use.dropout_p or use.softcap or use.sinks is not None):
@@ -103,7 +103,7 @@ def attention(use: Use) -> tuple[Tensor, Tensor]:
     weights = weights.masked_fill(is_blind[..., None], 0)
     if use.dropout_p:
         weights = _dropped(use, weights, use.dropout_p)[0]
-    return weights @ _wide(value), logsumexp.masked_fill(is_blind, 0)
+    return weights @ wide(value), logsumexp.masked_fill(is_blind, 0)
 
 
 def _mask(use: Use, scores: Tensor) -> Tensor:
@@ -131,9 +131,9 @@ def _mask(use: Use, scores: Tensor) -> Tensor:
 def cross_entropy(use: Use, logits: Tensor | None = None, weight: Tensor | None = None) -> Tensor:
     logits, weight = (use.self, use.weight) if logits is None else (logits, weight)
     return F.cross_entropy(
-        _wide(logits),
+        wide(logits),
         use.target.long(),
-        None if weight is None else weight.to(_wide(logits).dtype),
+        None if weight is None else weight.to(wide(logits).dtype),
         reduction=use.reduction,
         ignore_index=use.ignore_index,
         label_smoothing=use.label_smoothing,
@@ -144,7 +144,7 @@ def _head(use: Use, prefix: str = "") -> Tensor:
     input_, weight, bias, scale, softcap = (
         use.given[prefix + name] for name in ("input", "weight", "bias", "scale", "softcap")
     )
-    logits = _wide(F.linear(input_, weight, bias)) * (1 if scale is None else scale)
+    logits = wide(F.linear(input_, weight, bias)) * (1 if scale is None else scale)
     return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
 
@@ -165,15 +165,15 @@ def head_divergence(use: Use) -> list[Tensor]:
 
 
 def experts(use: Use) -> tuple[Tensor, Tensor]:
-    output = torch.zeros_like(_wide(use.input))
+    output = torch.zeros_like(wide(use.input))
     workspace = use.input.new_zeros(*use.indices.shape, use.up_weight.shape[1])
     for number, (up, down) in enumerate(zip(use.up_weight, use.down_weight, strict=True)):
         tokens, choices = torch.where(use.indices == number)
         up_bias, down_bias = (x if x is None else x[number] for x in (use.up_bias, use.down_bias))
         projected = F.linear(use.input[tokens], up, up_bias)
         workspace[tokens, choices] = projected.detach()
-        result = F.linear(_gate(use, _wide(projected)).to(down.dtype), down, down_bias)
-        output = output.index_add(0, tokens, _wide(result) * use.weights[tokens, choices, None])
+        result = F.linear(_gate(use, wide(projected)).to(down.dtype), down, down_bias)
+        output = output.index_add(0, tokens, wide(result) * use.weights[tokens, choices, None])
     return output, workspace
 
 
@@ -189,7 +189,3 @@ def _gate(use: Use, x: Tensor) -> Tensor:
     sharpness = setting("sharpness", 1)
     gate = ACTIVATIONS[use.activation](gate.clamp(max=setting("gate_limit", math.inf)) * sharpness)
     return torch.mul((gate / sharpness).clamp(max=setting("activation_limit", math.inf)), up)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

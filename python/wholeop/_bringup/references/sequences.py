@@ -10,14 +10,8 @@ from wholeop._bringup.references.layers import ACTIVATIONS
 from wholeop._bringup.references.uses import Use
 
 
-def _widened(use: Use) -> Use:
-    halves = (torch.bfloat16, torch.float16)
-    tensors = {k: x for k, x in use.given.items() if isinstance(x, Tensor) and x.dtype in halves}
-    return use.with_given(**{name: x.float() for name, x in tensors.items()})
-
-
 def causal_conv1d(use: Use) -> Tensor:
-    use = _widened(use)
+    use = use.widened()
     channels, taps = use.weight.shape
     padded = F.pad(use.input.mT, ((taps - 1) * use.dilation, 0))
     sums = F.conv1d(padded, use.weight[:, None], use.bias, dilation=use.dilation, groups=channels)
@@ -46,7 +40,7 @@ def _linear_attention(
 
 
 def gated_delta_rule(use: Use) -> tuple[Tensor, Tensor]:
-    use = _widened(use)
+    use = use.widened()
     query, key = use.query, use.key
     if use.norm_eps is not None:
         query, key = (x * (x.square().sum(3, True) + use.norm_eps).rsqrt() for x in (query, key))
@@ -56,7 +50,7 @@ def gated_delta_rule(use: Use) -> tuple[Tensor, Tensor]:
 
 
 def mamba2_scan(use: Use) -> tuple[Tensor, Tensor]:
-    use = _widened(use)
+    use = use.widened()
     y, state = _linear_attention(
         use.c, use.b, use.input, use.dt * use.a, use.dt, use.initial_state, False
     )
@@ -64,7 +58,7 @@ def mamba2_scan(use: Use) -> tuple[Tensor, Tensor]:
 
 
 def selective_scan(use: Use) -> tuple[Tensor, Tensor]:
-    use = _widened(use)
+    use = use.widened()
     state, rows = use.input.new_zeros(len(use.input), *use.a.shape), []
     for x, dt, b, c in zip(
         *(each.unbind(1) for each in (use.input, use.dt, use.b, use.c)), strict=True
@@ -75,7 +69,7 @@ def selective_scan(use: Use) -> tuple[Tensor, Tensor]:
 
 
 def recurrent_layer(use: Use) -> list[Tensor | None]:
-    use = _widened(use)
+    use = use.widened()
     cell = getattr(
         torch, f"rnn_{use.nonlinearity}_cell" if use.name == "rnn" else f"{use.name}_cell"
     )
@@ -91,7 +85,7 @@ def recurrent_layer(use: Use) -> list[Tensor | None]:
 
 
 def lstm_cell(use: Use) -> list[Tensor | None]:
-    use = _widened(use)
+    use = use.widened()
     same = torch.eye(use.input_gates.shape[1], dtype=use.cx.dtype)
     state = use.hidden_gates, use.cx
     return [*_lstm(use.input_gates, state, same, use.input_bias, use.hidden_bias), None]
@@ -105,7 +99,7 @@ def _lstm(gates: Tensor, state: Any, same: Tensor, *biases: Any) -> Any:
 
 
 def gru_cell(use: Use) -> list[Tensor | None]:
-    use = _widened(use)
+    use = use.widened()
     (ir, iz, in_), (hr, hz, hn) = (
         (gates if bias is None else gates + bias).chunk(3, 1)
         for gates, bias in ((use.input_gates, use.input_bias), (use.hidden_gates, use.hidden_bias))

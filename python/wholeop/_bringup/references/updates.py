@@ -1,6 +1,7 @@
 """Updates, by one step of the optimizer in torch.optim."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from wholeop._bringup.references.uses import Use
 
 
-def _step(use: Use, kind: Any, state: list[str], **settings: Any) -> list[Any]:
+def _step(use: Use, kind: Any, state: Sequence[str], **settings: Any) -> list[Any]:
     """``state`` names the operands that the optimizer keeps. A count has this step in it."""
+    use = use.widened()
     scale, has_overflowed = use.given.get("grad_scale"), use.given.get("found_inf") == 1
     if has_overflowed:
         return [use.given[name] for name in use.all_results]

@@ -42,6 +42,15 @@ class Use:
         vars(other).update(vars(self), given=self.given | changes)
         return other
 
+    def widened(self) -> "Use":
+        """With its half types as float32, which a composite computes in."""
+        tensors = {name: x for name, x in self.given.items() if isinstance(x, Tensor)}
+        return self.with_given(**{name: wide(x) for name, x in tensors.items()})
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+
 
 Reference = Callable[[Use], Any]
 """Gives a tensor, or all that the composite can give, with None for what eager has no value for."""
