@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import wholeop
@@ -138,6 +139,14 @@ def test_xla_passes_where_eager_has_other_habits(tmp_path):
     wholeop.export(step, torch.randn(4, 8), tmp_path / "ties")
     main(["vectors", str(tmp_path / "ties"), "-o", str(tmp_path / "vectors")])
     main(["check", str(tmp_path / "vectors")])
+
+
+def test_an_op_that_is_wrong_only_beside_others(tmp_path, check):
+    wholeop.export(lambda x: F.silu(x.cos()), torch.randn(4), tmp_path / "export")
+    change = lambda text: text.replace("logistic", "tanh") if "cosine" in text else text  # noqa: E731
+    said = check(tmp_path / "export", change)
+    assert "composite.silu is the first" in said
+    assert "silu_1.mlir has it alone, where it is right" in said
 
 
 def test_a_fault_in_a_composite_of_the_backends_own(export_network, check, tmp_path):

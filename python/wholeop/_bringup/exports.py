@@ -112,11 +112,15 @@ class Trial:
             self._search_failure(backend, finding)
             return finding
         wrong.sort(key=lambda each: each[0].site.place)
-        for expectation, faults, values in wrong[:1]:
-            finding.culprit, finding.faults = expectation.site, faults
-            finding.vector = vectors.vector_of(subject, expectation, values)
-            finding.fails_alone = bool(finding.vector.faults_on(backend))
-        finding.later = [expectation.site for expectation, _, _ in wrong[1:]]
+        for place, (expectation, faults, values) in enumerate(wrong):
+            vector = vectors.vector_of(subject, expectation, values)
+            fails_alone = bool(vector.faults_on(backend))
+            # A compiler may compute an operand twice, and round the one that it shows otherwise.
+            if fails_alone or finding.step_faults:
+                finding.culprit, finding.faults = expectation.site, faults
+                finding.vector, finding.fails_alone = vector, fails_alone
+                finding.later = [each.site for each, _, _ in wrong[place + 1 :]]
+                break
         return finding
 
     def _step_faults(
