@@ -95,7 +95,7 @@ def test_a_loss_is_fused_if_that_costs_no_kernel():
 def test_names_of_operands_and_results_go_to_those_who_ask():
     seen = {}
 
-    def backward(gradient, x, mean, rstd, bias, *, result_names, normalized_shape, output_mask):
+    def backward(gradient, x, mean, rstd, bias, *, result_names, normalized_shape):
         seen.update(names=result_names, shape=normalized_shape)
         return gradient.sum(0)
 

@@ -122,7 +122,8 @@ def test_a_weight_is_cast_once_in_a_region(cache_enabled, casts):
     for _ in range(2):
         with torch.autocast(DEVICE, cache_enabled=cache_enabled):
             y = x @ weight @ weight
-        text = wholeop.stablehlo(y)
+        # The emitted module has equal casts merged.
+        text = wholeop.stablehlo(y, stage="final")
         assert text.count("(tensor<5x5xf32>) -> tensor<5x5xbf16>") == casts
         wholeop.sync()
 

@@ -55,7 +55,7 @@ def test_a_scalar_becomes_an_argument_once_it_changes(programs):
     assert counts() == (2, 6)
     assert "dense<2.0" in programs[0]
     assert "dense<3.0" not in programs[1]
-    assert "dense<7>" in programs[1]
+    assert "dense<7.0" in programs[1]
 
 
 def test_a_changing_exponent_keeps_eagers_roots():

@@ -34,12 +34,3 @@ _LIBRARY.impl("mark", copies, "CompositeExplicitAutograd")
 torch.library.register_autograd(MARK, _gradients, setup_context=_set_up, lib=_LIBRARY)
 # A pass that dropped one mark as unused would leave the other without its partner.
 torch.fx.node.has_side_effect(MARK)
-
-
-def run(*arguments: Any, **keywords: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return MARK(*arguments, **keywords)
-    # It imports Dynamo, which is slow.
-    from .experimental import mark_pattern_utils
-
-    return mark_pattern_utils._replay(*arguments, **keywords)

@@ -49,6 +49,15 @@ def _device_type(name: Any) -> Any:
     return "wholeop" if isinstance(name, str) and translated(name) is not name else name
 
 
+def _run_mark(*arguments: Any, **keywords: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _MARK(*arguments, **keywords)
+    # It imports Dynamo, which is slow.
+    from .experimental import mark_pattern_utils
+
+    return mark_pattern_utils._replay(*arguments, **keywords)
+
+
 class _Redirection(TorchFunctionMode):
     def __torch_function__(
         self,
@@ -64,7 +73,7 @@ class _Redirection(TorchFunctionMode):
         elif func is _MAKE_DEVICE:
             return translated(func(*args, **(kwargs or {})))
         elif func is _MARK:
-            return _marks.run(*args, **(kwargs or {}))
+            return _run_mark(*args, **(kwargs or {}))
         if not kwargs:
             return func(*args)
         if "device" in kwargs:
