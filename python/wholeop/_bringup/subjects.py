@@ -171,7 +171,7 @@ class Subject:
             yield Expectation(site, XLA if site in others else EAGER, expected)
 
     def _near_eager(self, site: Site, operands: list[Tensor]) -> list[Values]:
-        """Its results, those for nudged operands, and if it can, those without its own roundings."""
+        """Its results, those for nudged operands, and if it can, those from float64."""
         found = [self._on_eager(site, x) for x in (operands, tolerances.nudged(operands))]
         with contextlib.suppress(RuntimeError):
             doubled = [x.double() if x.dtype == torch.float32 else x for x in operands]

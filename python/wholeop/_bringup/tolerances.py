@@ -92,7 +92,7 @@ class Expected:
     def of_update(
         cls, value: Tensor, old: Tensor, rtol: float | None, least: float = 0
     ) -> "Expected":
-        """A parameter dwarfs its change, so the share is of that, beside the rounding of the sum."""
+        """A parameter dwarfs its change, so the share is of that, beside the sum's rounding."""
         change = largest(change_between(value, old))
         atol = 8 * share_of(value.dtype, rtol) * change + least + torch.finfo(value.dtype).tiny
         return cls(value, atol, torch.finfo(value.dtype).eps * (1 if value.itemsize == 2 else 4))
