@@ -62,21 +62,37 @@ def minilm() -> Task:
     return Task(lambda: transformers.BertForSequenceClassification(config), batch)
 
 
+def image_model(kind: Any, config: Any, count: int, side: int) -> Task:
+    def batch() -> Batch:
+        labels = torch.randint(config.num_labels, (count,))
+        return {"pixel_values": torch.randn(count, 3, side, side), "labels": labels}
+
+    return Task(lambda: kind(config), batch)
+
+
+def vit() -> Task:
+    config = transformers.ViTConfig(
+        hidden_size=192,
+        intermediate_size=768,
+        num_hidden_layers=8,
+        num_attention_heads=3,
+        num_labels=1000,
+    )
+    return image_model(transformers.ViTForImageClassification, config, 8, 224)
+
+
 def resnet18() -> Task:
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
-
-    def batch() -> Batch:
-        return {"pixel_values": torch.randn(16, 3, 112, 112), "labels": torch.randint(1000, (16,))}
-
-    return Task(lambda: transformers.ResNetForImageClassification(config), batch)
+    return image_model(transformers.ResNetForImageClassification, config, 16, 112)
 
 
 TASKS: dict[str, Callable[[], Task]] = {
     "gpt2": gpt2,
     "llama": llama,
     "minilm": minilm,
+    "vit": vit,
     "resnet18": resnet18,
     "long": long,
 }
