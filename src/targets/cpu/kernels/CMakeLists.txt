@@ -38,7 +38,7 @@ function(wholeop_kernel_variant name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  wholeop_kernel_variant(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+  wholeop_kernel_variant(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprfchw)
   wholeop_kernel_variant(avx2 -mavx2 -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   wholeop_kernel_variant(neon)

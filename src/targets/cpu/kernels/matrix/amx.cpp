@@ -16,11 +16,12 @@ namespace wholeop::kernels::matrix {
 namespace {
 
 constexpr std::int64_t kSide = 2 * kAmxSide;
+constexpr int kLinesPerStep = 2;
 
 /// Two by two tiles of sums, in registers 0 to 3. With `is_narrow`, the second column is not used.
 void multiply_square(const float* left, std::int64_t left_stride, const float* right,
                      std::int64_t right_stride, std::int64_t depth, bool is_narrow,
-                     const Sums& sums) {
+                     const Sums& sums, Lines& ahead) {
   float* lower = sums.data + kAmxSide * sums.stride;
   if (sums.accumulates) {
     amx::load<0>(sums.data, sums.stride);
@@ -35,12 +36,14 @@ void multiply_square(const float* left, std::int64_t left_stride, const float* r
   }
   for (std::int64_t step = 0; step < depth; step += kAmxSide) {
     amx::load<4>(left + step, left_stride);
-    amx::load<6>(right + step * right_stride, right_stride);
+    amx::stream<6>(right + step * right_stride, right_stride);
     amx::add_product<0, 4, 6>();
     amx::load<5>(left + kAmxSide * left_stride + step, left_stride);
     amx::add_product<2, 5, 6>();
+    for (int line = 0; line < kLinesPerStep && ahead.count > 0; ++line, --ahead.count)
+      ahead.fetch();
     if (is_narrow) continue;
-    amx::load<7>(right + step * right_stride + kAmxSide, right_stride);
+    amx::stream<7>(right + step * right_stride + kAmxSide, right_stride);
     amx::add_product<1, 4, 7>();
     amx::add_product<3, 5, 7>();
   }
@@ -59,9 +62,10 @@ bool passes_trial() {
   const Buffer left(left_size(Unit::Amx, kSize, kSize));
   const Buffer right(right_size(Unit::Amx, kSize, kSize));
   std::vector<float> sums = numbers;
+  Ahead nothing;
   multiply_with_amx(as_left(Unit::Amx, square, kSize, kSize, left.data()),
                     as_right(Unit::Amx, square, kSize, kSize, right.data()), kSize,
-                    {sums.data(), kSize, true});
+                    {sums.data(), kSize, true}, nothing);
   for (std::int64_t i = 0; i < kSize * kSize; ++i) {
     float expected = numbers[i];
     for (std::int64_t k = 0; k < kSize; ++k) {
@@ -83,8 +87,8 @@ bool is_amx_usable() {
   return is_usable;
 }
 
-void multiply_with_amx(const Left& left, const Right& right, std::int64_t columns,
-                       const Sums& sums) {
+void multiply_with_amx(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+                       Ahead& ahead) {
   amx::configure();
   alignas(64) std::array<float, kSide * kSide> edge;
   for (std::int64_t row = 0; row < left.rows; row += kSide) {
@@ -96,7 +100,8 @@ void multiply_with_amx(const Left& left, const Right& right, std::int64_t column
       // The rows past the end of a packed left operand hold anything, and their sums are dropped.
       multiply_square(left.words + row * left.stride, left.stride,
                       right.words + right.place(0, column), right.stride(column), left.depth,
-                      width <= kAmxSide, is_whole ? corner : Sums{edge.data(), kSide});
+                      width <= kAmxSide, is_whole ? corner : Sums{edge.data(), kSide},
+                      ahead.lines());
       for (std::int64_t line = 0; line < height && !is_whole; ++line) {
         float* target = corner.data + line * corner.stride;
         simd::for_each(0, width, [&](auto at) {

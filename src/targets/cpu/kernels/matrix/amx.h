@@ -13,7 +13,7 @@ inline constexpr std::int64_t kAmxSide = 16;
 /// The first call asks Linux for the tile registers, for the whole process, and tries them.
 bool is_amx_usable();
 
-void multiply_with_amx(const Left& left, const Right& right, std::int64_t columns,
-                       const Sums& sums);
+void multiply_with_amx(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+                       Ahead& ahead);
 
 }  // namespace wholeop::kernels::matrix

@@ -49,6 +49,13 @@ void load(const float* source, std::int64_t stride) {
                : "memory");
 }
 
+/// The same for what is read once, which then displaces less from the first-level cache.
+template <int Tile>
+void stream(const float* source, std::int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(source), "r"(4 * stride), "i"(Tile)
+               : "memory");
+}
+
 template <int Tile>
 void store(float* target, std::int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(target), "r"(4 * stride), "i"(Tile)

@@ -8,8 +8,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "targets/cpu/kernels/definition.h"
+#include "targets/cpu/kernels/matrix/ahead.h"
 #include "targets/cpu/kernels/simd/native.h"
 
 namespace wholeop::kernels::matrix {
@@ -36,6 +38,11 @@ struct Matrix {
     return {data + (row * row_stride + column * column_stride), row_stride, column_stride};
   }
   [[nodiscard]] Matrix transposed() const { return {data, column_stride, row_stride}; }
+  /// Has its first rows and columns fetched.
+  void announce(Ahead& ahead, std::int64_t rows, std::int64_t columns) const {
+    column_stride == 1 ? ahead.add(data, row_stride, rows, columns)
+                       : ahead.add(data, column_stride, columns, rows);
+  }
 };
 
 struct Left {
@@ -52,23 +59,28 @@ struct Right {
   std::int64_t columns;
   /// The words of the depth that a product leaves out.
   std::int64_t skipped = 0;
+  /// Between the rows of an operand that is read where it lies. It is zero for panels.
+  std::int64_t plain_stride = 0;
 
   /// Between the rows of the panel that holds this column. The last panel can be narrower.
   [[nodiscard]] std::int64_t stride(std::int64_t column) const {
+    if (plain_stride != 0) return plain_stride;
     return std::min(kPanelWidth,
                     round_up(columns - column / kPanelWidth * kPanelWidth, simd::native::kLanes));
   }
   [[nodiscard]] std::int64_t place(std::int64_t word, std::int64_t column) const {
+    if (plain_stride != 0) return (skipped + word) * plain_stride + column;
     return column / kPanelWidth * kPanelWidth * depth + (skipped + word) * stride(column) +
            column % kPanelWidth;
   }
   /// The columns from the start of a panel on.
   [[nodiscard]] Right from(std::int64_t column) const {
-    return {words + column * depth, depth, columns - column, skipped};
+    return {words + column * (plain_stride != 0 ? 1 : depth), depth, columns - column, skipped,
+            plain_stride};
   }
   /// The rows from a multiple of 32 on.
   [[nodiscard]] Right below(Unit unit, std::int64_t row) const {
-    return {words, depth, columns, unit == Unit::Float32 ? row : row / 2};
+    return {words, depth, columns, unit == Unit::Float32 ? row : row / 2, plain_stride};
   }
 };
 
@@ -80,6 +92,9 @@ std::int64_t right_size(Unit unit, std::int64_t depth, std::int64_t columns);
 Left as_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t depth, float* memory);
 Right as_right(Unit unit, const Matrix& source, std::int64_t depth, std::int64_t columns,
                float* memory);
+/// The operand where it lies, if a product reads it there as fast as from panels.
+std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_t depth,
+                                    std::int64_t columns);
 
 /// Where a product goes.
 struct Sums {
@@ -90,6 +105,12 @@ struct Sums {
 };
 
 /// Uses the first `columns` columns of `right`, and as much of its depth as `left` has.
-void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums);
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+              Ahead& ahead);
+
+inline void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums) {
+  Ahead nothing;
+  multiply(left, right, columns, sums, nothing);
+}
 
 }  // namespace wholeop::kernels::matrix

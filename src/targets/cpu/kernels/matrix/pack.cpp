@@ -115,11 +115,6 @@ template <typename Read, bool Along>
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     const std::int64_t step = Along ? i : i * Read::kInWord;
-    // The rows of a source are short and far apart, so the processor does not see these coming.
-    constexpr std::int64_t kInSquare = Along ? 1 : Read::kInWord;
-#pragma GCC unroll 2
-    for (std::int64_t row = 0; row < kInSquare; ++row)
-      __builtin_prefetch(source + (step + row + 16 * kInSquare) * stride, 0, 2);
     if (step >= (Along ? lines : depth)) {
       square[i] = Floats{};
     } else if constexpr (Along) {
@@ -212,6 +207,22 @@ Right as_right(Unit unit, const Matrix& source, std::int64_t depth, std::int64_t
   const std::int64_t words = words_in(unit, depth);
   pack(unit, {source.transposed(), columns, depth, words, memory, 0});
   return {memory, round_up(words, kLanes), columns};
+}
+
+std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_t depth,
+                                    std::int64_t columns) {
+  // The processor foresees no longer stride than this.
+  constexpr std::int64_t kLongestStride = 512;
+  const std::int64_t stride = source.row_stride;
+  const bool has_whole_registers =
+      reinterpret_cast<std::uintptr_t>(source.data.data) % sizeof(Floats) == 0 &&
+      stride % kLanes == 0 && columns % kLanes == 0;
+  // Narrow rows that are a power of two apart would crowd into few sets of the cache.
+  const bool is_spread = (stride & -stride) <= std::max<std::int64_t>(columns, 128);
+  if (unit != Unit::Float32 || source.data.is_half || source.column_stride != 1 || stride <= 0 ||
+      stride > kLongestStride || !has_whole_registers || !is_spread)
+    return std::nullopt;
+  return Right{source.data.floats(), depth, columns, 0, stride};
 }
 
 }  // namespace wholeop::kernels::matrix

@@ -1,159 +1,173 @@
 #include "targets/cpu/kernels/matrix/product.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <limits>
 #include <numeric>
+#include <optional>
 #include <thread>
 #include <vector>
 
+#include "targets/cpu/kernels/matrix/schedule.h"
 #include "targets/cpu/kernels/simd/loops.h"
 
 namespace wholeop::kernels::matrix {
 namespace {
 
-/// The largest right operand, in words: three quarters of a core's own cache.
-std::int64_t cached_words() {
-  static const std::int64_t words = [] {
-    constexpr std::int64_t kKibibyte = 1024;
-    std::int64_t bytes = 0;
-#if defined(_SC_LEVEL2_CACHE_SIZE)
-    bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-    return std::clamp(bytes > 0 ? bytes : 512 * kKibibyte, 256 * kKibibyte, 2048 * kKibibyte) * 3 /
-           4 / 4;
-  }();
-  return words;
-}
+/// The rows that are multiplied while the right operand is packed.
+constexpr std::int64_t kLead = kStripHeight;
+/// The columns that are packed at a time. Memory delivers long runs faster than short ones.
+constexpr std::int64_t kBand = 192;
 
-/// Cuts `depth` into equal parts that suit the first-level cache, and gives their size.
-std::int64_t depth_step(Unit unit, std::int64_t depth) {
-  const std::int64_t most = unit == Unit::Float32 ? 512 : 1024;
-  return std::min(depth, round_up(divide_up(depth, divide_up(depth, most)), 32));
-}
-
-/// A task is a rectangle of the result. It packs its own part of the right operand, a step of the
-/// depth at a time, and multiplies that by one strip of rows after another.
-struct Tasks {
-  std::int64_t height;
-  std::int64_t width;
-};
-
-/// The rectangle with which the slowest thread should finish first.
-Tasks divide(const Product& product, std::int64_t step_words, std::int64_t threads) {
-  // Copying an element, or reading it from far away, costs about as much as this many of its uses.
-  constexpr std::int64_t kRightCost = 24;
-  const std::int64_t left_cost = product.left.column_stride == 1 ? 6 : 18;
-  // Bounds the sums that a task holds for a result in bfloat16.
-  constexpr std::int64_t kTallest = 22 * kStripHeight;
-
-  const std::int64_t widest =
-      std::clamp<std::int64_t>(cached_words() / step_words / kPanelWidth, 1, 1024 / kPanelWidth);
-  const std::int64_t fewest = product.result.is_half ? divide_up(product.rows, kTallest) : 1;
-  Tasks best{};
-  std::int64_t least = std::numeric_limits<std::int64_t>::max();
-  for (auto panels = std::min(widest, divide_up(product.columns, kPanelWidth)); panels > 0;
-       --panels) {
-    const std::int64_t width = std::min(panels * kPanelWidth, product.columns);
-    for (std::int64_t cuts = fewest; cuts < fewest + threads; ++cuts) {
-      const std::int64_t height =
-          std::min(round_up(divide_up(product.rows, cuts), 32), product.rows);
-      const std::int64_t count =
-          product.batches * divide_up(product.rows, height) * divide_up(product.columns, width);
-      const std::int64_t cost =
-          divide_up(count, threads) * (height * width + kRightCost * width + left_cost * height);
-      if (cost >= least) continue;
-      least = cost;
-      best = {height, width};
-    }
-  }
-  return best;
-}
-
-struct Schedule {
+struct Job : Schedule {
   const Product& product;
-  Unit unit;
-  std::int64_t step;
-  std::int64_t strip;
-  Tasks tasks;
-  std::int64_t down = divide_up(product.rows, tasks.height);
-  std::int64_t across = divide_up(product.columns, tasks.width);
+  /// The last batch may have less than the others.
+  std::int64_t last_depth = product.depth;
+  std::int64_t strip = unit == Unit::Amx ? kStripHeight : kStripHeight / 2;
+  std::int64_t down = divide_up(product.rows, height);
+  std::int64_t across = divide_up(product.columns, width);
   std::int64_t steps = divide_up(product.depth, step);
-  std::int64_t sums_stride = round_up(tasks.width, 32) + 16;
+  std::int64_t sums_stride = round_up(width, 32) + 16;
 };
 
 /// One thread owns a task, but any may take its strips. Cores seldom run equally fast, and a thread
 /// that has finished would otherwise wait for up to a whole task.
 class Task {
  public:
-  void locate(const Schedule& schedule, std::int64_t index) {
-    const Product& p = schedule.product;
-    s_ = &schedule;
-    batch_ = index / (schedule.down * schedule.across);
-    top_ = index % schedule.down * schedule.tasks.height;
-    column_ = index / schedule.down % schedule.across * schedule.tasks.width;
-    height_ = std::min(schedule.tasks.height, p.rows - top_);
-    width_ = std::min(schedule.tasks.width, p.columns - column_);
-    strips_ = divide_up(height_, schedule.strip);
+  void locate(const Job& job, std::int64_t index) {
+    const Product& p = job.product;
+    j_ = &job;
+    batch_ = index / (job.down * job.across);
+    top_ = index % job.down * job.height;
+    column_ = index / job.down % job.across * job.width;
+    height_ = std::min(job.height, p.rows - top_);
+    width_ = std::min(job.width, p.columns - column_);
+    depth_ = batch_ + 1 < p.batches ? p.depth : job.last_depth;
+    lead_ = std::min(kLead, height_);
+    strips_ = divide_up(height_ - lead_, job.strip);
+    offered_ = taken_ = finished_ = 0;
   }
 
   /// `sums` has room for the whole rectangle, if the result cannot hold them and there are steps.
-  void own(float* right, float* sums, float* strip_memory) {
-    const Product& p = s_->product;
+  /// `next` gives the task that this thread does afterwards, or null. It is called near the end.
+  void own(float* right, float* sums, float* memory, const auto& next) {
     sums_ = sums;
-    for (std::int64_t step = 0; step < s_->steps; ++step) {
-      Matrix source = p.right.from(step * s_->step, column_);
-      source.data = source.data + batch_ * p.right_batch_stride;
-      panels_ = as_right(s_->unit, source, depth_of(step), width_, right);
+    for (std::int64_t step = 0; step < j_->steps; ++step) {
+      const auto announce_end = [&](Ahead& ahead) {
+        if (step + 1 < j_->steps) return announce_start(ahead, step + 1);
+        if (const Task* const task = next()) task->announce_start(ahead, 0);
+      };
+      begin_step(step, right, memory, announce_end);
       offered_ += strips_;
-      take_strips(strip_memory);
+      take_strips(memory, announce_end);
       while (finished_ < offered_) std::this_thread::yield();
     }
   }
 
-  void take_strips(float* strip_memory) {
+  void take_strips(float* memory, const auto& announce_end) {
     for (std::int64_t next = taken_; next < offered_; next = taken_) {
       if (!taken_.compare_exchange_strong(next, next + 1)) continue;
-      multiply_strip(next / strips_, next % strips_ * s_->strip, strip_memory);
+      const std::int64_t step = next / strips_;
+      const std::int64_t row = lead_ + next % strips_ * j_->strip;
+      const std::int64_t height = std::min(j_->strip, height_ - row);
+      Ahead ahead;
+      row + height < height_ ? announce_strip(ahead, step, row + height) : announce_end(ahead);
+      const Sums sums = sums_of(step, row, memory);
+      multiply(as_left(j_->unit, left_of(step, row), height, depth_of(step), memory), panels_,
+               width_, sums, ahead);
+      finish(step, row, height, sums);
       ++finished_;
     }
   }
 
-  [[nodiscard]] bool has_strips_left() const { return taken_ < s_->steps * strips_; }
+  [[nodiscard]] bool has_strips_left() const { return taken_ < j_->steps * strips_; }
 
  private:
   [[nodiscard]] std::int64_t depth_of(std::int64_t step) const {
-    return std::min(s_->step, s_->product.depth - step * s_->step);
+    return std::min(j_->step, depth_ - step * j_->step);
   }
 
-  void multiply_strip(std::int64_t step, std::int64_t row, float* memory) const {
-    const Product& p = s_->product;
-    const std::int64_t height = std::min(s_->strip, height_ - row);
-    const Output target = p.result + ((batch_ * p.rows + top_ + row) * p.result_stride + column_);
-    Sums sums{target.floats(), p.result_stride, p.accumulates || step > 0};
-    if (target.is_half) {
-      sums.data = s_->steps > 1 ? sums_ + row * s_->sums_stride
-                                : memory + left_size(s_->unit, s_->strip, s_->step);
-      sums.stride = s_->sums_stride;
+  [[nodiscard]] Matrix left_of(std::int64_t step, std::int64_t row) const {
+    Matrix source = j_->product.left.from(top_ + row, step * j_->step);
+    source.data = source.data + batch_ * j_->product.left_batch_stride;
+    return source;
+  }
+
+  [[nodiscard]] Matrix right_of(std::int64_t step, std::int64_t column) const {
+    Matrix source = j_->product.right.from(step * j_->step, column_ + column);
+    source.data = source.data + batch_ * j_->product.right_batch_stride;
+    return source;
+  }
+
+  [[nodiscard]] Output target_of(std::int64_t row) const {
+    const Product& p = j_->product;
+    return p.result + ((batch_ * p.rows + top_ + row) * p.result_stride + column_);
+  }
+
+  [[nodiscard]] Sums sums_of(std::int64_t step, std::int64_t row, float* memory) const {
+    const Product& p = j_->product;
+    const bool accumulates = p.accumulates || step > 0;
+    if (!p.result.is_half) return {target_of(row).floats(), p.result_stride, accumulates};
+    return {j_->steps > 1 ? sums_ + row * j_->sums_stride
+                          : memory + left_size(j_->unit, kLead, j_->step),
+            j_->sums_stride, accumulates};
+  }
+
+  void announce_strip(Ahead& ahead, std::int64_t step, std::int64_t row) const {
+    left_of(step, row).announce(ahead, std::min(j_->strip, height_ - row), depth_of(step));
+  }
+
+  void announce_band(Ahead& ahead, std::int64_t step, std::int64_t column) const {
+    right_of(step, column).announce(ahead, depth_of(step), std::min(kBand, width_ - column));
+  }
+
+  void announce_start(Ahead& ahead, std::int64_t step) const {
+    announce_band(ahead, step, 0);
+    left_of(step, 0).announce(ahead, lead_, depth_of(step));
+  }
+
+  /// Packs the right operand a band at a time. The leading rows are multiplied by each band while
+  /// the next is on its way from memory.
+  void begin_step(std::int64_t step, float* right, float* memory, const auto& announce_end) {
+    const Unit unit = j_->unit;
+    const std::int64_t depth = depth_of(step);
+    const Left left = as_left(unit, left_of(step, 0), lead_, depth, memory);
+    const Sums sums = sums_of(step, 0, memory);
+    const auto plain = as_plain_right(unit, right_of(step, 0), depth, width_);
+    for (std::int64_t column = 0; column < width_; column += kBand) {
+      const std::int64_t width = std::min(kBand, width_ - column);
+      const Right band = plain ? plain->from(column)
+                               : as_right(unit, right_of(step, column), depth, width,
+                                          right + right_size(unit, depth, column));
+      Ahead ahead;
+      if (column + width < width_) {
+        announce_band(ahead, step, column + width);
+      } else {
+        strips_ > 0 ? announce_strip(ahead, step, lead_) : announce_end(ahead);
+      }
+      multiply(left, band, width, {sums.data + column, sums.stride, sums.accumulates}, ahead);
+      panels_ = plain.value_or(Right{right, band.depth, width_});
     }
-    Matrix source = p.left.from(top_ + row, step * s_->step);
-    source.data = source.data + batch_ * p.left_batch_stride;
-    multiply(as_left(s_->unit, source, height, depth_of(step), memory), panels_, width_, sums);
-    if (step + 1 < s_->steps || (!p.finish && !target.is_half)) return;
+    finish(step, 0, lead_, sums);
+  }
+
+  void finish(std::int64_t step, std::int64_t row, std::int64_t height, const Sums& sums) const {
+    const Product& p = j_->product;
+    if (step + 1 < j_->steps || (!p.finish && !p.result.is_half)) return;
     for (std::int64_t line = 0; line < height; ++line) {
       p.store({batch_, top_ + row + line, column_, width_, sums.data + line * sums.stride,
-               target + line * p.result_stride});
+               target_of(row + line)});
     }
   }
 
-  const Schedule* s_ = nullptr;
+  const Job* j_ = nullptr;
   std::int64_t batch_ = 0;
   std::int64_t top_ = 0;
   std::int64_t column_ = 0;
   std::int64_t height_ = 0;
   std::int64_t width_ = 0;
+  std::int64_t depth_ = 0;
+  std::int64_t lead_ = 0;
   std::int64_t strips_ = 0;
   // These two change only while no strip is on offer or in hand.
   Right panels_{};
@@ -163,6 +177,82 @@ class Task {
   std::atomic<std::int64_t> taken_ = 0;
   std::atomic<std::int64_t> finished_ = 0;
 };
+
+void run_tasks(const Threads& team, const Job& job) {
+  const std::int64_t count = job.product.batches * job.down * job.across;
+  const std::int64_t grain =
+      divide_up(kLeastWork / 2, work_of(job.height, job.product.depth, job.width));
+  const std::int64_t sums_size = job.product.result.is_half ? job.sums_stride : 0;
+
+  // Only the last tasks are shared. A thread claims a task once it has its memory, and helps once
+  // all are claimed, so it never waits for an owner that has not started or has failed.
+  std::vector<Task> last(job.threads > 1 ? std::min(job.threads, count) : 0);
+  const std::int64_t first_shared = count - std::ssize(last);
+  for (std::int64_t i = 0; i < std::ssize(last); ++i) last[i].locate(job, first_shared + i);
+  std::atomic<std::int64_t> claimed = 0;
+  team.parallel_for(job.threads, 1, [&](auto /*begin*/, auto /*end*/) {
+    // Each part is a whole number of cache lines.
+    const auto strip_size = left_size(job.unit, kLead, job.step) + kLead * sums_size;
+    const auto packed_size = round_up(right_size(job.unit, job.step, job.width), 16);
+    const Buffer memory(strip_size + packed_size + (job.steps > 1 ? job.height * sums_size : 0));
+    float* const strip = memory.data();
+    float* const right = strip + strip_size;
+
+    std::array<Task, 2> alone;
+    std::int64_t index = 0;
+    std::int64_t end = 0;
+    std::size_t turn = 0;
+    const auto claim = [&]() -> Task* {
+      if (++index >= end) {
+        index = claimed.fetch_add(grain);
+        end = std::min(count, index + grain);
+      }
+      if (index >= first_shared) return index < count ? &last[index - first_shared] : nullptr;
+      Task& task = alone.at(++turn % 2);
+      task.locate(job, index);
+      return &task;
+    };
+    for (Task* task = claim(); task != nullptr;) {
+      std::optional<Task*> following;
+      const auto next = [&] { return following ? *following : following.emplace(claim()); };
+      // With one task for each thread, claiming early would take that of a thread that is late.
+      task->own(right, right + packed_size, strip,
+                [&] { return count > job.threads ? next() : nullptr; });
+      task = next();
+    }
+    while (std::ranges::any_of(last, &Task::has_strips_left)) {
+      for (Task& other : last) other.take_strips(strip, [](Ahead& /*ahead*/) {});
+      std::this_thread::yield();
+    }
+  });
+}
+
+/// Adds the steps' sums in the order in which one task would.
+void run_steps_apart(const Threads& team, const Product& product, const Schedule& schedule) {
+  const std::int64_t steps = divide_up(product.depth, schedule.step);
+  const std::int64_t stride = round_up(product.columns, 16);
+  const Buffer memory(steps * product.rows * stride);
+  Product parts{product.left,    product.right, product.rows, schedule.step,
+                product.columns, memory.data(), stride};
+  parts.batches = steps;
+  parts.left_batch_stride = schedule.step * product.left.column_stride;
+  parts.right_batch_stride = schedule.step * product.right.row_stride;
+  run_tasks(team, {schedule, parts, product.depth - (steps - 1) * schedule.step});
+
+  team.parallel_for(product.rows, grain_for(steps * stride), [&](auto begin, auto end) {
+    for (auto row = begin; row < end; ++row) {
+      float* const sums = memory.data() + row * stride;
+      const Output target = product.result + row * product.result_stride;
+      simd::for_each(0, product.columns, [&](auto at) {
+        auto total = product.accumulates ? at.load(sums) + at.load(target) : at.load(sums);
+        for (std::int64_t step = 1; step < steps; ++step)
+          total = total + at.load(sums + step * product.rows * stride);
+        at.store(sums, total);
+      });
+      product.store({0, row, 0, product.columns, sums, target});
+    }
+  });
+}
 
 class OneThread final : public Threads {
   [[nodiscard]] std::int64_t threads() const override { return 1; }
@@ -177,50 +267,10 @@ void Product::store(const Segment& segment) const {
   finish ? finish(segment) : simd::copy(segment.sums, segment.count, segment.target);
 }
 
-void compute(const Threads& team, const Product& product) {
-  // Handing work to another thread takes about as long as this many multiplications.
-  constexpr std::int64_t kLeastWork = 1U << 20U;
-  const Unit unit = unit_for(product.left.data.is_half && product.right.data.is_half);
-  const std::int64_t step = depth_step(unit, product.depth);
-  // Packing, not multiplying, is the work of a thin product.
-  const std::int64_t work = (product.rows + 16) * (product.columns + 16) * product.depth;
-  const std::int64_t threads =
-      std::clamp<std::int64_t>(product.batches * work / kLeastWork, 1, team.threads());
-  const Schedule schedule{
-      product, unit, step, unit == Unit::Amx ? kStripHeight : kStripHeight / 2,
-      divide(product, unit == Unit::Float32 ? step : divide_up(step, 2), threads)};
-  const std::int64_t count = product.batches * schedule.down * schedule.across;
-  const std::int64_t grain =
-      divide_up(kLeastWork / 2, divide_up(work, schedule.down * schedule.across));
-  const std::int64_t sums_size = product.result.is_half ? schedule.sums_stride : 0;
-
-  // Only the last tasks are shared. A thread claims a task once it has its memory, and helps once
-  // all are claimed, so it never waits for an owner that has not started or has failed.
-  std::vector<Task> last(threads > 1 ? std::min(threads, count) : 0);
-  const std::int64_t first_shared = count - std::ssize(last);
-  for (std::int64_t i = 0; i < std::ssize(last); ++i) last[i].locate(schedule, first_shared + i);
-  std::atomic<std::int64_t> claimed = 0;
-  team.parallel_for(threads, 1, [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
-    // Each part is a whole number of cache lines.
-    const auto strip_size = left_size(unit, schedule.strip, step) + schedule.strip * sums_size;
-    const auto packed_size = round_up(right_size(unit, step, schedule.tasks.width), 16);
-    const Buffer memory(strip_size + packed_size +
-                        (schedule.steps > 1 ? schedule.tasks.height * sums_size : 0));
-    float* const strip = memory.data();
-    float* const right = strip + strip_size;
-    for (auto begin = claimed.fetch_add(grain); begin < count; begin = claimed.fetch_add(grain)) {
-      for (std::int64_t index = begin; index < std::min(count, begin + grain); ++index) {
-        Task alone;
-        if (index < first_shared) alone.locate(schedule, index);
-        (index < first_shared ? alone : last[index - first_shared])
-            .own(right, right + packed_size, strip);
-      }
-    }
-    while (std::ranges::any_of(last, &Task::has_strips_left)) {
-      for (Task& task : last) task.take_strips(strip);
-      std::this_thread::yield();
-    }
-  });
+void compute(const Threads& threads, const Product& product) {
+  const Schedule schedule = schedule_for(product, threads.threads());
+  schedule.splits_depth ? run_steps_apart(threads, product, schedule)
+                        : run_tasks(threads, {schedule, product});
 }
 
 void for_each_group(const Threads& threads, std::span<const std::int64_t> sizes,

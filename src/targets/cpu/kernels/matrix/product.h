@@ -43,6 +43,7 @@ struct Product {
   /// If set, it stores each segment in place of a plain copy, while that is still in the cache.
   std::function<void(const Segment&)> finish;
 
+  [[nodiscard]] Unit unit() const { return unit_for(left.data.is_half && right.data.is_half); }
   void store(const Segment& segment) const;
 };
 

@@ -15,6 +15,9 @@ using native::Floats;
 using native::kLanes;
 
 constexpr int kTileRows = 6;
+/// A tile asks for one line of memory in this many steps. More requests would fill the buffers
+/// through which its operands come.
+constexpr int kStepsPerLine = kLanes == 16 ? 4 : 8;
 
 struct Tile {
   const float* left;
@@ -24,6 +27,7 @@ struct Tile {
   std::int64_t depth;
   Sums sums;
   int last_lanes;  ///< How much of each row's last register counts.
+  Lines* ahead;
 };
 
 struct Singles {
@@ -44,22 +48,18 @@ struct Pairs {
 
 template <typename Words, int Rows, int Registers>
 [[gnu::flatten]] void multiply_tile(const Tile& tile) {
-  // Copied, since a store of floats could otherwise change them.
-  const auto [left, left_stride, first, right_stride, depth, sums, last_lanes] = tile;
+  const float* left = tile.left;
+  const float* right = tile.right;
+  const float* const end = left + tile.depth;
+  const std::int64_t left_stride = tile.left_stride;
+  const std::int64_t right_stride = tile.right_stride;
   std::array<std::array<Floats, Registers>, Rows> totals;
 #pragma GCC unroll 6
-  for (std::int64_t row = 0; row < Rows; ++row) {
+  for (auto& row : totals) {
 #pragma GCC unroll 4
-    for (std::int64_t part = 0; part < Registers; ++part) {
-      totals[row][part] = Floats{};
-      if (part * kLanes % 16 == 0)
-        __builtin_prefetch(sums.data + row * sums.stride + part * kLanes);
-    }
+    for (Floats& total : row) total = Floats{};
   }
-
-  const float* right = first;
-#pragma GCC unroll 2
-  for (std::int64_t step = 0; step < depth; ++step, right += right_stride) {
+  const auto step = [&] {
     std::array<Floats, Registers> columns;
 #pragma GCC unroll 4
     for (std::int64_t part = 0; part < Registers; ++part)
@@ -68,15 +68,41 @@ template <typename Words, int Rows, int Registers>
     for (std::int64_t row = 0; row < Rows; ++row) {
       // As bits, since a pair of bfloat16 may look like a signalling NaN, or be out of alignment.
       std::uint32_t word = 0;
-      std::memcpy(&word, left + row * left_stride + step, sizeof word);
+      std::memcpy(&word, left + row * left_stride, sizeof word);
       const auto factor = reinterpret_cast<Floats>(native::Bits{} + word);
 #pragma GCC unroll 4
       for (int part = 0; part < Registers; ++part) {
         totals[row][part] = Words::add_product(factor, columns[part], totals[row][part]);
       }
     }
-  }
+    ++left;
+    right += right_stride;
+  };
 
+  const float* wanted = tile.sums.data;
+  constexpr int kStepsPerRow = 16;
+  for (int row = 0; row < Rows && end - left >= kStepsPerRow; ++row, wanted += tile.sums.stride) {
+#pragma GCC unroll 4
+    for (int lane = 0; lane < Registers * kLanes; lane += 16) __builtin_prefetch(wanted + lane, 1);
+#pragma GCC unroll 2
+    for (int i = 0; i < kStepsPerRow; ++i) step();
+  }
+  if (tile.ahead->count > 0) {
+    Lines lines = *tile.ahead;
+    const std::int64_t count = std::min(lines.count, (end - left) / kStepsPerLine);
+    lines.count -= count;
+    for (const float* const last = left + count * kStepsPerLine; left != last;) {
+      lines.fetch();
+#pragma GCC unroll 4
+      for (int i = 0; i < kStepsPerLine; ++i) step();
+    }
+    *tile.ahead = lines;
+  }
+#pragma GCC unroll 2
+  while (left != end) step();
+
+  const Sums sums = tile.sums;
+  const int last_lanes = tile.last_lanes;
 #pragma GCC unroll 6
   for (std::int64_t row = 0; row < Rows; ++row) {
 #pragma GCC unroll 4
@@ -95,7 +121,8 @@ template <typename Words, int Rows, int Registers>
 }
 
 template <typename Words>
-void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, const Sums& sums) {
+void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+                    Ahead& ahead) {
   static constexpr auto kBySize = []<int... Size>(std::integer_sequence<int, Size...>) {
     return std::array{
         &multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
@@ -117,7 +144,8 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
            .right_stride = right.stride(column),
            .depth = left.depth,
            .sums = {sums.data + row * sums.stride + column, sums.stride, sums.accumulates},
-           .last_lanes = static_cast<int>(width - (registers - 1) * kLanes)});
+           .last_lanes = static_cast<int>(width - (registers - 1) * kLanes),
+           .ahead = &ahead.lines()});
     }
     row += rows;
   }
@@ -133,12 +161,14 @@ Unit unit_for([[maybe_unused]] bool are_halves) {
   return Unit::Float32;
 }
 
-void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums) {
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+              Ahead& ahead) {
 #if defined(WHOLEOP_AVX512)
-  if (left.unit == Unit::Amx) return multiply_with_amx(left, right, columns, sums);
-  if (left.unit == Unit::Avx512Bfloat16) return multiply_tiles<Pairs>(left, right, columns, sums);
+  if (left.unit == Unit::Amx) return multiply_with_amx(left, right, columns, sums, ahead);
+  if (left.unit == Unit::Avx512Bfloat16)
+    return multiply_tiles<Pairs>(left, right, columns, sums, ahead);
 #endif
-  multiply_tiles<Singles>(left, right, columns, sums);
+  multiply_tiles<Singles>(left, right, columns, sums, ahead);
 }
 
 }  // namespace wholeop::kernels::matrix

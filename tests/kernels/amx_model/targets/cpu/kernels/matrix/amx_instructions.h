@@ -34,6 +34,11 @@ void load(const float* source, std::int64_t stride) {
 }
 
 template <int Tile>
+void stream(const float* source, std::int64_t stride) {
+  load<Tile>(source, stride);
+}
+
+template <int Tile>
 void store(float* target, std::int64_t stride) {
   for (int row = 0; row < 16; ++row) std::memcpy(target + row * stride, tile(Tile)[row].data(), 64);
 }
