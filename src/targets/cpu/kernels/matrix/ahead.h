@@ -51,6 +51,11 @@ class Ahead {
     return parts_[current_];
   }
 
+  /// For loops that are not products.
+  void fetch(std::int64_t count) {
+    for (Lines& part = lines(); count > 0 && part.count > 0; --count, --part.count) part.fetch();
+  }
+
  private:
   std::array<Lines, 8> parts_;
   std::size_t added_ = 0;

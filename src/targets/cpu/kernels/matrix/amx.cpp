@@ -21,7 +21,7 @@ constexpr int kLinesPerStep = 2;
 /// Two by two tiles of sums, in registers 0 to 3. With `is_narrow`, the second column is not used.
 void multiply_square(const float* left, std::int64_t left_stride, const float* right,
                      std::int64_t right_stride, std::int64_t depth, bool is_narrow,
-                     const Sums& sums, Lines& ahead) {
+                     const Sums& sums, Ahead& ahead) {
   float* lower = sums.data + kAmxSide * sums.stride;
   if (sums.accumulates) {
     amx::load<0>(sums.data, sums.stride);
@@ -40,8 +40,7 @@ void multiply_square(const float* left, std::int64_t left_stride, const float* r
     amx::add_product<0, 4, 6>();
     amx::load<5>(left + kAmxSide * left_stride + step, left_stride);
     amx::add_product<2, 5, 6>();
-    for (int line = 0; line < kLinesPerStep && ahead.count > 0; ++line, --ahead.count)
-      ahead.fetch();
+    ahead.fetch(kLinesPerStep);
     if (is_narrow) continue;
     amx::stream<7>(right + step * right_stride + kAmxSide, right_stride);
     amx::add_product<1, 4, 7>();
@@ -100,8 +99,7 @@ void multiply_with_amx(const Left& left, const Right& right, std::int64_t column
       // The rows past the end of a packed left operand hold anything, and their sums are dropped.
       multiply_square(left.words + row * left.stride, left.stride,
                       right.words + right.place(0, column), right.stride(column), left.depth,
-                      width <= kAmxSide, is_whole ? corner : Sums{edge.data(), kSide},
-                      ahead.lines());
+                      width <= kAmxSide, is_whole ? corner : Sums{edge.data(), kSide}, ahead);
       for (std::int64_t line = 0; line < height && !is_whole; ++line) {
         float* target = corner.data + line * corner.stride;
         simd::for_each(0, width, [&](auto at) {

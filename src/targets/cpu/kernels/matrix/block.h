@@ -51,6 +51,8 @@ struct Left {
   std::int64_t stride;
   std::int64_t rows;
   std::int64_t depth;  ///< In words.
+  /// Between the words of a row. Only float32 may have another.
+  std::int64_t step = 1;
 };
 
 struct Right {
@@ -90,6 +92,9 @@ std::int64_t right_size(Unit unit, std::int64_t depth, std::int64_t columns);
 
 /// Copies to `memory` only what cannot be read where it is.
 Left as_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t depth, float* memory);
+/// The same for a source in the cache, which is read where it is even if it is transposed.
+Left as_cached_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t depth,
+                    float* memory);
 Right as_right(Unit unit, const Matrix& source, std::int64_t depth, std::int64_t columns,
                float* memory);
 /// The operand where it lies, if a product reads it there as fast as from panels.
@@ -102,6 +107,8 @@ struct Sums {
   std::int64_t stride;
   /// The product is added to what is there.
   bool accumulates = false;
+  /// They need not be fetched first.
+  bool are_cached = false;
 };
 
 /// Uses the first `columns` columns of `right`, and as much of its depth as `left` has.

@@ -202,6 +202,13 @@ Left as_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t de
   return {unit, memory, left_stride(words), rows, words};
 }
 
+Left as_cached_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t depth,
+                    float* memory) {
+  if (unit != Unit::Float32 || source.data.is_half)
+    return as_left(unit, source, rows, depth, memory);
+  return {unit, source.data.floats(), source.row_stride, rows, depth, source.column_stride};
+}
+
 Right as_right(Unit unit, const Matrix& source, std::int64_t depth, std::int64_t columns,
                float* memory) {
   const std::int64_t words = words_in(unit, depth);

@@ -22,6 +22,7 @@ constexpr int kStepsPerLine = kLanes == 16 ? 4 : 8;
 struct Tile {
   const float* left;
   std::int64_t left_stride;
+  std::int64_t left_step;
   const float* right;
   std::int64_t right_stride;
   std::int64_t depth;
@@ -46,11 +47,19 @@ struct Pairs {
 };
 #endif
 
+/// The compiler would derive a pointer for each row and step from this one, and run out of
+/// registers.
+template <typename T>
+[[gnu::always_inline]] inline void hide(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
 template <typename Words, int Rows, int Registers>
 [[gnu::flatten]] void multiply_tile(const Tile& tile) {
   const float* left = tile.left;
   const float* right = tile.right;
-  const float* const end = left + tile.depth;
+  std::int64_t rest = tile.depth;
+  const std::int64_t left_step = tile.left_step;
   const std::int64_t left_stride = tile.left_stride;
   const std::int64_t right_stride = tile.right_stride;
   std::array<std::array<Floats, Registers>, Rows> totals;
@@ -75,13 +84,16 @@ template <typename Words, int Rows, int Registers>
         totals[row][part] = Words::add_product(factor, columns[part], totals[row][part]);
       }
     }
-    ++left;
+    left += left_step;
     right += right_stride;
+    hide(left);
+    hide(right);
   };
 
   const float* wanted = tile.sums.data;
   constexpr int kStepsPerRow = 16;
-  for (int row = 0; row < Rows && end - left >= kStepsPerRow; ++row, wanted += tile.sums.stride) {
+  for (int row = tile.sums.are_cached ? Rows : 0; row < Rows && rest >= kStepsPerRow;
+       ++row, rest -= kStepsPerRow, wanted += tile.sums.stride) {
 #pragma GCC unroll 4
     for (int lane = 0; lane < Registers * kLanes; lane += 16) __builtin_prefetch(wanted + lane, 1);
 #pragma GCC unroll 2
@@ -89,9 +101,10 @@ template <typename Words, int Rows, int Registers>
   }
   if (tile.ahead->count > 0) {
     Lines lines = *tile.ahead;
-    const std::int64_t count = std::min(lines.count, (end - left) / kStepsPerLine);
+    const std::int64_t count = std::min(lines.count, rest / kStepsPerLine);
     lines.count -= count;
-    for (const float* const last = left + count * kStepsPerLine; left != last;) {
+    rest -= count * kStepsPerLine;
+    for (std::int64_t line = 0; line < count; ++line) {
       lines.fetch();
 #pragma GCC unroll 4
       for (int i = 0; i < kStepsPerLine; ++i) step();
@@ -99,25 +112,31 @@ template <typename Words, int Rows, int Registers>
     *tile.ahead = lines;
   }
 #pragma GCC unroll 2
-  while (left != end) step();
+  for (; rest > 0; --rest) step();
 
-  const Sums sums = tile.sums;
+  // Copied, since a store of floats could otherwise change them.
+  const std::int64_t stride = tile.sums.stride;
   const int last_lanes = tile.last_lanes;
+  const auto store = [&](bool accumulates, bool is_whole) {
+    float* target = tile.sums.data;
 #pragma GCC unroll 6
-  for (std::int64_t row = 0; row < Rows; ++row) {
+    for (std::int64_t row = 0; row < Rows; ++row, target += stride) {
+      hide(target);
 #pragma GCC unroll 4
-    for (std::int64_t part = 0; part < Registers; ++part) {
-      float* target = sums.data + row * sums.stride + part * kLanes;
-      const Floats total = totals[row][part];
-      if (part + 1 < Registers || last_lanes == kLanes) {
-        native::store(target, sums.accumulates ? total + native::load(target) : total);
-      } else {
-        native::store_first(
-            target, last_lanes,
-            sums.accumulates ? total + native::load_first(target, last_lanes) : total);
+      for (std::int64_t part = 0; part < Registers; ++part) {
+        float* const place = target + part * kLanes;
+        const Floats total = totals[row][part];
+        if (part + 1 < Registers || is_whole) {
+          native::store(place, accumulates ? total + native::load(place) : total);
+        } else {
+          native::store_first(place, last_lanes,
+                              accumulates ? total + native::load_first(place, last_lanes) : total);
+        }
       }
     }
-  }
+  };
+  if (last_lanes < kLanes) return store(tile.sums.accumulates, false);
+  tile.sums.accumulates ? store(true, true) : store(false, true);
 }
 
 template <typename Words>
@@ -128,24 +147,25 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
         &multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
   }(std::make_integer_sequence<int, kTileRows * kTileRegisters>{});
 
+  Tile tile{.left_stride = left.stride, .left_step = left.step, .depth = left.depth, .sums = sums};
+  const std::int64_t last = (columns - 1) / kPanelWidth * kPanelWidth;
+  const std::int64_t last_registers = divide_up(columns - last, kLanes);
+  const auto last_lanes = static_cast<int>(columns - last - (last_registers - 1) * kLanes);
   // A few rows of the left operand stay in the first cache while the panels pass from the second.
   for (std::int64_t row = 0; row < left.rows;) {
     // Two tiles of middling height beat a full one and a flat one.
     const std::int64_t rest = left.rows - row;
-    const std::int64_t rows =
-        rest >= kTileRows + 4 ? kTileRows : divide_up(rest, divide_up(rest, kTileRows));
+    std::int64_t rows = rest >= kTileRows + 4 ? kTileRows : rest;
+    if (rows > kTileRows) rows = divide_up(rows, 2);
+    tile.left = left.words + row * left.stride;
     for (std::int64_t column = 0; column < columns; column += kPanelWidth) {
-      const std::int64_t width = std::min(kPanelWidth, columns - column);
-      const std::int64_t registers = divide_up(width, kLanes);
-      kBySize[(rows - 1) * kTileRegisters + registers - 1](
-          {.left = left.words + row * left.stride,
-           .left_stride = left.stride,
-           .right = right.words + right.place(0, column),
-           .right_stride = right.stride(column),
-           .depth = left.depth,
-           .sums = {sums.data + row * sums.stride + column, sums.stride, sums.accumulates},
-           .last_lanes = static_cast<int>(width - (registers - 1) * kLanes),
-           .ahead = &ahead.lines()});
+      tile.right = right.words + right.place(0, column);
+      tile.right_stride = right.stride(column);
+      tile.sums.data = sums.data + row * sums.stride + column;
+      tile.last_lanes = column < last ? kLanes : last_lanes;
+      tile.ahead = &ahead.lines();
+      const std::int64_t registers = column < last ? kTileRegisters : last_registers;
+      kBySize[(rows - 1) * kTileRegisters + registers - 1](tile);
     }
     row += rows;
   }

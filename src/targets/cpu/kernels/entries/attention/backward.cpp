@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "targets/cpu/kernels/entries/attention/division.h"
 #include "targets/cpu/kernels/entries/attention/masking.h"
 #include "targets/cpu/kernels/float_mode.h"
 #include "targets/cpu/kernels/simd/math.h"
@@ -95,23 +96,44 @@ class Backward {
                          left_size(problem.unit, kKeyBlock, kQueryBlock))),
         query_sums_(kQueryBlock * problem.key_width) {}
 
-  /// `sums` gets the gradient of each key, and then that of each value.
-  void differentiate(std::int64_t batch, std::int64_t head, float* sums) {
-    keys_.pack(p_.key.rows(batch, head / p_.group, 0));
-    values_.pack(p_.value.rows(batch, head / p_.group, 0));
-    key_rows_.pack(p_.key.rows(batch, head / p_.group, 0));
-    if (p_.is_spelled_out) {
-      value_size_ = size_of(p_.value.rows(batch, head / p_.group, 0), p_.keys, p_.value_width);
-    }
-    simd::fill(sums, p_.keys * (p_.key_width + p_.value_width), 0);
-    for (std::int64_t top = 0; top < p_.queries; top += kQueryBlock) {
-      m_.take_queries({batch, head, top});
-      add_queries(sums, sums + p_.keys * p_.key_width);
+  /// `sums` gets the gradient of each of the part's keys, and then that of each value, in the
+  /// places that they have among all. `next` is where this thread goes on afterwards, if it does.
+  void differentiate(const Part& part, const std::optional<Query>& next, float* sums) {
+    const Query key_head{part.first.batch, part.first.head / p_.group, part.keys.begin};
+    keys_.take(p_.key.rows(key_head.batch, key_head.head, 0));
+    values_.take(p_.value.rows(key_head.batch, key_head.head, 0));
+    key_rows_.take(p_.key.rows(key_head.batch, key_head.head, 0));
+    if (p_.is_spelled_out)
+      value_size_ =
+          size_of(p_.value.rows(key_head.batch, key_head.head, 0), p_.keys, p_.value_width);
+    float* const value_sums = sums + p_.keys * p_.key_width;
+    simd::fill(sums + part.keys.begin * p_.key_width, part.keys.size() * p_.key_width, 0);
+    simd::fill(value_sums + part.keys.begin * p_.value_width, part.keys.size() * p_.value_width, 0);
+    for (Query top = part.first; top.row < part.end_row; top.row += p_.block) {
+      m_.take_queries(top);
+      if (part.gives_queries) g_.query.announce(m_.ahead, top, m_.height, p_.key_width);
+      if (top.row + p_.block < part.end_row) {
+        announce_queries({top.batch, top.head, top.row + p_.block});
+      } else {
+        const std::int64_t stored = p_.group > 1 ? 0 : std::min(part.keys.size(), kKeyBlock);
+        g_.key.announce(m_.ahead, key_head, stored, p_.key_width);
+        g_.value.announce(m_.ahead, key_head, stored, p_.value_width);
+        if (next) announce_queries(*next);
+        if (next) p_.announce_keys(m_.ahead, *next);
+      }
+      add_queries(part, sums, value_sums);
     }
   }
 
  private:
-  void add_queries(float* key_sums, float* value_sums) {
+  void announce_queries(const Query& top) {
+    const std::int64_t height = p_.height_from(top.row);
+    p_.query.announce(m_.ahead, top, height, p_.key_width);
+    g_.upstream.announce(m_.ahead, top, height, p_.value_width);
+    g_.output.announce(m_.ahead, top, height, p_.value_width);
+  }
+
+  void add_queries(const Part& part, float* key_sums, float* value_sums) {
     const matrix::Unit unit = p_.unit;
     const std::int64_t height = m_.height;
     const matrix::Matrix queries = m_.rows(p_.query);
@@ -129,19 +151,22 @@ class Backward {
     float* slopes = weights + kQueryBlock * kScoreStride;
     const auto add_to_keys = [&](const float* factors, const matrix::Right& rows, float* sums) {
       const std::int64_t begin = m_.keys.begin;
-      multiply(
-          as_left(unit, {factors + begin, 1, kScoreStride}, m_.keys.size(), height, packed_.data()),
-          rows, rows.columns, {sums + (m_.first + begin) * rows.columns, rows.columns, true});
+      multiply(as_cached_left(unit, {factors + begin, 1, kScoreStride}, m_.keys.size(), height,
+                              packed_.data()),
+               rows, rows.columns,
+               {sums + (m_.first + begin) * rows.columns, rows.columns, true, true}, m_.ahead);
     };
-    const bool has_sums = m_.for_each_block([&] {
+    const bool has_sums = m_.for_each_block(part.gives_queries ? Span{0, p_.keys} : part.keys, [&] {
       m_.multiply_keys(query, keys_, weights);
       m_.multiply(upstream, values_, slopes);
       weigh(weights, slopes);
-      if (g_.query.data)
+      if (g_.query.data && part.gives_queries)
         m_.combine(slopes, key_rows_, p_.key_width, query_sums_.data(), packed_.data());
+      if (part.keys.size() == 0) return;
       if (g_.key.data) add_to_keys(slopes, query_rows, key_sums);
       if (g_.value.data) add_to_keys(weights, upstream_rows, value_sums);
     });
+    if (!part.gives_queries) return;
     if (!has_sums) simd::fill(query_sums_.data(), height * p_.key_width, 0);
     for (std::int64_t line = 0; line < height; ++line) {
       if (g_.query.data)
@@ -235,6 +260,7 @@ class Backward {
       const Weighing weight_of = weighing(line);
       const std::int64_t number = m_.number(line) * p_.keys + m_.first;
       const float mean = means_[line];
+      m_.ahead.fetch(kLinesPerRow);
       simd::for_each(m_.seen[line].begin, m_.seen[line].end, [&](auto at) {
         const auto weight = weight_of(at, weights);
         const auto factor = dropout ? dropout->factors(at, number) : 1.0F;
@@ -285,10 +311,11 @@ class Backward {
 
 /// Adds up what the heads of a group left in `sums`, for one key head.
 void store_key_head(const Problem& problem, const Gradients& gradients, std::int64_t batch,
-                    std::int64_t key_head, const float* sums) {
+                    std::int64_t key_head, const Span& keys, const float* sums) {
   const std::int64_t head_size = problem.keys * (problem.key_width + problem.value_width);
   const auto store = [&](const Heads<Output>& target, const float* first, std::int64_t width) {
-    for (std::int64_t row = 0; target.data && row < problem.keys; ++row, first += width) {
+    first += keys.begin * width;
+    for (std::int64_t row = keys.begin; target.data && row < keys.end; ++row, first += width) {
       const Output result = target.row(batch, key_head, row);
       simd::for_each(0, width, [&](auto at) {
         auto total = at.load(first);
@@ -331,31 +358,44 @@ void backward(const Call& call) {
 
   const std::int64_t head_size = problem.keys * (problem.key_width + problem.value_width);
   float* shared_sums = problem.group > 1 ? call.scratch() : nullptr;
-  call.parallel_for(
-      task_batches * task_heads, problem.grain(), [&](std::int64_t begin, std::int64_t end) {
-        Backward worker(problem, masking, gradients);
-        const Buffer own_sums(shared_sums != nullptr ? 0 : head_size);
-        for (std::int64_t task = begin; task < end; ++task) {
-          for (auto batch = task / task_heads; batch < problem.batches; batch += task_batches) {
-            for (auto head = task % task_heads; head < problem.heads; head += task_heads) {
-              if (shared_sums != nullptr) {
-                worker.differentiate(batch, head,
-                                     shared_sums + (batch * problem.heads + head) * head_size);
-              } else {
-                worker.differentiate(batch, head, own_sums.data());
-                store_key_head(problem, gradients, batch, head, own_sums.data());
-              }
-            }
+  const Division division(problem, mask_gradient ? 1 : call.threads());
+  const auto part_of = [&](std::int64_t task) {
+    const std::int64_t head = task / division.parts();
+    return division.part({head / task_heads, head % task_heads}, task % division.parts());
+  };
+  const std::int64_t tasks = task_batches * task_heads * division.parts();
+  call.parallel_for(tasks, problem.grain(tasks, call.threads()), [&](auto task, auto end) {
+    Backward worker(problem, masking, gradients);
+    const Buffer own_sums(shared_sums != nullptr ? 0 : head_size);
+    for (; task < end; ++task) {
+      Part part = part_of(task);
+      const auto next = task + 1 < end ? std::optional(part_of(task + 1).first) : std::nullopt;
+      auto& [batch, head, row] = part.first;
+      for (const std::int64_t first_head = head; batch < problem.batches; batch += task_batches) {
+        for (head = first_head; head < problem.heads; head += task_heads) {
+          if (shared_sums != nullptr) {
+            worker.differentiate(part, next,
+                                 shared_sums + (batch * problem.heads + head) * head_size);
+          } else {
+            worker.differentiate(part, next, own_sums.data());
+            store_key_head(problem, gradients, batch, head, part.keys, own_sums.data());
           }
         }
-      });
+      }
+    }
+  });
 
   if (mask_gradient.is_half) simd::copy(gradients.mask.data, mask_size, mask_gradient);
   if (shared_sums == nullptr) return;
   const std::int64_t key_heads = problem.heads / problem.group;
-  call.parallel_for(problem.batches * key_heads, grain_for(head_size), [&](auto begin, auto end) {
-    for (auto head = begin; head < end; ++head) {
+  const std::int64_t tiles = divide_up(problem.keys, kKeyTile);
+  const std::int64_t grain = grain_for(problem.group * head_size / tiles);
+  call.parallel_for(problem.batches * key_heads * tiles, grain, [&](auto begin, auto end) {
+    for (auto task = begin; task < end; ++task) {
+      const std::int64_t head = task / tiles;
+      const std::int64_t first = task % tiles * kKeyTile;
       store_key_head(problem, gradients, head / key_heads, head % key_heads,
+                     {first, std::min(first + kKeyTile, problem.keys)},
                      shared_sums + head * problem.group * head_size);
     }
   });

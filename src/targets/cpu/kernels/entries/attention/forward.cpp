@@ -29,11 +29,16 @@ class Forward {
         weights_(left_size(problem.unit, kQueryBlock, kKeyBlock)),
         sums_(kQueryBlock * problem.value_width) {}
 
-  void attend(const Query& top, const Heads<Output>& output, Output logsumexp) {
-    keys_.pack(p_.key.rows(top.batch, top.head / p_.group, 0));
-    values_.pack(p_.value.rows(top.batch, top.head / p_.group, 0));
+  /// `next` is the block that this thread takes afterwards, if it has one.
+  void attend(const Query& top, const std::optional<Query>& next, const Heads<Output>& output,
+              Output logsumexp) {
+    keys_.take(p_.key.rows(top.batch, top.head / p_.group, 0));
+    values_.take(p_.value.rows(top.batch, top.head / p_.group, 0));
     m_.take_queries(top);
     const std::int64_t height = m_.height;
+    output.announce(m_.ahead, top, height, p_.value_width);
+    if (next) p_.query.announce(m_.ahead, *next, p_.height_from(next->row), p_.key_width);
+    if (next && next->row <= top.row) p_.announce_keys(m_.ahead, *next);
     const matrix::Left query =
         as_left(p_.unit, m_.rows(p_.query), height, p_.key_width, query_.data());
     // A sink is a first key, whose value is zero.
@@ -102,6 +107,7 @@ class Forward {
       float* row = scores_.data() + line * kScoreStride;
       const Span seen = m_.seen[line];
       const float shift = shift_for(peaks_[line]);
+      m_.ahead.fetch(kLinesPerRow);
       const std::int64_t number = m_.number(line) * p_.keys + m_.first;
       const float total = simd::reduce<simd::Sum>(seen.begin, seen.end, [&](auto at) {
         const auto weight = simd::exp_bounded(at.load(row) - shift);
@@ -155,16 +161,22 @@ void forward(const Call& call) {
   const Output logsumexp = call.output("logsumexp");
   // With few heads, several tasks share one and take its blocks of queries in turn.
   const std::int64_t heads = problem.batches * problem.heads;
-  const std::int64_t shares =
-      std::min(divide_up(4 * call.threads(), heads), divide_up(problem.queries, 2 * kQueryBlock));
-  call.parallel_for(heads * shares, problem.grain(), [&](std::int64_t begin, std::int64_t end) {
+  const std::int64_t shares = std::min(divide_up(4 * call.threads(), heads), problem.blocks());
+  const auto first_of = [&](std::int64_t task) {
+    // Under a causal mask, the last share has the most to do.
+    const std::int64_t head = task / shares;
+    return Query{head / problem.heads, head % problem.heads,
+                 (shares - 1 - task % shares) * problem.block};
+  };
+  const std::int64_t tasks = heads * shares;
+  call.parallel_for(tasks, problem.grain(tasks, call.threads()), [&](auto task, auto end) {
     Forward worker(problem, masking);
-    for (std::int64_t task = begin; task < end; ++task) {
-      const std::int64_t head = task / shares;
-      for (auto top = task % shares * kQueryBlock; top < problem.queries;
-           top += shares * kQueryBlock) {
-        worker.attend({head / problem.heads, head % problem.heads, top}, output, logsumexp);
-      }
+    for (std::optional<Query> next = first_of(task); next;) {
+      const Query top = *next;
+      next->row += shares * problem.block;
+      if (next->row >= problem.queries)
+        next = ++task < end ? std::optional(first_of(task)) : std::nullopt;
+      worker.attend(top, next, output, logsumexp);
     }
   });
 }

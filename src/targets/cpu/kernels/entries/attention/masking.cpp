@@ -11,9 +11,7 @@ namespace wholeop::kernels::attention {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-/// Keys are skipped in whole tiles, which every panel and every step of a product's depth divides.
-constexpr std::int64_t kTile = 64;
-constexpr std::int64_t kTilesInBlock = kKeyBlock / kTile;
+constexpr std::int64_t kTilesInBlock = kKeyBlock / kKeyTile;
 /// With fewer queries, looking for keys to skip takes as long as attending to them.
 constexpr std::int64_t kFewestQueries = 16;
 /// A mask counts as hiding a key from this far down, so that -10000 does.
@@ -28,21 +26,41 @@ struct MaximumOrNan {
   auto operator()(const auto& a, const auto& b) const { return larger_or_nan(a, b); }
 };
 
-/// The length of the longest row. Infinite if one is not finite.
-float longest_row(const Call& call, const Heads<Input>& tensor, std::int64_t batches,
-                  std::int64_t heads, std::int64_t rows, std::int64_t width) {
-  std::vector<float> squares(batches * heads);
-  call.parallel_for(batches * heads, grain_for(rows * width), [&](auto begin, auto end) {
-    for (auto head = begin; head < end; ++head) {
-      float most = 0;
-      for (std::int64_t row = 0; row < rows; ++row) {
-        const Input values = tensor.row(head / heads, head % heads, row);
-        const float square = simd::reduce<simd::Sum>(
-            0, width, [=](auto at) { return at.load(values) * at.load(values); });
-        most = std::max(most, std::isnan(square) ? kInfinity : square);
-      }
-      squares[head] = most;
+[[gnu::flatten]] simd::Vector<1> largest_squares(Input row, std::int64_t count, std::int64_t stride,
+                                                 std::int64_t width) {
+  simd::Vector<1> most = 0.0F;
+  for (; count > 0; --count, row = row + stride) {
+    simd::Vector<1> total = 0.0F;
+    simd::for_each(0, width, [&](auto at) {
+      const auto value = at.load(row);
+      total = total + fold_registers(value * value, simd::Sum{});
+    });
+    most = larger_or_nan(most, total);
+  }
+  return most;
+}
+
+/// No row is longer than this. It is infinite if one is not finite.
+float length_bound(const Call& call, const Heads<Input>& tensor, std::int64_t batches,
+                   std::int64_t heads, std::int64_t rows, std::int64_t width) {
+  // Memory is read in its own order, whichever of heads and rows comes first there.
+  const bool are_heads_inner = tensor.strides[1] < tensor.strides[2];
+  const std::int64_t outer = are_heads_inner ? rows : heads;
+  const std::int64_t inner = are_heads_inner ? heads : rows;
+  const std::int64_t stride = tensor.strides[are_heads_inner ? 1 : 2];
+  const std::int64_t grain = 4 * grain_for(inner * width);
+  std::vector<float> squares(divide_up(batches * outer, grain));
+  call.parallel_for(batches * outer, grain, [&](auto begin, auto end) {
+    // The largest share of each lane, which saves adding up the lanes of each row.
+    simd::Vector<1> most = 0.0F;
+    for (auto place = begin; place < end; ++place) {
+      const std::int64_t index = place % outer;
+      const Input first =
+          tensor.row(place / outer, are_heads_inner ? 0 : index, are_heads_inner ? index : 0);
+      most = larger_or_nan(most, largest_squares(first, inner, stride, width));
     }
+    const float square = fold_lanes(most, simd::Sum{});
+    squares[begin / grain] = std::isnan(square) ? kInfinity : square;
   });
   return std::sqrt(std::ranges::max(squares));
 }
@@ -51,10 +69,10 @@ float longest_row(const Call& call, const Heads<Input>& tensor, std::int64_t bat
 bool may_skip(const Call& call, const Problem& p, float depth) {
   if (depth == kNothing) return false;
   const auto of_queries = [&](const Heads<Input>& tensor, std::int64_t width) {
-    return longest_row(call, tensor, p.batches, p.heads, p.queries, width);
+    return length_bound(call, tensor, p.batches, p.heads, p.queries, width);
   };
   const auto of_keys = [&](const Heads<Input>& tensor, std::int64_t width) {
-    return longest_row(call, tensor, p.batches, p.heads / p.group, p.keys, width);
+    return length_bound(call, tensor, p.batches, p.heads / p.group, p.keys, width);
   };
   constexpr float kNearOverflow = 1e30F;
   const float product = of_queries(p.query, p.key_width) * of_keys(p.key, p.key_width);
@@ -86,7 +104,7 @@ std::int64_t distance(std::int64_t from, std::int64_t to) {
 
 Masking::Masking(const Call& call, const Problem& problem) : p_(problem) {
   const bool is_dense = p_.mask.data || p_.hidden.data != nullptr;
-  if (p_.queries < kFewestQueries || !(is_dense ? p_.keys > kTile : p_.has_limits)) return;
+  if (p_.queries < kFewestQueries || !(is_dense ? p_.keys > kKeyTile : p_.has_limits)) return;
   if (may_skip(call, p_, is_dense ? find_tiles(call) : find_reaches())) return;
   reaches_.clear();
   tiles_.clear();
@@ -99,8 +117,8 @@ Span Masking::seen(const Query& query, std::int64_t first) const {
   if (!tiles_.empty()) {
     const unsigned bits =
         tiles_[place_of(query) * divide_up(p_.keys, kKeyBlock) + first / kKeyBlock];
-    keys = keys.within({first + kTile * std::countr_zero(bits),
-                        first + kTile * static_cast<std::int64_t>(std::bit_width(bits))});
+    keys = keys.within({first + kKeyTile * std::countr_zero(bits),
+                        first + kKeyTile * static_cast<std::int64_t>(std::bit_width(bits))});
   }
   return {keys.begin - first, keys.end - first};
 }
@@ -210,9 +228,9 @@ float Masking::find_tiles(const Call& call) {
   for (std::int64_t first = 0; first < keys; first += kKeyBlock) {
     const std::int64_t count = std::min(kKeyBlock, keys - first);
     const Scoring masks = scoring(query, first, {0, count}, memory.data());
-    for (std::int64_t begin = 0; begin < count; begin += kTile) {
+    for (std::int64_t begin = 0; begin < count; begin += kKeyTile) {
       peaks.push_back(
-          simd::reduce<MaximumOrNan>(begin, std::min(count, begin + kTile),
+          simd::reduce<MaximumOrNan>(begin, std::min(count, begin + kKeyTile),
                                      [&](auto at) { return masks(at, kZeros.data()); }));
     }
   }
@@ -234,28 +252,31 @@ float Masking::find_tiles(const Call& call) {
 
 void Meeting::take_queries(const Query& top) {
   top_ = top;
-  height = std::min(kQueryBlock, p_.queries - top.row);
+  height = p_.height_from(top.row);
+  ahead = {};
 }
 
-bool Meeting::find_keys() {
+bool Meeting::find_keys(const Span& chosen) {
   keys = {kKeyBlock, 0};
   for (std::int64_t line = 0; line < height; ++line) {
     const Span own = seen[line] = masking_.seen(query(line), first);
     if (own.size() > 0)
-      keys = {std::min(keys.begin, own.begin / kTile * kTile), std::max(keys.end, own.end)};
+      keys = {std::min(keys.begin, own.begin / kKeyTile * kKeyTile), std::max(keys.end, own.end)};
   }
+  keys = keys.within(chosen);
   for (std::int64_t line = 0; line < height; ++line) {
+    seen[line] = seen[line].within(keys);
     if (seen[line].size() == 0) seen[line] = {keys.begin, keys.begin};
   }
   return keys.size() > 0;
 }
 
-void Meeting::multiply(const matrix::Left& left, const Blocks& right, float* products) const {
+void Meeting::multiply(const matrix::Left& left, Blocks& right, float* products) {
   matrix::multiply(left, right[first].from(keys.begin), keys.size(),
-                   {products + keys.begin, kScoreStride});
+                   {products + keys.begin, kScoreStride, false, true}, ahead);
 }
 
-void Meeting::multiply_keys(const matrix::Left& left, const Blocks& right, float* products) const {
+void Meeting::multiply_keys(const matrix::Left& left, Blocks& right, float* products) {
   multiply(left, right, products);
   if (p_.softcap == 0) return;
   const float scale = p_.scale / p_.softcap;
@@ -265,11 +286,11 @@ void Meeting::multiply_keys(const matrix::Left& left, const Blocks& right, float
   }
 }
 
-void Meeting::combine(const float* weights, const Blocks& right, std::int64_t width, float* sums,
-                      float* memory) const {
+void Meeting::combine(const float* weights, Blocks& right, std::int64_t width, float* sums,
+                      float* memory) {
   matrix::multiply(
       as_left(p_.unit, {weights + keys.begin, kScoreStride, 1}, height, keys.size(), memory),
-      right[first].below(p_.unit, keys.begin), width, {sums, width, is_later});
+      right[first].below(p_.unit, keys.begin), width, {sums, width, is_later, true}, ahead);
 }
 
 }  // namespace wholeop::kernels::attention

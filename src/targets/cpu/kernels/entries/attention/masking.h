@@ -11,6 +11,11 @@
 
 namespace wholeop::kernels::attention {
 
+/// Keys are skipped in whole tiles, which every panel and every step of a product's depth divides.
+inline constexpr std::int64_t kKeyTile = 64;
+/// The loops over a block's scores fetch this many lines for each row.
+inline constexpr std::int64_t kLinesPerRow = 4;
+
 struct Span {
   [[nodiscard]] std::int64_t size() const { return end - begin; }
   [[nodiscard]] Span within(const Span& other) const {
@@ -20,12 +25,6 @@ struct Span {
 
   std::int64_t begin = 0;
   std::int64_t end = 0;
-};
-
-struct Query {
-  std::int64_t batch = 0;
-  std::int64_t head = 0;
-  std::int64_t row = 0;
 };
 
 /// Turns one row of products of a query and keys into scores.
@@ -97,10 +96,12 @@ class Meeting {
 
   void take_queries(const Query& top);
   /// Calls `body()` for each block of keys of which any counts. Gives whether there was one.
-  bool for_each_block(const auto& body) {
+  bool for_each_block(const auto& body) { return for_each_block({0, p_.keys}, body); }
+  /// The same for some of the keys, which start at a multiple of kKeyTile.
+  bool for_each_block(const Span& chosen, const auto& body) {
     is_later = false;
-    for (first = 0; first < p_.keys; first += kKeyBlock) {
-      if (!find_keys()) continue;
+    for (first = chosen.begin / kKeyBlock * kKeyBlock; first < chosen.end; first += kKeyBlock) {
+      if (!find_keys({chosen.begin - first, chosen.end - first})) continue;
       body();
       is_later = true;
     }
@@ -108,12 +109,11 @@ class Meeting {
   }
 
   /// Of `left` with the block's keys or values, into rows of kScoreStride.
-  void multiply(const matrix::Left& left, const Blocks& right, float* products) const;
+  void multiply(const matrix::Left& left, Blocks& right, float* products);
   /// The same, and with a soft cap its tanh.
-  void multiply_keys(const matrix::Left& left, const Blocks& right, float* products) const;
+  void multiply_keys(const matrix::Left& left, Blocks& right, float* products);
   /// Adds up the block's rows of `right` under such weights.
-  void combine(const float* weights, const Blocks& right, std::int64_t width, float* sums,
-               float* memory) const;
+  void combine(const float* weights, Blocks& right, std::int64_t width, float* sums, float* memory);
   /// Valid until the next call.
   [[nodiscard]] Scoring scoring(std::int64_t line) {
     return masking_.scoring(query(line), first, seen[line], memory_.data());
@@ -145,9 +145,11 @@ class Meeting {
   std::array<Span, kQueryBlock> seen{};
   /// Whether another block has come before.
   bool is_later = false;
+  /// A head's rows are short and far apart, so the processor does not foresee them.
+  matrix::Ahead ahead;
 
  private:
-  bool find_keys();
+  bool find_keys(const Span& chosen);
 
   const Problem& p_;
   const Masking& masking_;

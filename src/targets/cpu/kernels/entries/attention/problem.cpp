@@ -152,6 +152,10 @@ Problem::Problem(const Call& call)
   keys = sizes[4];
   key_width = sizes[5];
   value_width = sizes[6];
+  // A mask along the diagonal wastes half a block for each query.
+  const std::int64_t most = is_causal ? matrix::kStripHeight : kQueryBlock;
+  const std::int64_t even = divide_up(queries, divide_up(queries, most));
+  block = std::min(most, round_up(even, unit == matrix::Unit::Amx ? 32 : 6));
   if (const auto* flags = call.operand<std::uint8_t>("hidden"))
     hidden = {flags, call.integers("hidden_strides")};
   if (call.has("limits")) {
@@ -167,6 +171,12 @@ Problem::Problem(const Call& call)
   }
 }
 
+void Problem::announce_keys(matrix::Ahead& ahead, const Query& query) const {
+  const Query first{query.batch, query.head / group, 0};
+  key.announce(ahead, first, std::min(keys, kKeyBlock), key_width);
+  value.announce(ahead, first, std::min(keys, kKeyBlock), value_width);
+}
+
 Blocks::Blocks(const Problem& problem, std::int64_t width, bool is_transposed)
     : problem_(problem),
       width_(width),
@@ -176,17 +186,20 @@ Blocks::Blocks(const Problem& problem, std::int64_t width, bool is_transposed)
       blocks_(divide_up(problem.keys_in_use(), kKeyBlock)),
       memory_(std::ssize(blocks_) * block_size_) {}
 
-void Blocks::pack(const matrix::Matrix& rows) {
-  if (rows.data.data == source_) return;
-  source_ = rows.data.data;
-  for (std::int64_t block = 0; block < std::ssize(blocks_); ++block) {
-    const matrix::Matrix source = rows.from(block * kKeyBlock, 0);
-    const std::int64_t count = std::min(kKeyBlock, problem_.keys_in_use() - block * kKeyBlock);
-    float* memory = memory_.data() + block * block_size_;
-    blocks_[block] = is_transposed_
-                         ? as_right(problem_.unit, source.transposed(), width_, count, memory)
+void Blocks::take(const matrix::Matrix& rows) {
+  if (rows.data.data != source_.data.data) std::ranges::fill(blocks_, matrix::Right{});
+  source_ = rows;
+}
+
+const matrix::Right& Blocks::operator[](std::int64_t first) {
+  matrix::Right& block = blocks_[first / kKeyBlock];
+  if (block.words != nullptr) return block;
+  const matrix::Matrix source = source_.from(first, 0);
+  const std::int64_t count = std::min(kKeyBlock, problem_.keys_in_use() - first);
+  float* memory = memory_.data() + first / kKeyBlock * block_size_;
+  block = is_transposed_ ? as_right(problem_.unit, source.transposed(), width_, count, memory)
                          : as_right(problem_.unit, source, count, width_, memory);
-  }
+  return block;
 }
 
 }  // namespace wholeop::kernels::attention

@@ -14,7 +14,8 @@
 
 namespace wholeop::kernels::attention {
 
-inline constexpr std::int64_t kQueryBlock = matrix::kStripHeight;
+/// The most queries in a block.
+inline constexpr std::int64_t kQueryBlock = 128;
 inline constexpr std::int64_t kKeyBlock = 256;
 /// Between the rows of a block of scores.
 inline constexpr std::int64_t kScoreStride = kKeyBlock + 16;
@@ -39,6 +40,12 @@ bool is_spelled_out(const Plan& plan);
 void plan_dropout(Plan& plan);
 bool has_contiguous_rows(const ir::Dims& strides);
 
+struct Query {
+  std::int64_t batch = 0;
+  std::int64_t head = 0;
+  std::int64_t row = 0;
+};
+
 /// A tensor of (batch, head, row, column).
 template <typename Data>
 struct Heads {
@@ -51,6 +58,11 @@ struct Heads {
   [[nodiscard]] matrix::Matrix rows(std::int64_t batch, std::int64_t head,
                                     std::int64_t first) const {
     return {row(batch, head, first), strides[2], 1};
+  }
+  /// Has that many rows fetched, if there is such a tensor.
+  void announce(matrix::Ahead& ahead, const Query& first, std::int64_t count,
+                std::int64_t width) const {
+    if (data) ahead.add(row(first.batch, first.head, first.row), strides[2], count, width);
   }
 };
 
@@ -86,6 +98,8 @@ struct Problem {
   std::int64_t keys;
   std::int64_t key_width;
   std::int64_t value_width;
+  /// The queries in each block but the last.
+  std::int64_t block;
   float scale;
   float fill;
   /// Zero if there is none.
@@ -119,8 +133,16 @@ struct Problem {
   [[nodiscard]] bool rounds(float peak) const {
     return is_spelled_out && mask.data.is_half && peak < kDeepScore / 2;
   }
-  /// How many heads are worth handing to another thread.
-  [[nodiscard]] std::int64_t grain() const { return grain_for(queries * (keys + 64)); }
+  [[nodiscard]] std::int64_t blocks() const { return divide_up(queries, block); }
+  [[nodiscard]] std::int64_t height_from(std::int64_t row) const {
+    return std::min(block, queries - row);
+  }
+  /// How many of these tasks a thread takes at once. Within those it can fetch ahead.
+  [[nodiscard]] std::int64_t grain(std::int64_t tasks, std::int64_t threads) const {
+    return std::max(grain_for(queries * (keys + 64)), tasks / (8 * threads));
+  }
+  /// Has the first keys and values of that query's head fetched.
+  void announce_keys(matrix::Ahead& ahead, const Query& query) const;
 };
 
 /// The keys or values of one head, packed as right operands, one for each block of keys.
@@ -128,9 +150,9 @@ class Blocks {
  public:
   /// With `is_transposed`, the keys are the columns of a block, and otherwise its depth.
   Blocks(const Problem& problem, std::int64_t width, bool is_transposed);
-  void pack(const matrix::Matrix& rows);
-  /// The block that starts at this key.
-  const matrix::Right& operator[](std::int64_t first) const { return blocks_[first / kKeyBlock]; }
+  void take(const matrix::Matrix& rows);
+  /// The block that starts at this key. It is packed when it is first asked for.
+  const matrix::Right& operator[](std::int64_t first);
 
  private:
   const Problem& problem_;
@@ -139,7 +161,7 @@ class Blocks {
   std::int64_t block_size_;
   std::vector<matrix::Right> blocks_;
   Buffer memory_;
-  const void* source_ = nullptr;
+  matrix::Matrix source_;
 };
 
 }  // namespace wholeop::kernels::attention
