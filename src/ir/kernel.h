@@ -57,6 +57,8 @@ struct KernelCall {
   Attributes config;
   /// Results that the handler writes over an operand.
   std::vector<Alias> aliases;
+  /// Results that it could write over an operand which lies as they do, if that is free.
+  std::vector<Alias> reusable;
   /// If positive, the call has one more result, of this many bytes, as working memory.
   std::int64_t scratch_bytes = 0;
   /// Operands that the handler reads through their placements.

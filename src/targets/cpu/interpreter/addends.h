@@ -1,5 +1,6 @@
-// Has an embedding's gradient added, in place, to another gradient of its table. With tied weights
-// or accumulation, a second table of mostly zeros would otherwise be written and read in each step.
+// Has a kernel add its result to another tensor, in place of the sum that follows it. A product
+// then needs no second pass for a residual. An embedding's gradient goes straight into another of
+// its table, where a second table of mostly zeros would be written and read in each step.
 #pragma once
 
 #include <functional>

@@ -143,6 +143,14 @@ void Plan::alias(std::string_view result, std::string_view operand) {
   call_.aliases.push_back(alias);
 }
 
+void Plan::may_alias(std::string_view result, std::string_view operand) {
+  const auto target = results_.find(result);
+  const auto source = operands_.find(operand);
+  if (target != results_.end() && source != operands_.end() &&
+      signature_.results[target->second] == signature_.operands[source->second])
+    call_.reusable.push_back({target->second, source->second});
+}
+
 bool Plan::take_addend() {
   call_.takes_addend = signature_.offers_addend;
   if (call_.takes_addend) add_operand("addend");

@@ -57,6 +57,8 @@ class Plan {
 
   /// Has a result written over an operand of the same type.
   void alias(std::string_view result, std::string_view operand);
+  /// Lets it be written there, which saves fetching other memory. Either may be absent.
+  void may_alias(std::string_view result, std::string_view operand);
   /// Adds the operand "addend", if one is offered, and gives whether it was.
   bool take_addend();
   /// Adds the result "activated", for the activation that is offered.

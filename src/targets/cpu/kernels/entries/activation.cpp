@@ -12,6 +12,7 @@ void plan_silu(Plan& plan) {
   const ir::Shape shape = plan.floats(IsBackward ? "gradient" : "input");
   if (IsBackward) plan.floats("input", shape);
   plan.float_result("result", shape);
+  plan.may_alias("result", IsBackward ? "gradient" : "input");
   plan.set("elements", ir::element_count(shape));
 }
 

@@ -117,6 +117,7 @@ void batch_norm(const Call& call) {
 
 void plan_parameter_gradients(Plan& plan, const ir::Shape& shape) {
   plan.optional_float_result("grad_input", shape);
+  plan.may_alias("grad_input", "gradient");
   plan.optional_float_result("grad_weight", {shape[1]});
   plan.optional_float_result("grad_bias", {shape[1]});
 }

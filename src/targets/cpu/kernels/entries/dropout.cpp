@@ -14,6 +14,7 @@ void plan_forward(Plan& plan) {
   for (const char* name : {"seed", "offset"}) plan.operand(name, {ir::DType::I64, {}});
   plan.float_result("output", shape);
   plan.result("mask", {ir::DType::Bool, shape});
+  plan.may_alias("output", "input");
   const double p = plan.attribute("training").as<bool>() ? plan.attribute("p").number() : 0;
   require(p >= 0 && p <= 1, "p is not a probability");
   plan.set("p", p);
@@ -42,6 +43,7 @@ void plan_backward(Plan& plan) {
   const ir::Shape shape = plan.floats("gradient");
   plan.operand("mask", {ir::DType::Bool, shape});
   plan.float_result("result", shape);
+  plan.may_alias("result", "gradient");
   plan.pass("scale");
   plan.set("elements", ir::element_count(shape));
 }

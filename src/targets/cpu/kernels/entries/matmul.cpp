@@ -102,7 +102,15 @@ void multiply(const Call& call) {
   // A beta of 0 ignores the bias, even where that is NaN.
   const Input biases = beta != 0 ? given : Input();
   const auto strides = given ? call.integers("bias_strides") : left;
+  // The product adds the usual terms itself, at almost no cost.
+  const bool is_usual = !given || (alpha == 1 && beta == 1 && strides[2] == 1 &&
+                                   (strides[0] == 0 || sizes[0] == 1) &&
+                                   (strides[1] == 0 || sizes[1] == 1));
   const Input addends = call.input("addend");
+  if (is_usual) {
+    product.bias = biases;
+    product.addend = addends;
+  }
   const Output activated = call.output("activated");
   const auto activation = static_cast<Activation>(call.integer("activation"));
   const auto finish = [=](const matrix::Segment& segment) {
@@ -111,15 +119,19 @@ void multiply(const Call& call) {
                                  segment.column * strides[2]);
     const Input addend = addends + place;
     const bool is_one_bias = strides[2] == 0;
-    simd::for_each(0, segment.count, [=](auto at) {
-      auto value = at.load(segment.sums) * alpha;
-      if (bias) value = value + (is_one_bias ? bias[0] : at.load(bias)) * beta;
-      if (addend) value = value + at.load(addend);
-      at.store(segment.target, value);
-    });
+    if (!is_usual) {
+      simd::for_each(0, segment.count, [=](auto at) {
+        auto value = at.load(segment.sums) * alpha;
+        if (bias) value = value + (is_one_bias ? bias[0] : at.load(bias)) * beta;
+        if (addend) value = value + at.load(addend);
+        at.store(segment.target, value);
+      });
+    } else if (segment.sums != segment.target.data) {
+      simd::copy(segment.sums, segment.count, segment.target);
+    }
     activate(activation, segment.target, segment.count, activated + place);
   };
-  if (given || addends || activated) product.finish = std::cref(finish);
+  if (!is_usual || activated) product.finish = std::cref(finish);
   const bool streams = is_thin(product.rows, product.depth, product.columns) &&
                        product.columns > matrix::kMostThinRows;
   // With more rows, arithmetic counts too, and compute_thin has none but float32's.

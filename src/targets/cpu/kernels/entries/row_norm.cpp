@@ -93,6 +93,7 @@ void plan_backward(Plan& plan) {
   plan.optional_floats("weight", shapes.parameter);
   plan.optional_floats("bias", shapes.parameter);
   plan.optional_float_result("grad_input", shapes.input);
+  plan.may_alias("grad_input", "gradient");
   plan.optional_float_result("grad_weight", shapes.parameter);
   plan.optional_float_result("grad_bias", shapes.parameter);
 

@@ -54,6 +54,7 @@ void plan_lines(Plan& plan) {
   const ir::Shape given = plan.floats(IsBackward ? "gradient" : "input");
   if (IsBackward) plan.floats("output", given);
   plan.float_result("result", given);
+  plan.may_alias("result", IsBackward ? "gradient" : "input");
   const ir::Shape shape = given.empty() ? ir::Shape{1} : given;
   const std::int64_t rank = std::ssize(shape);
   const auto dim = plan.attribute("dim").as<std::int64_t>();

@@ -29,6 +29,8 @@ void plan_backward(Plan& plan) {
   for (const char* name : {"gradient", "gate", "up"})
     plan.strided_floats(name, shape, ends_contiguously);
   for (const char* name : {"grad_gate", "grad_up"}) plan.strided_float_result(name, shape);
+  plan.may_alias("grad_gate", "gate");
+  plan.may_alias("grad_up", "up");
 }
 
 void backward(const Call& call) {

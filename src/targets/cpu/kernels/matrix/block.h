@@ -109,6 +109,17 @@ struct Sums {
   bool accumulates = false;
   /// They need not be fetched first.
   bool are_cached = false;
+  /// One row, and a matrix with the same stride, to be added last. AMX takes neither.
+  const float* bias = nullptr;
+  const float* addend = nullptr;
+
+  [[nodiscard]] Sums from(std::int64_t row, std::int64_t column) const {
+    Sums part = *this;
+    part.data += row * stride + column;
+    if (bias != nullptr) part.bias += column;
+    if (addend != nullptr) part.addend += row * stride + column;
+    return part;
+  }
 };
 
 /// Uses the first `columns` columns of `right`, and as much of its depth as `left` has.

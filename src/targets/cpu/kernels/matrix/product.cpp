@@ -28,6 +28,10 @@ struct Job : Schedule {
   std::int64_t across = divide_up(product.columns, width);
   std::int64_t steps = divide_up(product.depth, step);
   std::int64_t sums_stride = round_up(width, 32) + 16;
+  /// The sums are the result, once the tiles have added the bias and the addend.
+  bool is_direct = !product.finish && !product.result.is_half && !product.bias.is_half &&
+                   !product.addend.is_half &&
+                   (unit != Unit::Amx || (!product.bias && !product.addend));
 };
 
 /// One thread owns a task, but any may take its strips. Cores seldom run equally fast, and a thread
@@ -99,14 +103,23 @@ class Task {
     return source;
   }
 
+  [[nodiscard]] std::int64_t place_of(std::int64_t row) const {
+    return (batch_ * j_->product.rows + top_ + row) * j_->product.result_stride + column_;
+  }
   [[nodiscard]] Output target_of(std::int64_t row) const {
-    const Product& p = j_->product;
-    return p.result + ((batch_ * p.rows + top_ + row) * p.result_stride + column_);
+    return j_->product.result + place_of(row);
   }
 
   [[nodiscard]] Sums sums_of(std::int64_t step, std::int64_t row, float* memory) const {
     const Product& p = j_->product;
     const bool accumulates = p.accumulates || step > 0;
+    if (j_->is_direct && step + 1 == j_->steps) {
+      return {.data = target_of(row).floats(),
+              .stride = p.result_stride,
+              .accumulates = accumulates,
+              .bias = (p.bias + column_).floats(),
+              .addend = (p.addend + place_of(row)).floats()};
+    }
     if (!p.result.is_half) return {target_of(row).floats(), p.result_stride, accumulates};
     return {j_->steps > 1 ? sums_ + row * j_->sums_stride
                           : memory + left_size(j_->unit, kLead, j_->step),
@@ -114,7 +127,10 @@ class Task {
   }
 
   void announce_strip(Ahead& ahead, std::int64_t step, std::int64_t row) const {
-    left_of(step, row).announce(ahead, std::min(j_->strip, height_ - row), depth_of(step));
+    const std::int64_t height = std::min(j_->strip, height_ - row);
+    left_of(step, row).announce(ahead, height, depth_of(step));
+    if (step + 1 == j_->steps)
+      ahead.add(j_->product.addend + place_of(row), j_->product.result_stride, height, width_);
   }
 
   void announce_band(Ahead& ahead, std::int64_t step, std::int64_t column) const {
@@ -145,7 +161,7 @@ class Task {
       } else {
         strips_ > 0 ? announce_strip(ahead, step, lead_) : announce_end(ahead);
       }
-      multiply(left, band, width, {sums.data + column, sums.stride, sums.accumulates}, ahead);
+      multiply(left, band, width, sums.from(0, column), ahead);
       panels_ = plain.value_or(Right{right, band.depth, width_});
     }
     finish(step, 0, lead_, sums);
@@ -153,7 +169,7 @@ class Task {
 
   void finish(std::int64_t step, std::int64_t row, std::int64_t height, const Sums& sums) const {
     const Product& p = j_->product;
-    if (step + 1 < j_->steps || (!p.finish && !p.result.is_half)) return;
+    if (step + 1 < j_->steps || j_->is_direct) return;
     for (std::int64_t line = 0; line < height; ++line) {
       p.store({batch_, top_ + row + line, column_, width_, sums.data + line * sums.stride,
                target_of(row + line)});
@@ -264,7 +280,18 @@ class OneThread final : public Threads {
 }  // namespace
 
 void Product::store(const Segment& segment) const {
-  finish ? finish(segment) : simd::copy(segment.sums, segment.count, segment.target);
+  const Input biases = bias + segment.column;
+  const Input addends =
+      addend + ((segment.batch * rows + segment.row) * result_stride + segment.column);
+  const Output target = finish ? segment.sums : segment.target;
+  if (biases || addends || !finish) {
+    simd::for_each(0, segment.count, [=, sums = segment.sums](auto at) {
+      auto value = at.load(sums);
+      if (biases) value = value + at.load(biases);
+      at.store(target, addends ? value + at.load(addends) : value);
+    });
+  }
+  if (finish) finish(segment);
 }
 
 void compute(const Threads& threads, const Product& product) {

@@ -20,7 +20,7 @@ struct Segment {
   std::int64_t row;
   std::int64_t column;
   std::int64_t count;
-  const float* sums;
+  float* sums;
   /// Its place in the result. `sums` may point there too.
   Output target;
 };
@@ -40,10 +40,14 @@ struct Product {
   std::int64_t left_batch_stride = 0;
   std::int64_t right_batch_stride = 0;
 
+  /// One row, and a tensor that lies as the result does. They are added to the complete sums.
+  Input bias;
+  Input addend;
   /// If set, it stores each segment in place of a plain copy, while that is still in the cache.
   std::function<void(const Segment&)> finish;
 
   [[nodiscard]] Unit unit() const { return unit_for(left.data.is_half && right.data.is_half); }
+  /// Adds the bias and the addend first.
   void store(const Segment& segment) const;
 };
 

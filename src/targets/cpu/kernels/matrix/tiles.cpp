@@ -114,29 +114,29 @@ template <typename Words, int Rows, int Registers>
 #pragma GCC unroll 2
   for (; rest > 0; --rest) step();
 
-  // Copied, since a store of floats could otherwise change them.
-  const std::int64_t stride = tile.sums.stride;
   const int last_lanes = tile.last_lanes;
-  const auto store = [&](bool accumulates, bool is_whole) {
-    float* target = tile.sums.data;
+  const auto finish = [&](bool is_whole) {
+    const auto for_each_total = [&](auto* first, std::int64_t stride, auto body) {
 #pragma GCC unroll 6
-    for (std::int64_t row = 0; row < Rows; ++row, target += stride) {
-      hide(target);
+      for (std::int64_t row = 0; row < Rows; ++row, first += stride) {
+        hide(first);
 #pragma GCC unroll 4
-      for (std::int64_t part = 0; part < Registers; ++part) {
-        float* const place = target + part * kLanes;
-        const Floats total = totals[row][part];
-        if (part + 1 < Registers || is_whole) {
-          native::store(place, accumulates ? total + native::load(place) : total);
-        } else {
-          native::store_first(place, last_lanes,
-                              accumulates ? total + native::load_first(place, last_lanes) : total);
-        }
+        for (std::int64_t part = 0; part < Registers; ++part)
+          body(totals[row][part], first + part * kLanes, part + 1 < Registers || is_whole);
       }
-    }
+    };
+    const auto add = [&](Floats& total, const float* place, bool is_full) {
+      total += is_full ? native::load(place) : native::load_first(place, last_lanes);
+    };
+    const Sums& sums = tile.sums;
+    if (sums.accumulates) for_each_total(sums.data, sums.stride, add);
+    if (sums.bias != nullptr) for_each_total(sums.bias, 0, add);
+    if (sums.addend != nullptr) for_each_total(sums.addend, sums.stride, add);
+    for_each_total(sums.data, sums.stride, [&](Floats& total, float* place, bool is_full) {
+      is_full ? native::store(place, total) : native::store_first(place, last_lanes, total);
+    });
   };
-  if (last_lanes < kLanes) return store(tile.sums.accumulates, false);
-  tile.sums.accumulates ? store(true, true) : store(false, true);
+  last_lanes < kLanes ? finish(false) : finish(true);
 }
 
 template <typename Words>
@@ -147,7 +147,7 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
         &multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
   }(std::make_integer_sequence<int, kTileRows * kTileRegisters>{});
 
-  Tile tile{.left_stride = left.stride, .left_step = left.step, .depth = left.depth, .sums = sums};
+  Tile tile{.left_stride = left.stride, .left_step = left.step, .depth = left.depth};
   const std::int64_t last = (columns - 1) / kPanelWidth * kPanelWidth;
   const std::int64_t last_registers = divide_up(columns - last, kLanes);
   const auto last_lanes = static_cast<int>(columns - last - (last_registers - 1) * kLanes);
@@ -161,7 +161,7 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
     for (std::int64_t column = 0; column < columns; column += kPanelWidth) {
       tile.right = right.words + right.place(0, column);
       tile.right_stride = right.stride(column);
-      tile.sums.data = sums.data + row * sums.stride + column;
+      tile.sums = sums.from(row, column);
       tile.last_lanes = column < last ? kLanes : last_lanes;
       tile.ahead = &ahead.lines();
       const std::int64_t registers = column < last ? kTileRegisters : last_registers;

@@ -35,13 +35,7 @@ struct Layer {
     matrix::Product product{
         input.from(top, 0),    weight.transposed(), height, width, classes, logits,
         logits_stride(classes)};
-    if (bias) {
-      product.finish = [this](const matrix::Segment& part) {
-        simd::for_each(0, part.count, [&](auto at) {
-          at.store(part.target, at.load(part.sums) + at.load(bias + part.column));
-        });
-      };
-    }
+    product.bias = bias;
     compute(call, product);
   }
 
