@@ -35,15 +35,17 @@ void for_each(std::int64_t count, const auto& body) {
     body(simd::Partial{offset, static_cast<int>(std::min<std::int64_t>(kLanes, count - offset))});
 }
 
-/// Loads from lines that are `stride` apart, and asks for the same place in the lines after them.
+/// Loads from lines that are `stride` apart. For those with a bit in `fetched`, it asks for the same
+/// place in the lines after them.
 template <int Lines, typename Cursor>
-auto load_lines(const Cursor& at, Input first, std::int64_t stride) {
+auto load_lines(const Cursor& at, Input first, std::int64_t stride, unsigned fetched = ~0U) {
   std::array<typename Cursor::Value, Lines> lines;
   const std::int64_t width = first.is_half ? 2 : 4;
 #pragma GCC unroll 8
   for (int line = 0; line < Lines; ++line) {
     const char* const start = static_cast<const char*>(first.data) + line * stride * width;
     lines[line] = at.load(Input(start, first.is_half));
+    if ((fetched >> static_cast<unsigned>(line) & 1U) == 0) continue;
     for (int part = 0; part < static_cast<int>(lines[line].parts.size()); ++part)
       __builtin_prefetch(start + (Lines * stride + at.place(part)) * width, 0, 2);
   }
@@ -75,12 +77,13 @@ void multiply_by_rows(const Part& part) {
 }
 
 template <int Rows, int Columns>
-[[gnu::flatten]] void store_dots(const Part part, std::int64_t top, std::int64_t column) {
+[[gnu::flatten]] void store_dots(const Part part, std::int64_t top, std::int64_t column, unsigned fetched) {
   std::array<std::array<simd::Vector<1>, Columns>, Rows> sums;
-  for (auto& row : sums) row.fill(0);
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns][i % Columns] = 0;
   const Input first = part.right.from(0, column).data;
   for_each<1>(part.depth, [&](auto at) {
-    const auto lines = load_lines<Columns>(at, first, part.right.column_stride);
+    const auto lines = load_lines<Columns>(at, first, part.right.column_stride, fetched);
 #pragma GCC unroll 4
     for (int row = 0; row < Rows; ++row) {
       const auto factors = at.load(part.left + (top + row) * part.depth);
@@ -100,9 +103,18 @@ template <int Rows, int Columns>
 template <int Columns>
 void store_columns(const Part& part, std::int64_t column) {
   constexpr int kRows = 2 * kRegisters;
+  // Each pass fetches its share of the next columns, so that memory is busy during all of them.
+  const std::int64_t passes = part.rows / kRows + part.rows % kRows;
+  std::int64_t pass = 0;
+  const auto share = [&] {
+    const auto below = [&] { return (1U << static_cast<unsigned>(pass * Columns / passes)) - 1; };
+    const unsigned before = below();
+    ++pass;
+    return below() - before;
+  };
   std::int64_t top = 0;
-  for (; top + kRows <= part.rows; top += kRows) store_dots<kRows, Columns>(part, top, column);
-  for (; top < part.rows; ++top) store_dots<1, Columns>(part, top, column);
+  for (; top + kRows <= part.rows; top += kRows) store_dots<kRows, Columns>(part, top, column, share());
+  for (; top < part.rows; ++top) store_dots<1, Columns>(part, top, column, share());
 }
 
 void multiply_by_columns(const Part& part) {

@@ -91,13 +91,13 @@ template <typename Words, int Rows, int Registers>
   };
 
   const float* wanted = tile.sums.data;
-  constexpr int kStepsPerRow = 16;
-  for (int row = tile.sums.are_cached ? Rows : 0; row < Rows && rest >= kStepsPerRow;
-       ++row, rest -= kStepsPerRow, wanted += tile.sums.stride) {
+  const std::int64_t row_steps = std::min<std::int64_t>(rest / (2 * Rows), 16);
+  for (int row = tile.sums.are_cached ? Rows : 0; row < Rows; ++row, wanted += tile.sums.stride) {
 #pragma GCC unroll 4
     for (int lane = 0; lane < Registers * kLanes; lane += 16) __builtin_prefetch(wanted + lane, 1);
 #pragma GCC unroll 2
-    for (int i = 0; i < kStepsPerRow; ++i) step();
+    for (std::int64_t i = 0; i < row_steps; ++i) step();
+    rest -= row_steps;
   }
   if (tile.ahead->count > 0) {
     Lines lines = *tile.ahead;

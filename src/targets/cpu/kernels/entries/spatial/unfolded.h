@@ -97,8 +97,7 @@ class Unfolded {
                                 columns, kRowStride);
                     multiply(as_left(unit_, weights(weight).from(channel, done * s_.taps), height,
                                      channels * s_.taps, left.data()),
-                             as_right(unit_, {columns, kRowStride, 1}, channels * s_.taps, count,
-                                      right.data()),
+                             unfolded_right(columns, channels * s_.taps, count, right),
                              count, {sums.data(), kRowStride, done > 0});
                   }
                   for_narrow(first, count, channel, height,
@@ -230,6 +229,13 @@ class Unfolded {
   }
 
   [[nodiscard]] Matrix weights(Input weight) const { return {weight, s_.depth(), 1}; }
+
+  [[nodiscard]] matrix::Right unfolded_right(Input columns, std::int64_t depth, std::int64_t count,
+                                             const Buffer& memory) const {
+    const Matrix rows{columns, kRowStride, 1};
+    const auto plain = as_plain_right(unit_, rows, depth, round_up(count, 16));
+    return plain ? *plain : as_right(unit_, rows, depth, count, memory.data());
+  }
 
   void start(Taps& taps, std::int64_t first, std::int64_t count, Output columns,
              std::int64_t channels) const {

@@ -140,8 +140,7 @@ bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gr
     const Points inputs(tiling.tiles(), rows);
     const Panels gradients(tiling.tiles(), columns);
     const Points sums(rows, columns);
-    const Buffer turned(std::max(left_size(kUnit, rows, tiling.tiles()),
-                                 left_size(kUnit, columns, 9 * kWeightRows)));
+    const Buffer turned(left_size(kUnit, columns, 9 * kWeightRows));
     const std::int64_t first = tiling.blocks * part / parts;
     for (std::int64_t block = first; block < tiling.blocks * (part + 1) / parts; ++block) {
       const std::int64_t tiles = tiling.tiles_in(block);
@@ -151,7 +150,7 @@ bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gr
           [&](std::int64_t tile, std::int64_t lane) { return gradients.at(tile, lane); });
       for (std::int64_t point = 0; point < kPoints; ++point) {
         multiply(
-            as_left(kUnit, {inputs.at(point), 1, inputs.row_stride}, rows, tiles, turned.data()),
+            {kUnit, inputs.at(point), 1, rows, tiles, inputs.row_stride},
             gradients.right(point), round_up(columns, kLanes),
             {sums.at(point), sums.row_stride, block > first});
       }
