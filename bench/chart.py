@@ -4,9 +4,9 @@ import math
 from xml.sax.saxutils import escape
 
 COLOURS = {
-    "eager": "#9aa3ad",
-    "Inductor": "#e0a030",
-    "kernels off": "#9cc3e6",
+    "eager": "#c9ced4",
+    "tuned eager": "#9aa3ad",
+    "tuned Inductor": "#e0a030",
     "wholeop": "#1f6fc4",
 }
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 90, 50, 64, 16, 14
@@ -33,7 +33,7 @@ def draw(title: str, speeds: dict[str, dict[str, float]]) -> str:
         text(12, 22, title, ' font-size="15" font-weight="bold"'),
     ]
     for index, (name, colour) in enumerate(COLOURS.items()):
-        x = LEFT + 110 * index
+        x = LEFT + 130 * index
         parts += [
             box(x, 36, 12, 12, colour),
             text(x + 17, 47, name),

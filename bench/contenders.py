@@ -21,6 +21,7 @@ class Contender:
     """For torch.compile."""
     tuned: bool = False
     """A peer with the allocator setting that wholeop uses."""
+    environment: dict[str, str] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -54,6 +55,9 @@ CONTENDERS = {
     "Inductor": Contender(backend="inductor"),
     "tuned eager": Contender(tuned=True),
     "tuned Inductor": Contender(backend="inductor", tuned=True),
-    "kernels off": Contender("wholeop", {"strict": True, "kernels": False}),
+    # The interpreter would run ATen's ops, and not the decompositions.
+    "kernels off": Contender(
+        "wholeop", {"strict": True, "kernels": False}, environment={"WHOLEOP_INTERPRET": "0"}
+    ),
     "compile backend": Contender(options={"strict": True}, backend="wholeop"),
 }

@@ -18,8 +18,6 @@ Source = Shape | Callable[[], torch.Tensor]
 # A run calls a kernel on separate inputs up to this size, as a step does. Starting a program has a
 # fixed cost that would otherwise hide the small kernels.
 ELEMENTS_IN_A_RUN = 2**22
-# Without kernels, the interpreter would time ATen, and not the decompositions.
-ENVIRONMENT = {"WHOLEOP_INTERPRET": "0", "WHOLEOP_CACHE": "0"}
 
 
 def op(function: Callable[..., Any], *sources: Source, wanted: int = 0) -> Workload:

@@ -2,11 +2,9 @@
 
 import functools
 import math
-import os
 import statistics
 from argparse import Namespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,9 +17,9 @@ import yardsticks
 from contenders import CONTENDERS, Contender, Run
 from timing import Rounds, Session, milliseconds, print_head, print_row, ratio, take_turns, workers
 
-PEERS = ["eager", "Inductor"]
+PEERS = ["tuned eager", "tuned Inductor"]
 BACKEND = "compile backend"
-TRANSFORMERS = ["gpt2", "llama", "minilm"]
+TRANSFORMERS = ["gpt2", "llama", "minilm", "vit"]
 TIMED = [*TRANSFORMERS, "resnet18"]
 
 
@@ -106,13 +104,15 @@ def print_profiles(profiles: dict[str, Any]) -> None:
 
 def bfloat16(arguments: Namespace) -> None:
     others = [*PEERS, BACKEND]
-    print_head("Under bfloat16 autocast", "Workload", "wholeop, ms", *others)
+    print_head("Under bfloat16 autocast", "Workload", "wholeop, ms", *others, "float32")
     for name in chosen(TIMED, arguments):
-        with workers(["wholeop", *others]) as started:
+        with workers(["wholeop", *others]) as started, workers(["wholeop"]) as plain:
             for worker in started.values():
                 worker(Session.prepare, step_of, name, True)
-            rounds = take_turns(started, arguments.rounds)
-        print_row(name, f"{milliseconds(rounds):,.0f}", *(ratio(rounds, key) for key in others))
+            plain["wholeop"](Session.prepare, step_of, name)
+            rounds = take_turns(started | {"float32": plain["wholeop"]}, arguments.rounds)
+        ratios = (ratio(rounds, key) for key in [*others, "float32"])
+        print_row(name, f"{milliseconds(rounds):,.0f}", *ratios)
 
 
 def long(_: Namespace) -> None:
@@ -131,7 +131,6 @@ def long(_: Namespace) -> None:
         print_row("wholeop", f"{length:,}", f"{ours:,.0f}", f"{ours / eager:.0%}")
 
 
-@mock.patch.dict(os.environ, ops.ENVIRONMENT)
 def kernels(arguments: Namespace) -> None:
     others = ["tuned eager", "kernels off"]
     print_head("Kernels", "Op", "float32, ms", *others, "bfloat16, ms", *others)
@@ -146,7 +145,6 @@ def kernels(arguments: Namespace) -> None:
             print_row(name, *cells)
 
 
-@mock.patch.dict(os.environ, ops.ENVIRONMENT)
 def products(arguments: Namespace) -> None:
     rows, depth, columns = ops.PRODUCT
     calls = math.ceil(ops.ELEMENTS_IN_A_RUN / (depth * columns))

@@ -104,7 +104,8 @@ def workers(names: Iterable[str], program_cache: str | None = None) -> Iterator[
         for name in names:
             ours, theirs = context.Pipe()
             process = context.Process(target=serve, args=(name, theirs))
-            process.start()
+            with mock.patch.dict(os.environ, CONTENDERS[name].environment):
+                process.start()
             theirs.close()
             stack.callback(process.join)
             stack.callback(ours.close)
