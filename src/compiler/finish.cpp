@@ -122,7 +122,8 @@ Finished finish(const Graph& graph, const Destination& destination) {
 
   source.offer = [&](const ir::Op& op) {
     const Graph::Node& node = nodes[op.origin];
-    return Offer{node.treatment == Treatment::Kernel, node.call->result_places()};
+    return Offer{node.treatment == Treatment::Kernel, node.call->result_places(),
+                 node.call->precision};
   };
   source.splits = [&](const ir::Op& op) { return splits_of(*nodes[op.origin].call); };
   source.place = [&](size_t origin) { return nodes[origin].source; };

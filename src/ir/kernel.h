@@ -38,6 +38,7 @@ struct Signature {
   /// Each result's place among all that the composite can give.
   std::vector<std::int64_t> result_places;
   int version = 1;
+  Precision precision = Precision::Highest;
 };
 
 /// Why a kernel leaves a composite to its decomposition. Users read it.

@@ -40,3 +40,18 @@ def test_gelu_passes_on_extreme_gradients(gelu, check_extremes):
     gradient = torch.randn(7, 13)
     gradient[:, :3] = torch.tensor([inf, -inf, nan])
     check_extremes(gelu, [gradient, torch.rand(7, 13)], KERNELS)
+
+
+@pytest.mark.both_ways
+def test_an_operand_that_is_read_again_is_not_overwritten(check_accuracy):
+    def twice(x):
+        inner = x * 2
+        gradient = torch.ops.aten.silu_backward(inner, inner)
+        return [
+            functional.gelu(inner) + inner,
+            functional.gelu(x),
+            gradient,
+            functional.gelu(x * 3),
+        ]
+
+    check_accuracy(twice, [torch.randn(40, 50)], {"gelu", "silu_backward"})

@@ -18,7 +18,7 @@ MATRIX = ROOT / "src/targets/cpu/kernels/matrix"
 def test_amx_products_are_exact(is_modelled, tmp_path):
     sources = [
         MODEL / "products.cpp",
-        *(MATRIX / f"{name}.cpp" for name in ("amx", "pack", "tiles")),
+        *(MATRIX / f"{name}.cpp" for name in ("amx", "pack", "product", "schedule", "tiles")),
     ]
     flags = ["-std=c++20", "-fsanitize=address", "-DWHOLEOP_AVX512", "-march=skylake-avx512"]
     program = tmp_path / "products"

@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 from math import inf, nan
@@ -175,3 +176,38 @@ def test_without_its_kernel_mm_is_a_plain_dot_general(options):
 def test_mm_is_never_a_composite(stage):
     a = torch.randn(21, 21, dtype=torch.float64).to(DEVICE)
     assert "composite" not in wholeop.stablehlo(a @ a, a.float() @ a.float(), stage=stage)
+
+
+@pytest.mark.parametrize("depth", [50, 900])
+def test_large_layers_with_residuals(depth, check_accuracy):
+    def layers(x, weight, bias, residual, alpha):
+        def layer():
+            return functional.linear(x, weight, bias)
+
+        twice = layer()
+        return [
+            residual.add(layer(), alpha=alpha),
+            layer().add(residual, alpha=alpha),
+            layer() + functional.linear(x, weight) + layer(),
+            layer() + residual.mT.contiguous().mT,
+            layer() + residual[:1, :1].expand_as(residual),
+            layer().mT + residual.mT,
+            (twice + residual) + twice,
+            residual,
+        ]
+
+    shapes = [(3, 70, depth), (201, depth), (201,), (3, 70, 201)]
+    inputs = [torch.randn(shape) for shape in shapes]
+    for alpha in (1, 3):
+        check_accuracy(functools.partial(layers, alpha=alpha), inputs, {"addmm", "mm"})
+
+
+def test_a_large_residual_takes_no_pass_of_its_own():
+    x, weight = torch.randn(2, 200, 200).to(DEVICE)
+    with torch.profiler.profile() as profile:
+        (x.view(2, 100, 200) + functional.linear(x.view(2, 100, 200), weight)).cpu()
+    inside = [
+        e.name for e in profile.events() if e.cpu_parent and e.cpu_parent.name.endswith("run")
+    ]
+    assert not [name for name in inside if name.startswith("aten::add")]
+    assert wholeop.metrics().kernels == {"mm": 1}

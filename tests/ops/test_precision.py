@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import wholeop
 from support import DEVICE, assert_parity, sample
+from wholeop import _native
 
 PRODUCTS = {
     "mm": lambda x: x @ x,
@@ -57,6 +58,26 @@ def test_the_cpu_rounds_nothing_under_high(kernels):
     torch.set_float32_matmul_precision("high")
     with wholeop.options(kernels=kernels):
         assert_parity(torch.mm, sample(64, 64), sample(64, 64))
+
+
+@pytest.mark.parametrize("name", ["mm", "addmm", "attention", "loss"])
+def test_only_medium_lets_a_kernel_round(name):
+    x = sample(*(8, 8) if name == "loss" else (32, 32)).to(DEVICE)
+    allowed = []
+    for flag in ("highest", "high", "medium"):
+        torch.set_float32_matmul_precision(flag)
+        allowed.append("may_round" in wholeop.stablehlo(PRODUCTS[name](x), stage="final"))
+    assert allowed == [False, False, True]
+
+
+@pytest.mark.both_ways
+def test_medium_rounds_the_operands_where_the_cpu_multiplies_bfloat16():
+    a, b = sample(2, 64, 64)
+    has_unit = _native.active_variant() == "avx512" and torch.cpu._is_avx512_bf16_supported()
+    expected = a.bfloat16().float() @ b.bfloat16().float() if has_unit else a @ b
+    torch.set_float32_matmul_precision("medium")
+    torch.testing.assert_close((a.to(DEVICE) @ b.to(DEVICE)).cpu(), expected)
+    assert wholeop.metrics().kernels == {"mm": 1}
 
 
 @pytest.mark.parametrize("name", [*PRODUCTS, "convolution"])

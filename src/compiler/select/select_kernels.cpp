@@ -80,6 +80,7 @@ class Selector {
     if (!op.attributes.empty()) return keep(op, "a kernel would drop its " + op.attributes[0].name);
     ir::Signature signature = signature_of(op, composite);
     signature.result_places = std::move(offer.result_places);
+    signature.precision = offer.precision;
     const Choice users = choose_kernel(destination_, composite.name, signature, true);
     if (users.kernel != nullptr) {
       replace(op, users, signature);

@@ -18,6 +18,7 @@ struct Offer {
   bool is_allowed = false;
   /// As for a Signature. Empty if they are not known.
   std::vector<std::int64_t> result_places;
+  ir::Precision precision = ir::Precision::Highest;
 };
 
 struct Selected {

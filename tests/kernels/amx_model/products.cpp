@@ -1,8 +1,9 @@
 // Multiplies small whole numbers in every layout, and counts the sums that are wrong.
+#include <cmath>
 #include <cstdio>
 #include <vector>
 
-#include "targets/cpu/kernels/matrix/block.h"
+#include "targets/cpu/kernels/matrix/product.h"
 
 namespace {
 
@@ -45,6 +46,42 @@ int wrong_sums(Unit unit, std::int64_t rows, std::int64_t depth, std::int64_t co
   return wrong;
 }
 
+class ManyThreads final : public Threads {
+  [[nodiscard]] std::int64_t threads() const override { return 8; }
+  void run_chunks(std::int64_t chunks, const ChunkFunction& function) const override {
+    for (std::int64_t chunk = 0; chunk < chunks; ++chunk) function(chunk);
+  }
+};
+
+/// A whole product of float32 that may be rounded, with a bias and an addend. The operands lie a
+/// little above whole numbers, which are what they become in bfloat16.
+int wrong_rounded_sums(Unit unit, std::int64_t rows, std::int64_t depth, std::int64_t columns) {
+  const auto numbers = [](std::int64_t count, float excess) {
+    std::vector<float> values(count);
+    for (std::int64_t i = 0; i < count; ++i)
+      values[i] = static_cast<float>(i * i % 13 - 6) * (1 + excess);
+    return values;
+  };
+  const float excess = unit == Unit::Float32 ? 0 : 1.0F / 4096;
+  const auto a = numbers(rows * depth, excess);
+  const auto b = numbers(depth * columns, excess);
+  const auto addend = numbers(rows * columns, 0);
+  std::vector<float> sums(rows * columns);
+  Product product{{a.data(), depth, 1}, {b.data(), 1, depth}, rows, depth, columns, sums.data()};
+  product.may_round = true;
+  product.bias = product.addend = addend.data();
+  compute(ManyThreads(), product);
+
+  int wrong = 0;
+  for (std::int64_t i = 0; i < rows * columns; ++i) {
+    float expected = addend[i] + addend[i % columns];
+    for (std::int64_t k = 0; k < depth; ++k)
+      expected += std::round(a[i / columns * depth + k]) * std::round(b[i % columns * depth + k]);
+    wrong += sums[i] == expected ? 0 : 1;
+  }
+  return wrong;
+}
+
 }  // namespace
 
 int main() {
@@ -59,5 +96,6 @@ int main() {
       }
     }
   }
+  wrong += wrong_rounded_sums(unit, 37, 1100, 45) + wrong_rounded_sums(unit, 210, 20, 230);
   std::printf("%s: %d wrong\n", unit == Unit::Amx ? "AMX" : "no AMX", wrong);
 }

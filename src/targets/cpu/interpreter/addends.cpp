@@ -61,7 +61,8 @@ bool takes_addend(const Node& node) {
 bool is_reshape(const ops::Call& call) {
   if (call.entry->name != "read_view" || call.operands.size() > 1) return false;
   const auto is_row_major = [&](const ir::Type& type, const char* strides) {
-    return simplified(type.shape, get(call.attributes, strides).as<ir::DenseArray>().values).empty();
+    return simplified(type.shape, get(call.attributes, strides).as<ir::DenseArray>().values)
+        .empty();
   };
   const ir::Type& base = call.operands[0].type;
   return base.dtype == call.result().dtype && base.elements() == call.result().elements() &&
@@ -124,7 +125,8 @@ std::optional<Joined> join_addends(const compiler::Graph& graph, const Preparer&
   for (std::size_t place = 0; place < all.size(); ++place) {
     if (is_dropped[place]) continue;
     const auto found = replaced.find(place);
-    made.graph.nodes.push_back(std::move(found != replaced.end() ? found->second.first : all[place]));
+    made.graph.nodes.push_back(
+        std::move(found != replaced.end() ? found->second.first : all[place]));
     made.sources.push_back(found != replaced.end() ? found->second.second : place);
   }
   return made;

@@ -45,7 +45,8 @@ class KernelRun {
                             .attributes = composite_attributes(call_),
                             .unread_results = wishes.unread,
                             .result_places = call_.result_places(),
-                            .version = version_of(call_)};
+                            .version = version_of(call_),
+                            .precision = call_.precision};
     signature.offers_addend = call_.find(kAddend).has_value();
     for (size_t i = 0; i + size_t{signature.offers_addend} < operands.size(); ++i) {
       const ir::Type& type = signature.operands.emplace_back(call_.operands[i].type);

@@ -72,6 +72,9 @@ class Call : public Threads {
   }
   [[nodiscard]] float* scratch() const { return result<float>("scratch"); }
 
+  /// Whether products may round float32 operands to bfloat16.
+  [[nodiscard]] bool may_round() const { return has("may_round"); }
+
   /// These read the plan's config.
   [[nodiscard]] virtual bool has(std::string_view name) const = 0;
   [[nodiscard]] virtual bool flag(std::string_view name) const = 0;

@@ -171,6 +171,7 @@ ir::KernelCall Plan::finish() && {
           "there are too many operands");
   require(results_.size() == signature_.results.size() + (call_.takes_activation ? 1 : 0),
           "there are too many results");
+  if (signature_.precision == ir::Precision::Medium) set("may_round", true);
   if (call_.scratch_bytes > 0) add_result("scratch");
   return std::move(call_);
 }

@@ -150,13 +150,18 @@ class Mixture {
     return indices_[slot] >= 0 && indices_[slot] < std::ssize(slots_);
   }
 
+  void multiply(const Threads& threads, Product product) const {
+    product.may_round = call_.may_round();
+    compute(threads, product);
+  }
+
   void forward(const Threads& threads, std::int64_t expert, Output workspace) const {
     const Slots& slots = slots_[expert];
     const std::int64_t count = counts_[expert];
     const Rows tokens = gathered(threads, slots, input_);
     const Rows sums(count, projected_, false);
-    compute(threads, Product{tokens.matrix(), up_.of(expert).transposed(), count, width_,
-                             projected_, sums[0]});
+    multiply(threads, Product{tokens.matrix(), up_.of(expert).transposed(), count, width_,
+                              projected_, sums[0]});
     const Rows inner(count, inner_, input_.is_half);
     const Input bias = up_.bias + expert * projected_;
     threads.parallel_for(count, grain_for(projected_), [&](auto begin, auto end) {
@@ -183,8 +188,8 @@ class Mixture {
     const Rows upstream = gathered(threads, slots, g.upstream);
     const Rows unweighted(count, inner_, false);
     if (count > 0)
-      compute(threads,
-              Product{upstream.matrix(), down_.of(expert), count, width_, inner_, unweighted[0]});
+      multiply(threads,
+               Product{upstream.matrix(), down_.of(expert), count, width_, inner_, unweighted[0]});
     const Rows weighted(count, inner_, input_.is_half);
     const Rows slopes(count, projected_, input_.is_half);
     const Input bias = down_.bias + expert * width_;
@@ -234,16 +239,16 @@ class Mixture {
       });
     };
     product.finish = std::cref(finish);
-    compute(threads, product);
+    multiply(threads, product);
   }
 
-  static void sum_products(const Threads& threads, std::int64_t count, const Rows& left,
-                           std::int64_t height, const Rows& right, std::int64_t width,
-                           Output result) {
+  void sum_products(const Threads& threads, std::int64_t count, const Rows& left,
+                    std::int64_t height, const Rows& right, std::int64_t width,
+                    Output result) const {
     if (!result) return;
     if (count == 0) return simd::fill(result, height * width, 0);
-    compute(threads,
-            Product{left.matrix().transposed(), right.matrix(), height, count, width, result});
+    multiply(threads,
+             Product{left.matrix().transposed(), right.matrix(), height, count, width, result});
   }
 
   /// Each under its slot's weight, if there are any.

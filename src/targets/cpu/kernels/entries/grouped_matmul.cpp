@@ -63,6 +63,7 @@ void grouped(const Call& call) {
   matrix::for_each_group(call, counts, [&](const Threads& threads, std::int64_t group) {
     const std::int64_t start = edges[group];
     matrix::Product part = whole;
+    part.may_round = call.may_round();
     part.left.data = part.left.data + group * left[0];
     part.right.data = part.right.data + group * right[0];
     if (split == Split::Rows) {

@@ -94,7 +94,8 @@ void multiply(const Call& call) {
                           .result = call.output("product"),
                           .batches = sizes[0],
                           .left_batch_stride = left[0],
-                          .right_batch_stride = right[0]};
+                          .right_batch_stride = right[0],
+                          .may_round = call.may_round()};
 
   const Input given = call.input("bias");
   const auto alpha = static_cast<float>(given ? call.real("alpha") : 1);
@@ -103,9 +104,9 @@ void multiply(const Call& call) {
   const Input biases = beta != 0 ? given : Input();
   const auto strides = given ? call.integers("bias_strides") : left;
   // The product adds the usual terms itself, at almost no cost.
-  const bool is_usual = !given || (alpha == 1 && beta == 1 && strides[2] == 1 &&
-                                   (strides[0] == 0 || sizes[0] == 1) &&
-                                   (strides[1] == 0 || sizes[1] == 1));
+  const bool is_usual =
+      !given || (alpha == 1 && beta == 1 && strides[2] == 1 && (strides[0] == 0 || sizes[0] == 1) &&
+                 (strides[1] == 0 || sizes[1] == 1));
   const Input addends = call.input("addend");
   if (is_usual) {
     product.bias = biases;
@@ -135,8 +136,7 @@ void multiply(const Call& call) {
   const bool streams = is_thin(product.rows, product.depth, product.columns) &&
                        product.columns > matrix::kMostThinRows;
   // With more rows, arithmetic counts too, and compute_thin has none but float32's.
-  const bool has_faster_unit =
-      product.rows > 4 && matrix::unit_for(product.left.data.is_half) != matrix::Unit::Float32;
+  const bool has_faster_unit = product.rows > 4 && product.unit() != matrix::Unit::Float32;
   streams && !has_faster_unit ? compute_thin(call, product) : compute(call, product);
 }
 

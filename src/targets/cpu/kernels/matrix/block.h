@@ -25,7 +25,7 @@ inline constexpr std::int64_t kStripHeight = 96;
 /// The instructions that multiply. Sums are float32 in all of them.
 enum class Unit : std::uint8_t { Float32, Avx512Bfloat16, Amx };
 
-/// The fastest that this variant and this CPU have for such operands.
+/// The fastest that this variant and this CPU have for operands that are bfloat16 or may become so.
 Unit unit_for(bool are_halves);
 
 /// One of the strides is 1.

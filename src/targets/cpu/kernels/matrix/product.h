@@ -40,13 +40,17 @@ struct Product {
   std::int64_t left_batch_stride = 0;
   std::int64_t right_batch_stride = 0;
 
+  /// Float32 operands may be rounded to bfloat16.
+  bool may_round = false;
   /// One row, and a tensor that lies as the result does. They are added to the complete sums.
   Input bias;
   Input addend;
   /// If set, it stores each segment in place of a plain copy, while that is still in the cache.
   std::function<void(const Segment&)> finish;
 
-  [[nodiscard]] Unit unit() const { return unit_for(left.data.is_half && right.data.is_half); }
+  [[nodiscard]] Unit unit() const {
+    return unit_for(may_round || (left.data.is_half && right.data.is_half));
+  }
   /// Adds the bias and the addend first.
   void store(const Segment& segment) const;
 };

@@ -35,8 +35,8 @@ void for_each(std::int64_t count, const auto& body) {
     body(simd::Partial{offset, static_cast<int>(std::min<std::int64_t>(kLanes, count - offset))});
 }
 
-/// Loads from lines that are `stride` apart. For those with a bit in `fetched`, it asks for the same
-/// place in the lines after them.
+/// Loads from lines that are `stride` apart. For those with a bit in `fetched`, it asks for the
+/// same place in the lines after them.
 template <int Lines, typename Cursor>
 auto load_lines(const Cursor& at, Input first, std::int64_t stride, unsigned fetched = ~0U) {
   std::array<typename Cursor::Value, Lines> lines;
@@ -77,7 +77,8 @@ void multiply_by_rows(const Part& part) {
 }
 
 template <int Rows, int Columns>
-[[gnu::flatten]] void store_dots(const Part part, std::int64_t top, std::int64_t column, unsigned fetched) {
+[[gnu::flatten]] void store_dots(const Part part, std::int64_t top, std::int64_t column,
+                                 unsigned fetched) {
   std::array<std::array<simd::Vector<1>, Columns>, Rows> sums;
 #pragma GCC unroll 16
   for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns][i % Columns] = 0;
@@ -113,7 +114,8 @@ void store_columns(const Part& part, std::int64_t column) {
     return below() - before;
   };
   std::int64_t top = 0;
-  for (; top + kRows <= part.rows; top += kRows) store_dots<kRows, Columns>(part, top, column, share());
+  for (; top + kRows <= part.rows; top += kRows)
+    store_dots<kRows, Columns>(part, top, column, share());
   for (; top < part.rows; ++top) store_dots<1, Columns>(part, top, column, share());
 }
 

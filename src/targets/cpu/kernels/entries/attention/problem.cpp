@@ -143,7 +143,8 @@ Problem::Problem(const Call& call)
       positions(tokens_of<std::int64_t>(call, "query_positions")),
       key_positions(tokens_of<std::int64_t>(call, "key_positions")),
       key_mask(tokens_of<std::uint8_t>(call, "key_mask")),
-      unit(matrix::unit_for(query.data.is_half && key.data.is_half && value.data.is_half)) {
+      unit(matrix::unit_for(call.may_round() ||
+                            (query.data.is_half && key.data.is_half && value.data.is_half))) {
   const auto sizes = call.integers("sizes");
   batches = sizes[0];
   heads = sizes[1];

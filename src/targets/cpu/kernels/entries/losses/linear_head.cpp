@@ -12,6 +12,11 @@ namespace {
 /// A whole number of cache lines.
 std::int64_t logits_stride(std::int64_t classes) { return round_up(classes, 64) + 32; }
 
+void find_product(const Call& call, matrix::Product product) {
+  product.may_round = call.may_round();
+  compute(call, product);
+}
+
 struct Layer {
   Layer(const Call& call, const std::string& prefix, float* memory)
       : input(matrix_of(call, prefix + "input")),
@@ -36,7 +41,7 @@ struct Layer {
         input.from(top, 0),    weight.transposed(), height, width, classes, logits,
         logits_stride(classes)};
     product.bias = bias;
-    compute(call, product);
+    find_product(call, product);
   }
 
   [[nodiscard]] bool is_plain() const { return scale == 1 && softcap == 0; }
@@ -90,12 +95,12 @@ void add_columns(const Call& call, const Layer& layer, std::int64_t rows, float*
 /// would each read the whole weight.
 void find_input_gradient(const Call& call, const Layer& layer, std::int64_t height, Output result) {
   constexpr std::int64_t kSlices = 8;
-  constexpr std::int64_t kLargestResult = 1U << 16U;
+  constexpr std::int64_t kLargestResult = 1U << 18U;
   constexpr std::int64_t kFewestClasses = 4096;
   const matrix::Matrix gradient{layer.logits, logits_stride(layer.classes), 1};
   const std::int64_t size = height * layer.width;
   if (size > kLargestResult || layer.classes < kFewestClasses)
-    return compute(
+    return find_product(
         call, matrix::Product{gradient, layer.weight, height, layer.classes, layer.width, result});
   const std::int64_t depth = layer.classes / kSlices / 32 * 32;
   const Buffer parts(kSlices * size);
@@ -103,17 +108,19 @@ void find_input_gradient(const Call& call, const Layer& layer, std::int64_t heig
   slices.batches = kSlices;
   slices.left_batch_stride = depth;
   slices.right_batch_stride = depth * layer.weight.row_stride;
-  compute(call, slices);
+  find_product(call, slices);
   if (const std::int64_t done = kSlices * depth; done < layer.classes) {
-    compute(call,
-            matrix::Product{gradient.from(0, done), layer.weight.from(done, 0), height,
-                            layer.classes - done, layer.width, parts.data(), layer.width, true});
+    find_product(
+        call, matrix::Product{gradient.from(0, done), layer.weight.from(done, 0), height,
+                              layer.classes - done, layer.width, parts.data(), layer.width, true});
   }
-  simd::for_each(0, size, [&](auto at) {
-    auto total = at.load(parts.data());
-    for (std::int64_t slice = 1; slice < kSlices; ++slice)
-      total = total + at.load(parts.data() + slice * size);
-    at.store(result, total);
+  call.parallel_for(size, grain_for(kSlices), [&](auto begin, auto end) {
+    simd::for_each(begin, end, [&](auto at) {
+      auto total = at.load(parts.data());
+      for (std::int64_t slice = 1; slice < kSlices; ++slice)
+        total = total + at.load(parts.data() + slice * size);
+      at.store(result, total);
+    });
   });
 }
 
@@ -219,7 +226,7 @@ void run_head(const Call& call, const RowLoss& loss) {
         simd::copy(part.sums, part.count, weight_gradient + (part.row * width + part.column));
       };
     }
-    compute(call, backward);
+    find_product(call, backward);
   }
   if (bias_gradient) simd::copy(bias_sums.data(), classes, bias_gradient);
 }

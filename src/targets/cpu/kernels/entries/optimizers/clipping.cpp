@@ -40,7 +40,7 @@ void clip(const Call& call) {
   if (factor >= 1) return;
   for (std::size_t place = 0; place < sizes.size(); ++place) {
     const Output gradient = call.output(name_of(place));
-    call.parallel_for(sizes[place], kGrain, [=](auto begin, auto end) {
+    call.parallel_for(sizes[place], shared_grain(call, sizes[place]), [=](auto begin, auto end) {
       simd::for_each(begin, end, [=](auto at) { at.store(gradient, at.load(gradient) * factor); });
     });
   }

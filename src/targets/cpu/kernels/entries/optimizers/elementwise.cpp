@@ -73,10 +73,8 @@ void step(const Call& call, float penalty, auto update) {
   const Input gradients = call.input("grad");
   const Output unscaled = call.output("grad");
   const Output parameters = call.output("param");
-  // Memory delivers long chunks fastest, but a small parameter must reach all threads too.
   const std::int64_t count = call.integer("elements");
-  const std::int64_t share = round_up(divide_up(count, 2 * call.threads()), 64);
-  call.parallel_for(count, std::clamp(share, grain_for(4), kGrain), [&](auto begin, auto end) {
+  call.parallel_for(count, shared_grain(call, count), [&](auto begin, auto end) {
     simd::for_each(begin, end, [=](auto at) {
       const auto parameter = at.load(parameters);
       auto gradient = at.load(gradients);

@@ -12,6 +12,12 @@ namespace wholeop::kernels::optimizers {
 
 inline constexpr std::int64_t kGrain = 8 * grain_for(1);
 
+/// For loops without a sum. Memory delivers long chunks fastest, but a small parameter must reach
+/// all threads too.
+inline std::int64_t shared_grain(const Threads& threads, std::int64_t count) {
+  return std::clamp(round_up(divide_up(count, 2 * threads.threads()), 64), grain_for(4), kGrain);
+}
+
 inline double scalar(const Call& call, const char* name, double absent = 0) {
   const auto* value = call.operand<float>(name);
   return value != nullptr ? *value : absent;

@@ -60,7 +60,8 @@ Sizes sizes_of(const Call& call, const Windows& windows) {
 class Convolution {
  public:
   Convolution(const Call& call, Input any_operand)
-      : Convolution(call, Windows::of(call), matrix::unit_for(any_operand.is_half)) {}
+      : Convolution(call, Windows::of(call),
+                    matrix::unit_for(any_operand.is_half || call.may_round())) {}
 
   void to_narrow(Input wide, Input weight, Input bias, Output narrow) const {
     if (depthwise_) return depthwise_->to_narrow(wide, weight, bias, narrow);

@@ -97,8 +97,8 @@ class Unfolded {
                                 columns, kRowStride);
                     multiply(as_left(unit_, weights(weight).from(channel, done * s_.taps), height,
                                      channels * s_.taps, left.data()),
-                             unfolded_right(columns, channels * s_.taps, count, right),
-                             count, {sums.data(), kRowStride, done > 0});
+                             unfolded_right(columns, channels * s_.taps, count, right), count,
+                             {sums.data(), kRowStride, done > 0});
                   }
                   for_narrow(first, count, channel, height,
                              [&](std::int64_t row, std::int64_t position, std::int64_t place,
@@ -114,14 +114,13 @@ class Unfolded {
   }
 
   void to_wide(Input narrow, Input weight, Input bias, Output wide) const {
-    const std::int64_t step = s_.channel_step();
+    // A task owns whole planes of the result, and enough of them to make up for packing the weight.
+    // How they are grouped decides the order of the sums, so it does not depend on the threads.
+    const std::int64_t images =
+        divide_up(s_.batch, divide_up(s_.batch, divide_up(4 * kPositions, s_.narrow_plane)));
+    const std::int64_t step = shared_step(s_.groups * divide_up(s_.batch, images));
     const std::int64_t channel_blocks = divide_up(s_.wide_channels, step);
     const std::int64_t depth_step = s_.row_step();
-    // A task owns whole planes of the result, and enough of them to make up for packing the weight.
-    const std::int64_t most =
-        divide_up(s_.batch, divide_up(2 * call_.threads(), s_.groups * channel_blocks));
-    const std::int64_t images = divide_up(
-        s_.batch, divide_up(s_.batch, std::min(most, divide_up(4 * kPositions, s_.narrow_plane))));
     const std::int64_t tasks = divide_up(s_.batch, images) * s_.groups * channel_blocks;
     for_tasks(tasks, step * s_.taps * s_.narrow_channels * images * s_.narrow_plane,
               [&](std::int64_t begin, std::int64_t end) {
@@ -175,17 +174,18 @@ class Unfolded {
   }
 
   void to_weight(Input wide, Input narrow, Output weight) const {
-    const std::int64_t step = s_.channel_step();
-    const std::int64_t channel_blocks = divide_up(s_.wide_channels, step);
+    const std::int64_t parts = s_.weight_parts();
     const std::int64_t rows = s_.row_step();
     const std::int64_t row_blocks = divide_up(s_.narrow_channels, rows);
-    const std::int64_t parts = s_.weight_parts();
+    const std::int64_t step = shared_step(parts * s_.groups * row_blocks);
+    const std::int64_t channel_blocks = divide_up(s_.wide_channels, step);
+    const std::int64_t part_tasks = s_.groups * row_blocks * channel_blocks;
     const std::int64_t part_span =
         divide_up(divide_up(s_.positions(), kPositions), parts) * kPositions;
     const std::int64_t size = s_.groups * s_.narrow_channels * s_.depth();
     const bool is_direct = parts == 1 && !weight.is_half;
     float* all_sums = is_direct ? weight.floats() : call_.scratch();
-    for_tasks(parts * s_.weight_tasks(), rows * step * s_.taps * part_span,
+    for_tasks(parts * part_tasks, rows * step * s_.taps * part_span,
               [&](std::int64_t begin, std::int64_t end) {
                 Taps taps(windows_, wide_stride_);
                 const Buffer unfolded(step * s_.taps * kRowStride);
@@ -194,7 +194,7 @@ class Unfolded {
                 const Buffer left(left_size(unit_, rows, kPositions));
                 const Output columns{unfolded.data(), wide.is_half};
                 for (std::int64_t task = begin; task < end; ++task) {
-                  const std::int64_t part = task / s_.weight_tasks();
+                  const std::int64_t part = task / part_tasks;
                   const std::int64_t group = task / (channel_blocks * row_blocks) % s_.groups;
                   const std::int64_t top = task / channel_blocks % row_blocks * rows;
                   const std::int64_t height = std::min(rows, s_.narrow_channels - top);
@@ -226,6 +226,12 @@ class Unfolded {
   void for_tasks(std::int64_t tasks, std::int64_t work,
                  const std::function<void(std::int64_t, std::int64_t)>& body) const {
     call_.parallel_for(tasks, divide_up(1U << 20U, work), body);
+  }
+
+  /// How many wide channels a task takes, if there are this many tasks for each such group.
+  [[nodiscard]] std::int64_t shared_step(std::int64_t tasks) const {
+    const std::int64_t even = divide_up(s_.wide_channels, divide_up(2 * call_.threads(), tasks));
+    return std::min(s_.channel_step(), std::max(even, divide_up(16, s_.taps)));
   }
 
   [[nodiscard]] Matrix weights(Input weight) const { return {weight, s_.depth(), 1}; }

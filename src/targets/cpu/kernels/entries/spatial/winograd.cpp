@@ -40,7 +40,7 @@ namespace {
   }
 }
 
-/// Output channels in one product.
+/// The most output channels in one product.
 constexpr std::int64_t kColumns = 64;
 constexpr std::int64_t kWeightRows = 32;
 
@@ -57,26 +57,29 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
               Input bias, Output output) {
   const std::int64_t depth = shape.input.channels;
   const std::int64_t channels = shape.output.channels;
-  const std::int64_t slices = divide_up(channels, kColumns);
-  const auto width_of = [&](std::int64_t slice) {
-    return std::min(kColumns, channels - slice * kColumns);
-  };
   // A transformed weight that only one block of tiles uses is made where it is used, and so never
   // leaves the cache.
   const bool is_shared = Tiling(shape).blocks > 1;
-  const Tiling tiling(shape, is_shared && slices < call.threads() ? call.threads() : 1);
+  std::int64_t columns = kColumns;
+  while (!is_shared && columns > 16 && 2 * divide_up(channels, columns) <= call.threads())
+    columns /= 2;
+  const std::int64_t slices = divide_up(channels, columns);
+  const auto width_of = [&](std::int64_t slice) {
+    return std::min(columns, channels - slice * columns);
+  };
+  const Tiling tiling(shape, is_shared ? divide_up(call.threads(), slices) : 1);
   const Panels shared(is_shared ? depth : 0, channels);
   const std::int64_t pieces = divide_up(depth, kWeightRows);
   const auto transform_piece = [&](std::int64_t slice, std::int64_t piece, const Panels& panels,
                                    std::int64_t column) {
     transform_weight(shape, weight, is_reversed, piece * kWeightRows,
-                     std::min(kWeightRows, depth - piece * kWeightRows), slice * kColumns,
+                     std::min(kWeightRows, depth - piece * kWeightRows), slice * columns,
                      width_of(slice), panels, column);
   };
   if (is_shared) {
-    call.parallel_for(slices * pieces, 2, [&](std::int64_t begin, std::int64_t end) {
+    call.parallel_for(slices * pieces, 1, [&](std::int64_t begin, std::int64_t end) {
       for (auto task = begin; task < end; ++task)
-        transform_piece(task / pieces, task % pieces, shared, task / pieces * kColumns);
+        transform_piece(task / pieces, task % pieces, shared, task / pieces * columns);
     });
   }
 
@@ -88,10 +91,10 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
   std::atomic<bool> is_finite = true;
   call.parallel_for(tiling.blocks * shares, 1, [&](std::int64_t task, std::int64_t /*end*/) {
     const TileReader reader(tiling, shape.input, input, depth);
-    const TileWriter writer(tiling, shape.output, kColumns);
+    const TileWriter writer(tiling, shape.output, columns);
     const Points inputs(tiling.tiles(), depth);
-    const Points sums(tiling.tiles(), kColumns);
-    const Panels own(is_shared ? 0 : depth, kColumns);
+    const Points sums(tiling.tiles(), columns);
+    const Panels own(is_shared ? 0 : depth, columns);
     const std::int64_t tiles = tiling.tiles_in(task / shares);
     reader.read_inputs(task / shares, 0, depth, shape, inputs);
     for (std::int64_t slice = task % shares; slice < slices; slice += shares) {
@@ -99,10 +102,10 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
         transform_piece(slice, piece, own, 0);
       for (std::int64_t point = 0; point < kPoints; ++point) {
         multiply({kUnit, inputs.at(point), inputs.row_stride, tiles, depth},
-                 is_shared ? shared.right(point).from(slice * kColumns) : own.right(point),
+                 is_shared ? shared.right(point).from(slice * columns) : own.right(point),
                  round_up(width_of(slice), kLanes), {sums.at(point), sums.row_stride});
       }
-      if (!writer.write(task / shares, sums, slice * kColumns, width_of(slice), bias, output))
+      if (!writer.write(task / shares, sums, slice * columns, width_of(slice), bias, output))
         is_finite = false;
     }
   });
@@ -111,18 +114,23 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
 
 bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gradient,
                      Output result) {
-  constexpr std::int64_t kMostChannels = 128;
-  const auto step_for = [](std::int64_t count) {
-    return round_up(divide_up(count, divide_up(count, kMostChannels)), 16);
+  const auto squares_of = [&](std::int64_t side) {
+    return divide_up(shape.input.channels, side) * divide_up(shape.output.channels, side);
+  };
+  // A small weight's gradient is summed in parts, so that there is work for all threads. Their
+  // number decides the order of the sums, so more threads get smaller squares instead.
+  std::int64_t side = 128;
+  const Tiling tiling(shape);
+  const std::int64_t parts =
+      std::min(tiling.blocks, divide_up(tiling.blocks >= 64 ? 16 : 4, squares_of(side)));
+  while (side > 16 && 2 * parts * squares_of(side) <= call.threads()) side /= 2;
+  const auto step_for = [&](std::int64_t count) {
+    return round_up(divide_up(count, divide_up(count, side)), 16);
   };
   const std::int64_t row_step = step_for(shape.input.channels);
   const std::int64_t column_step = step_for(shape.output.channels);
   const std::int64_t across = divide_up(shape.output.channels, column_step);
   const std::int64_t squares = divide_up(shape.input.channels, row_step) * across;
-  // A small weight's gradient is summed in parts, so that there is work for all threads.
-  const Tiling tiling(shape);
-  const std::int64_t parts =
-      std::min(tiling.blocks, divide_up(tiling.blocks >= 64 ? 16 : 4, squares));
   const std::int64_t row_size = 9 * shape.input.channels;
   const std::int64_t size = shape.output.channels * row_size;
   const Buffer partial(parts > 1 ? parts * size : 0);
@@ -149,10 +157,9 @@ bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gr
           block, column, columns, 0, 0, gradients.stride,
           [&](std::int64_t tile, std::int64_t lane) { return gradients.at(tile, lane); });
       for (std::int64_t point = 0; point < kPoints; ++point) {
-        multiply(
-            {kUnit, inputs.at(point), 1, rows, tiles, inputs.row_stride},
-            gradients.right(point), round_up(columns, kLanes),
-            {sums.at(point), sums.row_stride, block > first});
+        multiply({kUnit, inputs.at(point), 1, rows, tiles, inputs.row_stride},
+                 gradients.right(point), round_up(columns, kLanes),
+                 {sums.at(point), sums.row_stride, block > first});
       }
     }
 
