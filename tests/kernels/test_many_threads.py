@@ -27,6 +27,10 @@ def head(x, weight):
     return functional.cross_entropy(functional.linear(x, weight), target)
 
 
+def padded(x, weight):
+    return (x @ weight) * (torch.arange(len(x), device=x.device) % 100 < 60)[:, None]
+
+
 def heads(queries, keys, length=330):
     return [(1, queries, length, 24), *[(1, keys, length, 24)] * 2]
 
@@ -34,6 +38,7 @@ def heads(queries, keys, length=330):
 CASES = {
     "a deep product": (torch.mm, [(70, 3001), (3001, 90)], {"mm"}),
     "a deep sum of products": (torch.addmm, [(70, 90), (70, 2000), (2000, 90)], {"mm", "addmm"}),
+    "padding": (padded, [(900, 130), (130, 140)], {"mm"}),
     "a wide product": (torch.mm, [(300, 500), (500, 900)], {"mm"}),
     "attention": (attention(), heads(2, 2), ATTENTION),
     "causal attention": (attention(is_causal=True, dropout_p=0.2), heads(4, 2), ATTENTION),

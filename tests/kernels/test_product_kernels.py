@@ -211,3 +211,56 @@ def test_a_large_residual_takes_no_pass_of_its_own():
     ]
     assert not [name for name in inside if name.startswith("aten::add")]
     assert wholeop.metrics().kernels == {"mm": 1}
+
+
+def with_zero_rows(rows, columns, kept):
+    """Small whole numbers, so that every order of a sum gives the same."""
+    values = torch.randint(-1, 2, (rows, columns)).float()
+    return values * kept(torch.arange(rows))[:, None]
+
+
+KEPT_ROWS = {
+    "padding": lambda row: row % 150 < 95,
+    "one in many": lambda row: row % 197 == 0,
+    "every other": lambda row: row % 2 == 1,
+    "none": lambda row: row < 0,
+}
+
+
+def layer_gradients(gradient, x, weight, bias, residual):
+    return [
+        gradient @ weight,
+        gradient @ weight.T.contiguous().T + residual,
+        functional.relu(torch.addmm(bias, gradient, weight)),
+        torch.addmm(residual, gradient, weight, alpha=2),
+        gradient.T @ x,
+        x.T @ gradient,
+    ]
+
+
+@pytest.mark.parametrize("kept", KEPT_ROWS)
+def test_rows_of_zeros_give_exact_products(kept, variant, dtype):
+    gradient = with_zero_rows(901, 130, KEPT_ROWS[kept])
+    # This row only starts with zeros.
+    gradient[100, -1] = kept != "none"
+    others = [(901, 150), (130, 150), (150,), (901, 150)]
+    inputs = [x.to(dtype) for x in (gradient, *(torch.randint(-1, 2, shape) for shape in others))]
+    with wholeop.options(strict=True):
+        found = [x.cpu() for x in layer_gradients(*(x.to(DEVICE) for x in inputs))]
+    assert {"mm", "addmm"} <= wholeop.metrics().kernels.keys()
+    torch.testing.assert_close(found, layer_gradients(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("spoiled", ["gradient", "x", "weight"])
+@pytest.mark.parametrize("value", [inf, nan])
+def test_a_row_of_zeros_times_infinity_is_nan(spoiled, value, check_extremes):
+    def products(gradient, x, weight):
+        return [gradient @ weight, gradient.T @ x, x.T @ gradient]
+
+    inputs = {
+        "gradient": with_zero_rows(300, 130, KEPT_ROWS["padding"]),
+        "x": torch.ones(300, 140),
+        "weight": torch.ones(130, 140),
+    }
+    inputs[spoiled][120, -1] = value
+    check_extremes(products, list(inputs.values()), {"mm"})

@@ -1,9 +1,11 @@
 // Calls the built-in kernels, on PyTorch's threads.
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 
 #include <algorithm>
 #include <list>
+#include <unordered_map>
 #include <utility>
 
 #include "compiler/outcomes.h"
@@ -134,9 +136,13 @@ class KernelRun {
 // at::parallel_for would need OpenMP at build time, and might then bring a second runtime. An
 // iterator's loop is libtorch's own.
 void on_threads(std::int64_t count, const std::function<void()>& work) {
-  const ir::Type type{ir::DType::U8, {count}};
-  const at::Tensor turns = tensor_of(allocate(type), type);
-  at::TensorIteratorConfig().add_const_input(turns).build().for_each(
+  thread_local std::unordered_map<std::int64_t, at::TensorIterator> iterators;
+  const auto [found, is_new] = iterators.try_emplace(count);
+  if (is_new) {
+    const at::Tensor turns = at::detail::empty_cpu({count}, at::kByte);
+    found->second = at::TensorIteratorConfig().add_owned_const_input(turns).build();
+  }
+  found->second.for_each(
       [&](char**, const std::int64_t*, std::int64_t, std::int64_t) { work(); },
       /*grain_size=*/1);
 }

@@ -7,6 +7,7 @@
 #include "targets/cpu/kernels/definition.h"
 #include "targets/cpu/kernels/matrix/product.h"
 #include "targets/cpu/kernels/matrix/thin.h"
+#include "targets/cpu/kernels/matrix/zero_lines.h"
 #include "targets/cpu/kernels/simd/activations.h"
 #include "targets/cpu/kernels/simd/loops.h"
 
@@ -137,7 +138,8 @@ void multiply(const Call& call) {
                        product.columns > matrix::kMostThinRows;
   // With more rows, arithmetic counts too, and compute_thin has none but float32's.
   const bool has_faster_unit = product.rows > 4 && product.unit() != matrix::Unit::Float32;
-  streams && !has_faster_unit ? compute_thin(call, product) : compute(call, product);
+  if (streams && !has_faster_unit) return compute_thin(call, product);
+  if (!compute_without_zeros(call, product)) compute(call, product);
 }
 
 const Registration kPlain("mm", {.version = 0, .plan = plan_product<false>, .run = multiply});

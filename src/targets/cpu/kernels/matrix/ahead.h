@@ -45,6 +45,17 @@ class Ahead {
                         rows * bytes / Lines::kBytes};
   }
 
+  /// The same for the rows at these places, if there are any.
+  void add(Input first, std::int64_t stride, std::int64_t rows, std::int64_t width,
+           const std::int64_t* places) {
+    if (places == nullptr) return add(first, stride, rows, width);
+    for (std::int64_t begin = 0, end = 1; end <= rows; ++end) {
+      if (end < rows && places[end] == places[end - 1] + 1) continue;
+      add(first + places[begin] * stride, stride, end - begin, width);
+      begin = end;
+    }
+  }
+
   /// Those to ask for now. The caller takes from their count.
   Lines& lines() {
     while (current_ + 1 < added_ && parts_[current_].count == 0) ++current_;
@@ -57,7 +68,7 @@ class Ahead {
   }
 
  private:
-  std::array<Lines, 8> parts_;
+  std::array<Lines, 12> parts_;
   std::size_t added_ = 0;
   std::size_t current_ = 0;
 };

@@ -33,15 +33,21 @@ struct Matrix {
   Input data;
   std::int64_t row_stride = 1;
   std::int64_t column_stride = 1;
+  /// If set, only the lines at these places count, along the dimension whose stride is not 1.
+  const std::int64_t* places = nullptr;
 
   [[nodiscard]] Matrix from(std::int64_t row, std::int64_t column) const {
-    return {data + (row * row_stride + column * column_stride), row_stride, column_stride};
+    if (places == nullptr)
+      return {data + (row * row_stride + column * column_stride), row_stride, column_stride};
+    const bool has_rows = column_stride == 1;
+    return {data + (has_rows ? column : row), row_stride, column_stride,
+            places + (has_rows ? row : column)};
   }
-  [[nodiscard]] Matrix transposed() const { return {data, column_stride, row_stride}; }
+  [[nodiscard]] Matrix transposed() const { return {data, column_stride, row_stride, places}; }
   /// Has its first rows and columns fetched.
   void announce(Ahead& ahead, std::int64_t rows, std::int64_t columns) const {
-    column_stride == 1 ? ahead.add(data, row_stride, rows, columns)
-                       : ahead.add(data, column_stride, columns, rows);
+    if (column_stride != 1) return ahead.add(data, column_stride, columns, rows, places);
+    ahead.add(data, row_stride, rows, columns, places);
   }
 };
 

@@ -81,12 +81,13 @@ struct Reader {
     }
   }
 
-  /// One word of `lines` consecutive lines, of whose depth `count` elements remain.
-  static Floats across(Source source, std::int64_t stride, int lines, std::int64_t count) {
+  /// One word of `lines` consecutive lines. `next` is the step of the depth after `source`, or
+  /// null.
+  static Floats across(Source source, Source next, int lines) {
     if constexpr (!Paired) {
       return floats(source, lines);
     } else {
-      const Bits second = count > 1 ? halves(source + stride, lines) : Bits{};
+      const Bits second = next != nullptr ? halves(next, lines) : Bits{};
       return reinterpret_cast<Floats>(halves(source, lines) | second << 16);
     }
   }
@@ -104,13 +105,17 @@ struct Job {
 };
 
 /// The square at (`line`, `word`), with `lines` and `depth` remaining from there.
-template <typename Read, bool Along>
+template <typename Read, bool Along, bool HasPlaces>
 [[gnu::always_inline]] inline void pack_square(const Job& job, std::int64_t line, std::int64_t word,
                                                std::int64_t lines, std::int64_t depth) {
   const std::int64_t stride = Along ? job.source.row_stride : job.source.column_stride;
   const std::int64_t first = word * Read::kInWord;
-  const auto* source = static_cast<Read::Source>(job.source.data.data) +
-                       (Along ? line * stride + first : first * stride + line);
+  const auto* const source =
+      static_cast<Read::Source>(job.source.data.data) + (Along ? first : line);
+  const auto start_of = [&](std::int64_t step) {
+    const std::int64_t place = (Along ? line : first) + step;
+    return source + (HasPlaces ? job.source.places[place] : place) * stride;
+  };
   Square square;
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
@@ -118,9 +123,11 @@ template <typename Read, bool Along>
     if (step >= (Along ? lines : depth)) {
       square[i] = Floats{};
     } else if constexpr (Along) {
-      square[i] = Read::along(source + step * stride, depth);
+      square[i] = Read::along(start_of(step), depth);
     } else {
-      square[i] = Read::across(source + step * stride, stride, lanes_of(lines), depth - step);
+      square[i] = Read::across(start_of(step),
+                               Read::kInWord > 1 && step + 1 < depth ? start_of(step + 1) : nullptr,
+                               lanes_of(lines));
     }
   }
 
@@ -133,7 +140,7 @@ template <typename Read, bool Along>
   for (int i = 0; i < kLanes; ++i) native::store(target + i * pitch, square[i]);
 }
 
-template <typename Read, bool Along>
+template <typename Read, bool Along, bool HasPlaces>
 [[gnu::flatten]] void pack_squares(const Job job) {
   constexpr std::int64_t kDepth = kLanes * Read::kInWord;
   // The inner loop follows the source through memory.
@@ -144,9 +151,9 @@ template <typename Read, bool Along>
       const std::int64_t lines = job.lines - line;
       const std::int64_t depth = job.depth - word * Read::kInWord;
       if (lines >= kLanes && depth >= kDepth) {
-        pack_square<Read, Along>(job, line, word, kLanes, kDepth);
+        pack_square<Read, Along, HasPlaces>(job, line, word, kLanes, kDepth);
       } else {
-        pack_square<Read, Along>(job, line, word, lines, depth);
+        pack_square<Read, Along, HasPlaces>(job, line, word, lines, depth);
       }
     }
   }
@@ -156,7 +163,11 @@ template <bool Paired>
 void pack_as(const Job& job) {
   const auto from = [&]<typename Element>(Element) {
     using Read = Reader<Element, Paired>;
-    job.source.column_stride == 1 ? pack_squares<Read, true>(job) : pack_squares<Read, false>(job);
+    const bool is_along = job.source.column_stride == 1;
+    if (job.source.places == nullptr)
+      return is_along ? pack_squares<Read, true, false>(job)
+                      : pack_squares<Read, false, false>(job);
+    is_along ? pack_squares<Read, true, true>(job) : pack_squares<Read, false, true>(job);
   };
   job.source.data.is_half ? from(std::uint16_t{}) : from(float{});
 }
@@ -190,12 +201,18 @@ std::int64_t right_size(Unit unit, std::int64_t depth, std::int64_t columns) {
 Left as_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t depth,
              float* memory) {
   const std::int64_t words = words_in(unit, depth);
-  if (source.column_stride == 1 && source.data.is_half == (unit != Unit::Float32)) {
+  // Rows that are chosen from a run without gaps lie evenly too.
+  const std::int64_t skipped = source.places != nullptr ? source.places[0] : 0;
+  const auto is_even = [&] {
+    return source.places == nullptr || source.places[rows - 1] == skipped + rows - 1;
+  };
+  if (source.column_stride == 1 && is_even() && source.data.is_half == (unit != Unit::Float32)) {
     const std::int64_t in_word = source.data.is_half ? 2 : 1;
     const bool is_whole = words * in_word == depth && source.row_stride % in_word == 0;
     // AMX reads whole tiles of rows, and does best if each starts a cache line.
     if (is_whole && unit != Unit::Amx) {
-      return {unit, source.data.floats(), source.row_stride / in_word, rows, words};
+      return {unit, (source.data + skipped * source.row_stride).floats(),
+              source.row_stride / in_word, rows, words};
     }
   }
   pack(unit, {source, rows, depth, words, memory, left_stride(words)});
@@ -204,7 +221,7 @@ Left as_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t de
 
 Left as_cached_left(Unit unit, const Matrix& source, std::int64_t rows, std::int64_t depth,
                     float* memory) {
-  if (unit != Unit::Float32 || source.data.is_half)
+  if (unit != Unit::Float32 || source.data.is_half || source.places != nullptr)
     return as_left(unit, source, rows, depth, memory);
   return {unit, source.data.floats(), source.row_stride, rows, depth, source.column_stride};
 }
@@ -227,7 +244,7 @@ std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_
   // Narrow rows that are a power of two apart would crowd into few sets of the cache.
   const bool is_spread = (stride & -stride) <= std::max<std::int64_t>(columns, 128);
   if (unit != Unit::Float32 || source.data.is_half || source.column_stride != 1 || stride <= 0 ||
-      stride > kLongestStride || !has_whole_registers || !is_spread)
+      stride > kLongestStride || !has_whole_registers || !is_spread || source.places != nullptr)
     return std::nullopt;
   return Right{source.data.floats(), depth, columns, 0, stride};
 }

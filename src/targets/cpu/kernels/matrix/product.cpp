@@ -29,7 +29,7 @@ struct Job : Schedule {
   std::int64_t steps = divide_up(product.depth, step);
   std::int64_t sums_stride = round_up(width, 32) + 16;
   /// The sums are the result, once the tiles have added the bias and the addend.
-  bool is_direct = !product.finish && !product.result.is_half && !product.bias.is_half &&
+  bool is_direct = !product.finish && product.holds_sums() && !product.bias.is_half &&
                    !product.addend.is_half &&
                    (unit != Unit::Amx || (!product.bias && !product.addend));
 };
@@ -120,7 +120,7 @@ class Task {
               .bias = (p.bias + column_).floats(),
               .addend = (p.addend + place_of(row)).floats()};
     }
-    if (!p.result.is_half) return {target_of(row).floats(), p.result_stride, accumulates};
+    if (p.holds_sums()) return {target_of(row).floats(), p.result_stride, accumulates};
     return {j_->steps > 1 ? sums_ + row * j_->sums_stride
                           : memory + left_size(j_->unit, kLead, j_->step),
             j_->sums_stride, accumulates};
@@ -198,7 +198,7 @@ void run_tasks(const Threads& team, const Job& job) {
   const std::int64_t count = job.product.batches * job.down * job.across;
   const std::int64_t grain =
       divide_up(kLeastWork / 2, work_of(job.height, job.product.depth, job.width));
-  const std::int64_t sums_size = job.product.result.is_half ? job.sums_stride : 0;
+  const std::int64_t sums_size = job.product.holds_sums() ? 0 : job.sums_stride;
 
   // Only the last tasks are shared. A thread claims a task once it has its memory, and helps once
   // all are claimed, so it never waits for an owner that has not started or has failed.

@@ -31,6 +31,7 @@ struct Product {
   std::int64_t rows;
   std::int64_t depth;
   std::int64_t columns;
+  /// It may be null if there is a `finish`.
   Output result;
   std::int64_t result_stride = columns;
   /// Adds to a float32 result.
@@ -51,6 +52,7 @@ struct Product {
   [[nodiscard]] Unit unit() const {
     return unit_for(may_round || (left.data.is_half && right.data.is_half));
   }
+  [[nodiscard]] bool holds_sums() const { return result && !result.is_half; }
   /// Adds the bias and the addend first.
   void store(const Segment& segment) const;
 };

@@ -35,13 +35,13 @@ std::int64_t choose_rectangle(const Product& product, std::int64_t batches, Sche
   // Copying an element, or reading it from far away, costs about as much as this many of its uses.
   constexpr std::int64_t kRightCost = 24;
   const std::int64_t left_cost = product.left.column_stride == 1 ? 6 : 18;
-  // Bounds the sums that a task holds for a result in bfloat16.
+  // Bounds the sums that a task holds for a result that cannot.
   constexpr std::int64_t kTallest = 22 * kStripHeight;
 
   const std::int64_t words = divide_up(schedule.step, schedule.unit == Unit::Float32 ? 1 : 2);
   const std::int64_t widest =
       std::clamp<std::int64_t>(cached_words() / words / kPanelWidth, 1, 1024 / kPanelWidth);
-  const std::int64_t fewest = product.result.is_half ? divide_up(product.rows, kTallest) : 1;
+  const std::int64_t fewest = product.holds_sums() ? 1 : divide_up(product.rows, kTallest);
   const std::int64_t most = std::min(fewest + schedule.threads - 1, divide_up(product.rows, 32));
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
   for (auto panels = std::min(widest, divide_up(product.columns, kPanelWidth)); panels > 0;
@@ -79,7 +79,9 @@ Schedule schedule_for(const Product& product, std::int64_t threads) {
   const std::int64_t steps = divide_up(product.depth, whole.step);
   const std::int64_t sums = steps * product.rows * product.columns;
   // AMX continues a sum from step to step, so adding them up afterwards would change its last bits.
-  if (steps == 1 || product.batches > 1 || sums > kMostSums || unit == Unit::Amx) return whole;
+  if (steps == 1 || product.batches > 1 || sums > kMostSums || unit == Unit::Amx ||
+      product.right.places != nullptr)
+    return whole;
   Schedule split = whole;
   split.splits_depth = true;
   const std::int64_t split_cost =

@@ -112,14 +112,16 @@ class Backward {
     for (Query top = part.first; top.row < part.end_row; top.row += p_.block) {
       m_.take_queries(top);
       if (part.gives_queries) g_.query.announce(m_.ahead, top, m_.height, p_.key_width);
-      if (top.row + p_.block < part.end_row) {
-        announce_queries({top.batch, top.head, top.row + p_.block});
-      } else {
-        const std::int64_t stored = p_.group > 1 ? 0 : std::min(part.keys.size(), kKeyBlock);
+      if (top.row == part.first.row && p_.group == 1) {
+        const std::int64_t stored = std::min(part.keys.size(), kKeyBlock);
         g_.key.announce(m_.ahead, key_head, stored, p_.key_width);
         g_.value.announce(m_.ahead, key_head, stored, p_.value_width);
-        if (next) announce_queries(*next);
-        if (next) p_.announce_keys(m_.ahead, *next);
+      }
+      if (top.row + p_.block < part.end_row) {
+        announce_queries({top.batch, top.head, top.row + p_.block});
+      } else if (next) {
+        announce_queries(*next);
+        p_.announce_keys(m_.ahead, *next);
       }
       add_queries(part, sums, value_sums);
     }

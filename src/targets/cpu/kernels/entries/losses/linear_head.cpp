@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "targets/cpu/kernels/matrix/zero_lines.h"
 #include "targets/cpu/kernels/simd/math.h"
 
 namespace wholeop::kernels::losses {
@@ -14,7 +15,7 @@ std::int64_t logits_stride(std::int64_t classes) { return round_up(classes, 64) 
 
 void find_product(const Call& call, matrix::Product product) {
   product.may_round = call.may_round();
-  compute(call, product);
+  if (!compute_without_zeros(call, product)) compute(call, product);
 }
 
 struct Layer {
