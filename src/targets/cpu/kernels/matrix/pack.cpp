@@ -237,6 +237,8 @@ std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_
                                     std::int64_t columns) {
   // The processor foresees no longer stride than this.
   constexpr std::int64_t kLongestStride = 512;
+  // A narrower panel takes one cache line from each row, which is slower than packing it.
+  if (kPanelWidth < 64) return std::nullopt;
   const std::int64_t stride = source.row_stride;
   const bool has_whole_registers =
       reinterpret_cast<std::uintptr_t>(source.data.data) % sizeof(Floats) == 0 &&
