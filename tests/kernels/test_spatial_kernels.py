@@ -142,3 +142,14 @@ def test_group_norm_is_accurate(parameters, dtype, with_gradients, check_accurac
     function = with_gradients(lambda x, *rest: functional.group_norm(x, 4, *rest))
     inputs = [*torch.randn(2, 3, 12, 9, 11), *torch.randn(parameters, 12)]
     check_accuracy(function, inputs, {"group_norm", "group_norm_backward"}, dtype)
+
+
+@pytest.mark.parametrize("function", [functional.conv2d, functional.conv_transpose2d])
+@pytest.mark.parametrize(("channels", "padding"), [((37, 70), 0), ((500, 1), 0), ((5, 9), 1)])
+def test_filters_of_one_tap(function, channels, padding, dtype, with_gradients, check_accuracy):
+    before, after = channels
+    weight = (after, before) if function is functional.conv2d else channels
+    inputs = [torch.randn(3, before, 15, 19), torch.randn(*weight, 1, 1), torch.randn(after)]
+    layer = partial(function, padding=padding)
+    inputs.insert(0, torch.randn_like(layer(*inputs)))
+    check_accuracy(with_gradients(layer), inputs, {"convolution", "convolution_backward"}, dtype)

@@ -7,6 +7,7 @@
 
 #include "targets/cpu/kernels/definition.h"
 #include "targets/cpu/kernels/entries/spatial/depthwise.h"
+#include "targets/cpu/kernels/entries/spatial/pointwise.h"
 #include "targets/cpu/kernels/entries/spatial/unfolded.h"
 #include "targets/cpu/kernels/entries/spatial/winograd.h"
 #include "targets/cpu/kernels/entries/sums.h"
@@ -65,6 +66,10 @@ class Convolution {
 
   void to_narrow(Input wide, Input weight, Input bias, Output narrow) const {
     if (depthwise_) return depthwise_->to_narrow(wide, weight, bias, narrow);
+    if (is_pointwise_) {
+      return mix_channels(call_, sizes_, {weight, sizes_.wide_channels, 1}, sizes_.narrow_channels,
+                          sizes_.wide_channels, wide, bias, narrow);
+    }
     if (tiled_ && !is_masked(weight, *tiled_) &&
         convolve(call_, *tiled_, wide, weight, false, bias, narrow))
       return;
@@ -73,6 +78,10 @@ class Convolution {
 
   void to_wide(Input narrow, Input weight, Input bias, Output wide) const {
     if (depthwise_) return depthwise_->to_wide(narrow, weight, bias, wide);
+    if (is_pointwise_) {
+      return mix_channels(call_, sizes_, {weight, 1, sizes_.wide_channels}, sizes_.wide_channels,
+                          sizes_.narrow_channels, narrow, bias, wide);
+    }
     if (tiled_ && !is_masked(weight, *tiled_) &&
         convolve(call_, tiled_->reversed(), narrow, weight, true, bias, wide))
       return;
@@ -87,16 +96,20 @@ class Convolution {
 
  private:
   Convolution(const Call& call, const Windows& windows, matrix::Unit unit)
-      : call_(call), unfolded_(call, windows, sizes_of(call, windows), unit) {
-    const Sizes sizes = sizes_of(call, windows);
-    if (are_tiles_faster(windows, unit)) tiled_ = as_tiled(windows, sizes);
+      : call_(call),
+        sizes_(sizes_of(call, windows)),
+        is_pointwise_(is_pointwise(windows, sizes_)),
+        unfolded_(call, windows, sizes_, unit) {
+    if (are_tiles_faster(windows, unit)) tiled_ = as_tiled(windows, sizes_);
     const std::int64_t phases = windows.stride[0] * windows.stride[1] * windows.stride[2];
-    if (sizes.wide_channels == 1 && sizes.narrow_channels <= 4 && phases <= 16) {
-      depthwise_.emplace(call, windows, sizes.batch, sizes.groups, sizes.narrow_channels);
+    if (sizes_.wide_channels == 1 && sizes_.narrow_channels <= 4 && phases <= 16) {
+      depthwise_.emplace(call, windows, sizes_.batch, sizes_.groups, sizes_.narrow_channels);
     }
   }
 
   const Call& call_;
+  Sizes sizes_;
+  bool is_pointwise_;
   Unfolded unfolded_;
   std::optional<winograd::Shape> tiled_;
   std::optional<Depthwise> depthwise_;

@@ -77,9 +77,8 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
                      width_of(slice), panels, column);
   };
   if (is_shared) {
-    call.parallel_for(slices * pieces, 1, [&](std::int64_t begin, std::int64_t end) {
-      for (auto task = begin; task < end; ++task)
-        transform_piece(task / pieces, task % pieces, shared, task / pieces * columns);
+    call.parallel_for(slices * pieces, 1, [&](std::int64_t task, std::int64_t /*end*/) {
+      transform_piece(task / pieces, task % pieces, shared, task / pieces * columns);
     });
   }
 
