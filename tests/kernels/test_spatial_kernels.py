@@ -18,6 +18,14 @@ CONVOLUTIONS = {
     "groups": ((7, 12, 9, 9), (18, 4, 3, 3), {"padding": 1, "groups": 3}),
     "depthwise": ((3, 10, 13, 19), (10, 1, 3, 5), {"padding": (1, 2), "groups": 10}),
     "depthwise, strided": ((3, 5, 13, 39), (10, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 5}),
+    "stacks": ((3, 19, 7, 9), (19, 1, 3, 5), {"padding": (1, 2), "groups": 19}),
+    "stacks, strided": (
+        (9, 5, 10, 14),
+        (5, 1, 3, 2),
+        {"padding": 1, "stride": (2, 3), "groups": 5},
+    ),
+    "stacks, dilated": ((2, 40, 90), (40, 1, 4), {"padding": 7, "dilation": 2, "groups": 40}),
+    "stacks of volumes": ((2, 17, 4, 5, 3), (17, 1, 3, 3, 3), {"padding": 1, "groups": 17}),
     "volume": ((2, 3, 5, 6, 7), (4, 3, 2, 3, 3), {"padding": (1, 0, 1), "stride": (2, 1, 1)}),
     "only padding": ((2, 2, 1, 2), (3, 2, 3, 3), {"padding": 4, "dilation": 2}),
     "tiled": ((3, 19, 23, 17), (70, 19, 3, 3), {"padding": 1}),
@@ -32,6 +40,12 @@ TRANSPOSED = {
     ),
     "line": ((2, 3, 30), (3, 5, 2), {"dilation": 3, "output_padding": 2}),
     "depthwise": ((2, 4, 7, 9), (4, 1, 4, 4), {"stride": 2, "padding": 1, "groups": 4}),
+    "stacks": ((3, 21, 5, 4), (21, 1, 3, 3), {"stride": 2, "output_padding": 1, "groups": 21}),
+    "one shifted tap": (
+        (2, 8, 16, 16),
+        (8, 6, 1, 1),
+        {"padding": 1, "output_padding": 2, "dilation": 3},
+    ),
     "tiled": ((2, 17, 9, 11), (17, 20, 3, 3), {}),
 }
 
@@ -57,7 +71,7 @@ def test_convolution_is_accurate(kind, name, dtype, with_gradients, check_accura
     check_accuracy(with_gradients(function), inputs, CONVOLUTION, dtype)
 
 
-@pytest.mark.parametrize("name", ["tiled", "groups", "depthwise"])
+@pytest.mark.parametrize("name", ["tiled", "groups", "depthwise", "stacks"])
 def test_convolution_of_extreme_values(name, with_gradients, check_extremes):
     shape, weight_shape, settings = CONVOLUTIONS[name]
     function = partial(functional.conv2d, **settings)

@@ -1,4 +1,5 @@
 // Multiplies small whole numbers in every layout, and counts the sums that are wrong.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <vector>
@@ -46,6 +47,21 @@ int wrong_sums(Unit unit, std::int64_t rows, std::int64_t depth, std::int64_t co
   return wrong;
 }
 
+/// Equal rows and columns are added to equal sums, in whole tiles and at the edges.
+int uneven_sums(Unit unit) {
+  constexpr std::int64_t kSize = 45;
+  std::vector<float> line(kSize);
+  for (std::int64_t i = 0; i < kSize; ++i) line[i] = 1 / static_cast<float>(i + 3);
+  const Matrix rows{line.data(), 0, 1};
+  std::vector<float> left(left_size(unit, kSize, kSize));
+  std::vector<float> right(right_size(unit, kSize, kSize));
+  std::vector<float> sums(kSize * kSize, 1e5F);
+  multiply(as_left(unit, rows, kSize, kSize, left.data()),
+           as_right(unit, {line.data(), 1, 0}, kSize, kSize, right.data()), kSize,
+           {sums.data(), kSize, true});
+  return static_cast<int>(std::ssize(sums) - std::ranges::count(sums, sums[0]));
+}
+
 class ManyThreads final : public Threads {
   [[nodiscard]] std::int64_t threads() const override { return 8; }
   void run_chunks(std::int64_t chunks, const ChunkFunction& function) const override {
@@ -86,7 +102,7 @@ int wrong_rounded_sums(Unit unit, std::int64_t rows, std::int64_t depth, std::in
 
 int main() {
   const Unit unit = unit_for(true);
-  int wrong = 0;
+  int wrong = uneven_sums(unit);
   unsigned form = 0;
   for (const std::int64_t rows : {1, 17, 32, 65}) {
     for (const std::int64_t depth : {1, 32, 67}) {

@@ -11,6 +11,7 @@
 #include "eager/recycled.h"
 #include "ops/layout.h"
 #include "targets/cpu/interpreter/blocks.h"
+#include "targets/cpu/interpreter/transposing.h"
 
 namespace wholeop::interpreter {
 namespace {
@@ -129,7 +130,7 @@ void copy(const Array& source, const Array& target, const ir::Type& type) {
     copy_rows<std::uint32_t>(source, target, type.shape);
   } else if (elements <= kMostElements && width == 8) {
     copy_rows<std::uint64_t>(source, target, type.shape);
-  } else {
+  } else if (!copy_transposed(source, target, type)) {
     // As bytes, bools keep any bits that a view of another type may read.
     const at::ScalarType dtype = width == 1 ? at::kByte : eager::scalar_type_of(type.dtype);
     tensor_of(target, type.shape, dtype).copy_(tensor_of(source, type.shape, dtype));

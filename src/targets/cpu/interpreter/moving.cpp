@@ -2,6 +2,7 @@
 #include <ATen/ops/conj_physical.h>
 
 #include <algorithm>
+#include <functional>
 #include <new>
 #include <utility>
 
@@ -164,6 +165,18 @@ Step conjugate(const ops::Call& call) {
   }};
 }
 
+/// As models write it whose input happens to fit.
+bool pads_nothing(const ops::Call& call) {
+  return call.entry->name == "constant_pad_nd" &&
+         std::ranges::all_of(get(call.attributes, "pad").integers(), std::logical_not());
+}
+
+Step first_operand() {
+  return {[](Arrays& operands, Arrays& results, const Wishes&) {
+    results.push_back(std::move(operands[0]));
+  }};
+}
+
 /// Calls run in the order of recording, so there is nothing to hold back.
 Step barrier() {
   return {[](Arrays& operands, Arrays& results, const Wishes&) {
@@ -180,6 +193,7 @@ Step moving_step(const ops::Call& call) {
   if (name == "convert") return convert(call);
   if (name == "arange") return arange(call);
   if (name == "optimization_barrier") return barrier();
+  if (pads_nothing(call)) return first_operand();
   return name == "conjugate_view" ? conjugate(call) : Step();
 }
 

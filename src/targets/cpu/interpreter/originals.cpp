@@ -51,11 +51,7 @@ class OriginalRun {
   void operator()(Arrays& operands, Arrays& results, const Wishes& wishes) {
     if (may_trap_ && divides_by_minus_one(operands)) return decompose(operands, results, wishes);
     if (is_pointwise_ && call_once_for_all(operands, results)) return;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      const ir::Type& type = call_.operands[i].type;
-      if (const auto& strides = original_.places[i].strides)
-        arrange(operands[i], type, simplified(type.shape, *strides));
-    }
+    if (!are_all_row_major(operands)) arrange_as_recorded(operands);
     if (may_overwrite_ && claim(operands[0], call_.result())) {
       // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `may_overwrite_` says so.
       call(*original_.in_place, operands, results);
@@ -72,6 +68,30 @@ class OriginalRun {
   }
 
  private:
+  /// In place of channels last, ATen's ops also take all their operands in row-major order. That
+  /// is how the kernels leave them.
+  [[nodiscard]] bool are_all_row_major(const Arrays& operands) const {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const auto& recorded = original_.places[i].strides;
+      if (!recorded) continue;
+      const ir::Shape& shape = call_.operands[i].type.shape;
+      if (!operands[i].strides.empty()) return false;
+      if (!c10::is_channels_last_strides_2d(shape, *recorded) &&
+          !c10::is_channels_last_strides_3d(shape, *recorded) &&
+          !simplified(shape, *recorded).empty())
+        return false;
+    }
+    return true;
+  }
+
+  void arrange_as_recorded(Arrays& operands) const {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const ir::Type& type = call_.operands[i].type;
+      if (const auto& strides = original_.places[i].strides)
+        arrange(operands[i], type, simplified(type.shape, *strides));
+    }
+  }
+
   void decompose(Arrays& operands, Arrays& results, const Wishes& wishes,
                  const std::exception_ptr& refusal = nullptr) {
     if (!decomposed_.run) decomposed_ = decomposed_step(call_);

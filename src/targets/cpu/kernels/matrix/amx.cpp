@@ -96,17 +96,19 @@ void multiply_with_amx(const Left& left, const Right& right, std::int64_t column
       const std::int64_t width = std::min(kSide, columns - column);
       const Sums corner{sums.data + row * sums.stride + column, sums.stride, sums.accumulates};
       const bool is_whole = height == kSide && width == kSide;
+      // An edge continues its sums too, so that the bits do not depend on where the edges fall.
+      if (!is_whole && sums.accumulates) {
+        edge.fill(0);
+        for (std::int64_t line = 0; line < height; ++line)
+          simd::copy(corner.data + line * corner.stride, width, edge.data() + line * kSide);
+      }
       // The rows past the end of a packed left operand hold anything, and their sums are dropped.
       multiply_square(left.words + row * left.stride, left.stride,
                       right.words + right.place(0, column), right.stride(column), left.depth,
-                      width <= kAmxSide, is_whole ? corner : Sums{edge.data(), kSide}, ahead);
-      for (std::int64_t line = 0; line < height && !is_whole; ++line) {
-        float* target = corner.data + line * corner.stride;
-        simd::for_each(0, width, [&](auto at) {
-          const auto sum = at.load(edge.data() + line * kSide);
-          at.store(target, sums.accumulates ? sum + at.load(target) : sum);
-        });
-      }
+                      width <= kAmxSide,
+                      is_whole ? corner : Sums{edge.data(), kSide, sums.accumulates}, ahead);
+      for (std::int64_t line = 0; line < height && !is_whole; ++line)
+        simd::copy(edge.data() + line * kSide, width, corner.data + line * corner.stride);
     }
   }
   amx::release();

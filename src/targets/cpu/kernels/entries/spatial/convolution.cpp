@@ -90,6 +90,7 @@ class Convolution {
 
   void to_weight(Input wide, Input narrow, Output weight) const {
     if (depthwise_ && depthwise_->to_weight(wide, narrow, weight)) return;
+    if (is_pointwise_ && correlate_channels(call_, sizes_, wide, narrow, weight)) return;
     if (tiled_ && weight_gradient(call_, *tiled_, wide, narrow, weight)) return;
     unfolded_.to_weight(wide, narrow, weight);
   }

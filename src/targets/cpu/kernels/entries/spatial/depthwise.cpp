@@ -10,9 +10,9 @@ namespace wholeop::kernels {
 namespace {
 
 namespace native = simd::native;
-
-/// Grids are whole multiples of this, so that their loops have no ragged end.
-constexpr std::int64_t kStep = 4L * native::kLanes;
+using depthwise::Grids;
+using depthwise::kStep;
+using depthwise::Run;
 
 struct Term {
   const float* source;
@@ -35,90 +35,56 @@ struct Term {
   return fold_lanes(fold_registers(total, simd::Sum{}), simd::Sum{});
 }
 
-}  // namespace
-
-class Depthwise::Grids {
- public:
-  Grids(std::int64_t size, std::int64_t count) : size_(size), memory_((count + 2) * size) {
-    simd::fill(memory_.data(), (count + 2) * size, 0);
-  }
-  [[nodiscard]] float* data() const { return memory_.data() + size_; }
-
- private:
-  std::int64_t size_;
-  Buffer memory_;
-};
-
-Depthwise::Depthwise(const Call& call, const Windows& windows, std::int64_t batch,
-                     std::int64_t groups, std::int64_t multiplier)
-    : call_(call), windows_(windows), batch_(batch), groups_(groups), multiplier_(multiplier) {
-  const Windows& w = windows;
-  Windows::Triple extent{};
-  for (int dim = 0; dim < 3; ++dim)
-    extent[dim] = w.output[dim] + (w.size[dim] - 1) * w.dilation[dim] / w.stride[dim];
-  grid_size_ = round_up(extent[0] * extent[1] * extent[2], kStep);
-  phases_ = w.stride[0] * w.stride[1] * w.stride[2];
-  // Of a point of the padded plane.
-  const auto place = [&](std::int64_t z, std::int64_t y, std::int64_t x) {
-    const std::int64_t phase =
-        (z % w.stride[0] * w.stride[1] + y % w.stride[1]) * w.stride[2] + x % w.stride[2];
-    return phase * grid_size_ + (z / w.stride[0] * extent[1] + y / w.stride[1]) * extent[2] +
-           x / w.stride[2];
-  };
-
-  for (std::int64_t tap = 0; tap < w.taps(); ++tap) {
-    offsets_.push_back(place(tap / w.size[2] / w.size[1] * w.dilation[0],
-                             tap / w.size[2] % w.size[1] * w.dilation[1],
-                             tap % w.size[2] * w.dilation[2]));
-  }
-  for (std::int64_t line = 0; line < w.output[0] * w.output[1]; ++line) {
-    narrow_runs_.push_back({(line / w.output[1] * extent[1] + line % w.output[1]) * extent[2],
-                            line * w.output[2], w.output[2]});
-  }
-  // What lies past the grids is in no window.
-  const std::int64_t width = std::min(w.input[2], extent[2] * w.stride[2] - w.padding[2]);
-  for (std::int64_t line = 0; line < w.input[0] * w.input[1]; ++line) {
-    const std::int64_t z = line / w.input[1] + w.padding[0];
-    const std::int64_t y = line % w.input[1] + w.padding[1];
-    if (z >= extent[0] * w.stride[0] || y >= extent[1] * w.stride[1]) continue;
-    for (std::int64_t x = 0; x < std::min(width, w.stride[2]); ++x) {
-      wide_runs_.push_back({place(z, y, x + w.padding[2]), line * w.input[2] + x,
-                            divide_up(width - x, w.stride[2])});
-    }
-  }
-}
-
-[[gnu::flatten]] void Depthwise::spread(Input plane, const std::vector<Run>& runs,
-                                        std::int64_t step, float* grids) {
+[[gnu::flatten]] void spread(Input plane, const std::vector<Run>& runs, std::int64_t step,
+                             float* grids) {
   for (const auto [grid, first, count] : runs) {
     if (step == 1) {
       simd::copy(plane + first, count, grids + grid);
-    } else {
+    } else if (plane.is_half) {
       for (std::int64_t i = 0; i < count; ++i) grids[grid + i] = plane[first + i * step];
+    } else {
+      for (std::int64_t i = 0; i < count; i += native::kLanes) {
+        const auto lanes = static_cast<int>(std::min<std::int64_t>(native::kLanes, count - i));
+        native::store_first(grids + grid + i, lanes,
+                            simd::load_strided(plane.floats() + first + i * step, step, lanes));
+      }
     }
   }
 }
 
+}  // namespace
+
+Depthwise::Depthwise(const Call& call, const Windows& windows, std::int64_t batch,
+                     std::int64_t groups, std::int64_t multiplier)
+    : call_(call), g_(windows), batch_(batch), groups_(groups), multiplier_(multiplier) {}
+
+std::optional<depthwise::Stacks> Depthwise::stacks() const {
+  const depthwise::Stacks all(call_, g_, batch_, groups_);
+  return multiplier_ == 1 && all.are_worthwhile() ? std::optional(all) : std::nullopt;
+}
+
 std::int64_t Depthwise::grain() const {
-  return 8 * grain_for(grid_size_ * multiplier_ * windows_.taps());
+  return 8 * grain_for(g_.grid_size * multiplier_ * g_.windows.taps());
 }
 
 void Depthwise::to_narrow(Input wide, Input weight, Input bias, Output narrow) const {
-  const std::int64_t taps = windows_.taps();
+  if (const auto all = stacks()) return all->to_narrow(wide, weight, bias, narrow);
+  const std::int64_t taps = g_.windows.taps();
   call_.parallel_for(batch_ * groups_, grain(), [&](std::int64_t begin, std::int64_t end) {
-    const Grids phases(grid_size_, phases_);
-    const Buffer sums(grid_size_);
+    const Grids phases(g_.grid_size, g_.phases);
+    const Buffer sums(g_.grid_size);
     std::vector<Term> terms(taps);
     for (std::int64_t plane = begin; plane < end; ++plane) {
-      spread(wide + plane * windows_.input_plane(), wide_runs_, windows_.stride[2], phases.data());
+      spread(wide + plane * g_.windows.input_plane(), g_.wide_runs, g_.windows.stride[2],
+             phases.data());
       for (std::int64_t member = 0; member < multiplier_; ++member) {
         const std::int64_t channel = plane % groups_ * multiplier_ + member;
         for (std::int64_t tap = 0; tap < taps; ++tap)
-          terms[tap] = {phases.data() + offsets_[tap], weight[channel * taps + tap]};
-        combine(terms, bias ? bias[channel] : 0, narrow_runs_.back().grid + windows_.output[2],
+          terms[tap] = {phases.data() + g_.offsets[tap], weight[channel * taps + tap]};
+        combine(terms, bias ? bias[channel] : 0, g_.narrow_runs.back().grid + g_.windows.output[2],
                 sums.data());
-        const Output target = narrow + (plane * multiplier_ + member) * windows_.output_plane();
-        for (const Run& run : narrow_runs_)
+        const Output target = narrow + (plane * multiplier_ + member) * g_.windows.output_plane();
+        for (const Run& run : g_.narrow_runs)
           simd::copy(sums.data() + run.grid, run.count, target + run.plane);
       }
     }
@@ -126,35 +92,36 @@ void Depthwise::to_narrow(Input wide, Input weight, Input bias, Output narrow) c
 }
 
 void Depthwise::to_wide(Input narrow, Input weight, Input bias, Output wide) const {
-  const std::int64_t taps = windows_.taps();
-  const std::int64_t step = windows_.stride[2];
+  if (const auto all = stacks()) return all->to_wide(narrow, weight, bias, wide);
+  const std::int64_t taps = g_.windows.taps();
+  const std::int64_t step = g_.windows.stride[2];
   call_.parallel_for(batch_ * groups_, grain(), [&](std::int64_t begin, std::int64_t end) {
     // Shifted back, a grid reads the zeros before it.
-    const Grids members(2 * grid_size_, multiplier_);
-    const Buffer sums(phases_ * grid_size_);
+    const Grids members(2 * g_.grid_size, multiplier_);
+    const Buffer sums(g_.phases * g_.grid_size);
     std::vector<Term> terms;
     for (std::int64_t plane = begin; plane < end; ++plane) {
       const std::int64_t group = plane % groups_;
       for (std::int64_t member = 0; member < multiplier_; ++member) {
-        spread(narrow + (plane * multiplier_ + member) * windows_.output_plane(), narrow_runs_, 1,
-               members.data() + 2 * member * grid_size_);
+        spread(narrow + (plane * multiplier_ + member) * g_.windows.output_plane(), g_.narrow_runs,
+               1, members.data() + 2 * member * g_.grid_size);
       }
       const float start = bias ? bias[group] : 0;
-      for (std::int64_t first = 0; first < phases_ * grid_size_; first += grid_size_) {
+      for (std::int64_t first = 0; first < g_.phases * g_.grid_size; first += g_.grid_size) {
         terms.clear();
         for (std::int64_t member = 0; member < multiplier_; ++member) {
           for (std::int64_t tap = 0; tap < taps; ++tap) {
-            const std::int64_t shift = offsets_[tap] - first;
-            if (shift < 0 || shift >= grid_size_) continue;
-            terms.push_back({members.data() + 2 * member * grid_size_ - shift,
+            const std::int64_t shift = g_.offsets[tap] - first;
+            if (shift < 0 || shift >= g_.grid_size) continue;
+            terms.push_back({members.data() + 2 * member * g_.grid_size - shift,
                              weight[(group * multiplier_ + member) * taps + tap]});
           }
         }
-        combine(terms, start, grid_size_, sums.data() + first);
+        combine(terms, start, g_.grid_size, sums.data() + first);
       }
-      const Output target = wide + plane * windows_.input_plane();
-      simd::fill(target, windows_.input_plane(), start);
-      for (const auto [grid, first, count] : wide_runs_) {
+      const Output target = wide + plane * g_.windows.input_plane();
+      simd::fill(target, g_.windows.input_plane(), start);
+      for (const auto [grid, first, count] : g_.wide_runs) {
         if (step == 1) simd::copy(sums.data() + grid, count, target + first);
         for (std::int64_t i = 0; step > 1 && i < count; ++i)
           target.set(first + i * step, sums.data()[grid + i]);
@@ -164,23 +131,27 @@ void Depthwise::to_wide(Input narrow, Input weight, Input bias, Output wide) con
 }
 
 bool Depthwise::to_weight(Input wide, Input narrow, Output weight) const {
-  const std::int64_t taps = windows_.taps();
+  if (const auto all = stacks()) {
+    all->to_weight(wide, narrow, weight);
+    return true;
+  }
+  const std::int64_t taps = g_.windows.taps();
   std::atomic<bool> is_finite = true;
   call_.parallel_for(
       groups_, divide_up(grain(), batch_), [&](std::int64_t begin, std::int64_t end) {
-        const Grids phases(grid_size_, phases_);
-        const Grids results(grid_size_, 1);
+        const Grids phases(g_.grid_size, g_.phases);
+        const Grids results(g_.grid_size, 1);
         for (std::int64_t group = begin; group < end; ++group) {
           std::vector<double> sums(multiplier_ * taps);
           for (std::int64_t plane = group; plane < batch_ * groups_; plane += groups_) {
-            spread(wide + plane * windows_.input_plane(), wide_runs_, windows_.stride[2],
+            spread(wide + plane * g_.windows.input_plane(), g_.wide_runs, g_.windows.stride[2],
                    phases.data());
             for (std::int64_t member = 0; member < multiplier_; ++member) {
-              spread(narrow + (plane * multiplier_ + member) * windows_.output_plane(),
-                     narrow_runs_, 1, results.data());
+              spread(narrow + (plane * multiplier_ + member) * g_.windows.output_plane(),
+                     g_.narrow_runs, 1, results.data());
               for (std::int64_t tap = 0; tap < taps; ++tap) {
-                sums[member * taps + tap] += dot(results.data(), phases.data() + offsets_[tap],
-                                                 narrow_runs_.back().grid + windows_.output[2]);
+                sums[member * taps + tap] += dot(results.data(), phases.data() + g_.offsets[tap],
+                                                 g_.narrow_runs.back().grid + g_.windows.output[2]);
               }
             }
           }

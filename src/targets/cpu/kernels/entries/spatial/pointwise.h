@@ -11,8 +11,8 @@ namespace wholeop::kernels::convolution {
 /// Small planes are better joined across samples, as unfolding does.
 inline bool is_pointwise(const Windows& windows, const Sizes& sizes) {
   constexpr Windows::Triple kOnes{1, 1, 1};
-  return windows.size == kOnes && windows.stride == kOnes && windows.input == windows.output &&
-         sizes.groups == 1 && sizes.narrow_plane >= 128;
+  return windows.size == kOnes && windows.stride == kOnes && windows.padding == Windows::Triple{} &&
+         windows.input == windows.output && sizes.groups == 1 && sizes.narrow_plane >= 128;
 }
 
 /// `weight` has a row for each channel of the result.
@@ -37,6 +37,28 @@ inline void mix_channels(const Call& call, const Sizes& sizes, const Matrix& wei
     };
   }
   compute(call, product);
+}
+
+/// Sums each sample's share. Gives false, and does nothing, if those would outweigh the samples.
+inline bool correlate_channels(const Call& call, const Sizes& sizes, Input wide, Input narrow,
+                               Output weight) {
+  const std::int64_t plane = sizes.narrow_plane;
+  const std::int64_t rows = sizes.narrow_channels;
+  const std::int64_t columns = sizes.wide_channels;
+  if (4 * rows * columns > (rows + columns) * plane) return false;
+  const Buffer shares(sizes.batch * rows * columns);
+  matrix::compute(call, {.left = {narrow, plane, 1},
+                         .right = {wide, 1, plane},
+                         .rows = rows,
+                         .depth = plane,
+                         .columns = columns,
+                         .result = shares.data(),
+                         .batches = sizes.batch,
+                         .left_batch_stride = rows * plane,
+                         .right_batch_stride = columns * plane,
+                         .may_round = call.may_round()});
+  add_rows(call, shares.data(), sizes.batch, rows * columns, weight);
+  return true;
 }
 
 }  // namespace wholeop::kernels::convolution
