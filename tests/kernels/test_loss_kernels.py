@@ -90,3 +90,41 @@ def test_a_weight_of_width_by_classes(sizes, wanted, with_gradients, check_accur
         torch.randint(classes, (rows,)),
     ]
     check_accuracy(function, [torch.ones(()), *inputs], {"linear_cross_entropy"})
+
+
+IGNORED_ROWS = {
+    "most": lambda row: row % 7 != 3,
+    "prompts": lambda row: row % 150 < 40,
+    "the end": lambda row: row > 350,
+}
+
+
+def head_of(**settings):
+    def loss_of(x, weight, bias, target):
+        return functional.cross_entropy(functional.linear(x, weight, bias), target, **settings)
+
+    return loss_of
+
+
+def head_inputs(is_ignored, rows=450):
+    target = torch.randint(300, (rows,)).masked_fill(is_ignored(torch.arange(rows)), -100)
+    return [torch.randn(rows, 20), torch.randn(300, 20) / 4, torch.randn(300), target]
+
+
+@pytest.mark.both_ways
+@pytest.mark.parametrize("ignored", IGNORED_ROWS)
+@pytest.mark.parametrize("settings", [{"label_smoothing": 0.1}, {"reduction": "none"}], ids=str)
+def test_a_head_with_many_ignored_rows(ignored, settings, dtype, with_gradients, check_accuracy):
+    inputs = head_inputs(IGNORED_ROWS[ignored])
+    gradient = torch.randn_like(head_of(**settings)(*inputs))
+    function = with_gradients(head_of(**settings))
+    check_accuracy(function, [gradient, *inputs], {"linear_cross_entropy"}, dtype)
+
+
+@pytest.mark.parametrize("place", [None, 0, 1, 2], ids=["finite", "input", "weight", "bias"])
+def test_ignored_rows_keep_their_nan(place, with_gradients, check_extremes):
+    inputs = head_inputs(lambda row: row >= 0, rows=60)
+    if place is not None:
+        inputs[place].view(-1)[45] = inf
+    function = with_gradients(head_of(reduction="sum"))
+    check_extremes(function, [torch.tensor(1.0), *inputs], {"linear_cross_entropy"})

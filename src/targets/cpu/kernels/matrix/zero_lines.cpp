@@ -122,6 +122,7 @@ bool compute_without_zeros(const Threads& threads, const Product& product) {
   // Below these sizes, reading the zeros takes about as long as multiplying them.
   constexpr std::int64_t kShortestSide = 128;
   const Product& p = product;
+  if (p.left.places != nullptr || p.right.places != nullptr) return false;
   if (p.batches > 1 || std::min({p.rows, p.depth, p.columns}) < kShortestSide) return false;
   if (Rows{p.left, p.rows, p.depth}.are_contiguous())
     return !p.accumulates && skip_rows(threads, p);

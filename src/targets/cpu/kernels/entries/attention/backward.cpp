@@ -371,10 +371,12 @@ void backward(const Call& call) {
     const Buffer own_sums(shared_sums != nullptr ? 0 : head_size);
     for (; task < end; ++task) {
       Part part = part_of(task);
-      const auto next = task + 1 < end ? std::optional(part_of(task + 1).first) : std::nullopt;
+      const auto after = task + 1 < end ? std::optional(part_of(task + 1).first) : std::nullopt;
       auto& [batch, head, row] = part.first;
       for (const std::int64_t first_head = head; batch < problem.batches; batch += task_batches) {
         for (head = first_head; head < problem.heads; head += task_heads) {
+          const std::int64_t later = batch + task_batches;
+          const auto next = later < problem.batches ? Query{later, head} : after;
           if (shared_sums != nullptr) {
             worker.differentiate(part, next,
                                  shared_sums + (batch * problem.heads + head) * head_size);

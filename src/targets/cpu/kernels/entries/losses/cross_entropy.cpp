@@ -98,6 +98,12 @@ class Loss {
                                             upstream * (own + each * target_weight)));
   }
 
+  /// Whether the row has no loss, and a gradient of zeros if its logits are finite.
+  [[nodiscard]] bool is_idle(std::int64_t row) const {
+    return targets_[row] == ignored_ && !logsumexps_ && !sums_ && !entropies_ && !of_logsumexps_ &&
+           !of_sums_ && std::isfinite(all_weights_);
+  }
+
   void store() const {
     if (!result_) return;
     double total = 0;
@@ -194,9 +200,12 @@ void plan_linear(Plan& plan) {
 void linear_cross_entropy(const Call& call) {
   const FlushedDenormals flushed;
   Loss loss(call);
-  run_head(call, [&](std::int64_t row, Input logits, Input /*teacher*/, Output gradient) {
-    loss.add_row(row, logits, gradient);
-  });
+  run_head(
+      call,
+      [&](std::int64_t row, Input logits, Input /*teacher*/, Output gradient) {
+        loss.add_row(row, logits, gradient);
+      },
+      [&](std::int64_t row) { return loss.is_idle(row); });
   loss.store();
 }
 

@@ -1,6 +1,8 @@
 #include "targets/cpu/kernels/entries/losses/linear_head.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -125,6 +127,43 @@ void find_input_gradient(const Call& call, const Layer& layer, std::int64_t heig
   });
 }
 
+/// Infinite or NaN if an element is.
+float length_of(const Call& call, const matrix::Matrix& matrix, std::int64_t rows,
+                std::int64_t width) {
+  if (matrix.column_stride != 1) return length_of(call, matrix.transposed(), width, rows);
+  const std::int64_t grain = 4 * grain_for(width);
+  std::vector<float> squares(divide_up(rows, grain));
+  call.parallel_for(rows, grain, [&](auto begin, auto end) {
+    for (auto row = begin; row < end; ++row) {
+      squares[begin / grain] +=
+          simd::reduce<simd::Sum>(0, width, [values = matrix.from(row, 0).data](auto at) {
+            return at.load(values) * at.load(values);
+          });
+    }
+  });
+  return std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0F));
+}
+
+/// The rows to compute, or none if that is all of them.
+std::vector<std::int64_t> busy_rows(const Call& call, const Layer& layer, std::int64_t rows,
+                                    const std::function<bool(std::int64_t)>& is_idle) {
+  // Making sure that the logits are finite takes as long as a dozen rows do.
+  constexpr std::int64_t kFewestIdle = 32;
+  constexpr float kNearOverflow = 1e30F;
+  std::vector<std::int64_t> busy;
+  if (!is_idle || layer.input.column_stride != 1 || layer.input.row_stride == 1) return busy;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    if (!is_idle(row)) busy.push_back(row);
+  }
+  if (busy.empty()) busy.push_back(0);
+  if (rows - std::ssize(busy) < kFewestIdle) return {};
+  const float bound = length_of(call, layer.input, rows, layer.width) *
+                          length_of(call, layer.weight, layer.classes, layer.width) +
+                      (layer.bias ? length_of(call, {layer.bias, 0, 1}, 1, layer.classes) : 0);
+  if (!std::isless(bound * std::max(std::abs(layer.scale), 1.0F), kNearOverflow)) return {};
+  return busy;
+}
+
 }  // namespace
 
 HeadSizes plan_layer(Plan& plan, const std::string& prefix) {
@@ -174,10 +213,15 @@ void plan_head(Plan& plan, const HeadSizes& sizes, std::int64_t layers) {
   plan.reserve_scratch(own + (layers - 1) * floats);
 }
 
-void run_head(const Call& call, const RowLoss& loss) {
-  const std::int64_t rows = call.integer("rows");
-  const std::int64_t chunk = call.integer("chunk");
-  const Layer layer(call, "", call.scratch());
+void run_head(const Call& call, const RowLoss& loss,
+              const std::function<bool(std::int64_t)>& is_idle) {
+  Layer layer(call, "", call.scratch());
+  const std::int64_t all_rows = call.integer("rows");
+  const std::vector<std::int64_t> busy = busy_rows(call, layer, all_rows, is_idle);
+  const std::int64_t rows = busy.empty() ? all_rows : std::ssize(busy);
+  const std::int64_t most = call.integer("chunk");
+  const std::int64_t chunk = std::min(most, round_up(divide_up(rows, divide_up(rows, most)), 32));
+  if (!busy.empty()) layer.input.places = busy.data();
   std::optional<Layer> teacher;
   if (call.has("teacher_place"))
     teacher.emplace(call, "teacher_", call.scratch() + call.integer("teacher_place"));
@@ -194,7 +238,7 @@ void run_head(const Call& call, const RowLoss& loss) {
     float* const slopes = memory.data() + size;
     for (std::int64_t line = begin; line < end; ++line) {
       const Output gradient = layer.is_plain() ? layer.row(line) : slopes;
-      loss(top + line, layer.transformed(line, memory.data()),
+      loss(busy.empty() ? top + line : busy[top + line], layer.transformed(line, memory.data()),
            teacher ? teacher->transformed(line, slopes + size) : Input(),
            differentiates ? gradient : Output());
       if (differentiates && !layer.is_plain()) layer.take_back(line, memory.data(), slopes);
@@ -228,6 +272,12 @@ void run_head(const Call& call, const RowLoss& loss) {
       };
     }
     find_product(call, backward);
+  }
+  // The input's gradient has the busy rows at its top. From the last on, each moves to its place.
+  for (auto row = all_rows - 1, line = rows - 1; input_gradient && row > line; --row) {
+    const Output target = input_gradient + row * width;
+    line >= 0 && busy[line] == row ? simd::copy(input_gradient + line-- * width, width, target)
+                                   : simd::fill(target, width, 0);
   }
   if (bias_gradient) simd::copy(bias_sums.data(), classes, bias_gradient);
 }

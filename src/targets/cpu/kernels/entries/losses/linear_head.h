@@ -33,6 +33,8 @@ void plan_head(Plan& plan, const HeadSizes& sizes, std::int64_t layers);
 /// unless that is null, which may take the place of the logits.
 using RowLoss = std::function<void(std::int64_t row, Input logits, Input teacher, Output gradient)>;
 
-void run_head(const Call& call, const RowLoss& loss);
+/// Of finite logits, a row that `is_idle` has no loss and no gradient. It may then be left out.
+void run_head(const Call& call, const RowLoss& loss,
+              const std::function<bool(std::int64_t row)>& is_idle = nullptr);
 
 }  // namespace wholeop::kernels::losses
