@@ -39,8 +39,8 @@ def test_large_copies_in_every_order(dtype):
         lambda x: functional.adaptive_max_pool2d(x, 3),
         lambda x: functional.interpolate(x, scale_factor=2, mode="bilinear"),
         lambda x: functional.pixel_shuffle(x, 2),
-        lambda x: functional.group_norm(x.double(), 2),
-        lambda x: functional.batch_norm(x.double(), None, None, training=True),
+        lambda x: functional.group_norm(x.double(), 2).float(),
+        lambda x: functional.batch_norm(x.double(), None, None, training=True).float(),
     ],
 )
 def test_ops_on_channels_last_beside_a_kernel(function):

@@ -142,9 +142,8 @@ void on_threads(std::int64_t count, const std::function<void()>& work) {
     const at::Tensor turns = at::detail::empty_cpu({count}, at::kByte);
     found->second = at::TensorIteratorConfig().add_owned_const_input(turns).build();
   }
-  found->second.for_each(
-      [&](char**, const std::int64_t*, std::int64_t, std::int64_t) { work(); },
-      /*grain_size=*/1);
+  found->second.for_each([&](char**, const std::int64_t*, std::int64_t, std::int64_t) { work(); },
+                         /*grain_size=*/1);
 }
 
 Step kernel_step(const ops::Call& call) {

@@ -1,6 +1,7 @@
 // Brings operands into the forms that block.h describes, a square of registers at a time.
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "targets/cpu/kernels/definition.h"
@@ -244,7 +245,7 @@ std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_
       reinterpret_cast<std::uintptr_t>(source.data.data) % sizeof(Floats) == 0 &&
       stride % kLanes == 0 && columns % kLanes == 0;
   // Narrow rows that are a power of two apart would crowd into few sets of the cache.
-  const bool is_spread = (stride & -stride) <= std::max<std::int64_t>(columns, 128);
+  const bool is_spread = std::gcd(stride, kLongestStride) <= std::max<std::int64_t>(columns, 128);
   if (unit != Unit::Float32 || source.data.is_half || source.column_stride != 1 || stride <= 0 ||
       stride > kLongestStride || !has_whole_registers || !is_spread || source.places != nullptr)
     return std::nullopt;

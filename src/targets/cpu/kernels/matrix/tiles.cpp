@@ -91,7 +91,7 @@ template <typename Words, int Rows, int Registers>
   };
 
   const float* wanted = tile.sums.data;
-  const std::int64_t row_steps = std::min<std::int64_t>(rest / (2 * Rows), 16);
+  const std::int64_t row_steps = std::min<std::int64_t>(rest / Rows / 2, 16);
   for (int row = tile.sums.are_cached ? Rows : 0; row < Rows; ++row, wanted += tile.sums.stride) {
 #pragma GCC unroll 4
     for (int lane = 0; lane < Registers * kLanes; lane += 16) __builtin_prefetch(wanted + lane, 1);

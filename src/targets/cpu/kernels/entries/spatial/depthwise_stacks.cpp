@@ -57,7 +57,7 @@ class Stacks::Stack {
         factors_((all.g_.windows.taps() + 1) * kLanes) {}
 
   /// A register for each point. It is valid until the next read, and is also room for sums.
-  float* read(Input tensor, std::int64_t size) const {
+  [[nodiscard]] float* read(Input tensor, std::int64_t size) const {
     as_right(Unit::Float32, {tensor + first * size, 1, size}, size, count(), points_.data());
     return points_.data();
   }
