@@ -81,6 +81,13 @@ def programs():
 
 
 @pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def fresh_dynamo():
     yield
     torch._dynamo.reset_code_caches()

@@ -63,13 +63,6 @@ CASES = {
 }
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_the_bits_do_not_depend_on_the_threads(name, dtype, set_threads, with_gradients, on_device):
     function, shapes, kernels = CASES[name]

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "compiler/finish.h"
-#include "targets/cpu/interpreter/addends.h"
 #include "targets/cpu/interpreter/forecast.h"
+#include "targets/cpu/interpreter/pairs.h"
 #include "targets/cpu/interpreter/program.h"
 
 namespace wholeop::interpreter {
@@ -62,6 +62,15 @@ bool needs_xla(const Graph& graph, const compiler::Destination& destination) {
   };
   return std::ranges::any_of(graph.nodes, is_collective) ||
          std::ranges::any_of(destination.kernels, may_be_used);
+}
+
+compiler::Use use_of(const Prepared& prepared, Treatment treatment) {
+  const bool has_kernel = prepared.step.kind == Step::Kind::Kernel;
+  std::string reason = treatment == Treatment::Keep ? compiler::kLeftOut : prepared.step.declined;
+  if (reason.empty() && !has_kernel) reason = compiler::kNoKernel;
+  return {.name = prepared.call->entry->name,
+          .fate = has_kernel ? compiler::Fate::Kernel : compiler::Fate::Kept,
+          .reason = std::move(reason)};
 }
 
 class Assembler {
@@ -221,16 +230,7 @@ class Assembler {
     for (const auto& instruction : program_->instructions) {
       const auto first = counts.extract(instruction.prepared.get());
       if (first.empty()) continue;
-      const Prepared* const prepared = first.key();
-      const auto& counted = first.mapped();
-      const bool has_kernel = prepared->step.kind == Step::Kind::Kernel;
-      std::string reason =
-          counted.second == Treatment::Keep ? compiler::kLeftOut : prepared->step.declined;
-      if (reason.empty() && !has_kernel) reason = compiler::kNoKernel;
-      made_.outcomes.add({.name = prepared->call->entry->name,
-                          .fate = has_kernel ? compiler::Fate::Kernel : compiler::Fate::Kept,
-                          .reason = std::move(reason)},
-                         counted.first);
+      made_.outcomes.add(use_of(*first.key(), first.mapped().second), first.mapped().first);
     }
   }
 
@@ -265,9 +265,14 @@ std::unique_ptr<compiler::Interpreted> prepare(const Graph& graph,
       return joined->prepared.at(node.call.get());
     return prepared_for(node.call, has_kernels && node.treatment == Treatment::Kernel);
   };
-  joined = join_addends(plain, preparer);
+  joined = join_pairs(plain, preparer);
   if (!Assembler(joined ? joined->graph : plain, graph.values.size(), *made).run(preparer))
     return nullptr;
+  for (size_t i = 0; joined && i < joined->readers.size(); ++i) {
+    const Graph::Node& reader = plain.nodes[joined->readers[i]];
+    if (reader.treatment != Treatment::Inline)
+      made->outcomes.add(use_of(*preparer(reader), reader.treatment));
+  }
   for (compiler::NodeCheck& check : made->checks) {
     if (joined) check.node = joined->sources[check.node];
     if (expanded) check.node = expanded->sources[check.node];

@@ -1,38 +1,201 @@
-// The gradient of `table[indices]`. ATen's threads would add in another order each time, and on one
-// thread it goes element by element.
+// Adds rows to the rows of a table that an index names, as message passing on a graph does, and as
+// the gradient of a lookup does. ATen sorts the index first, or else adds in another order each
+// time. Here each thread owns some of the table's rows, and adds to them in the index's order.
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
 #include <cstdint>
-#include <span>
+#include <optional>
 #include <utility>
 
 #include "ops/catalogue.h"
-#include "targets/cpu/interpreter/step.h"
+#include "targets/cpu/interpreter/pairs.h"
 
 namespace wholeop::interpreter {
+namespace {
+
+/// A call that picks whole rows of its first operand, or adds its third to them. Its second is the
+/// index.
+struct Lookup {
+  const ops::Call* call;
+  std::int64_t height;
+  std::int64_t width;
+  std::int64_t count;
+  /// The index has an entry for each element, and may turn out to repeat it along each row.
+  bool is_spread;
+};
+
+std::optional<Lookup> lookup_of(const ops::Call& call, const ir::Type& rows, bool is_spread) {
+  const ir::Type& table = call.operands[0].type;
+  const ir::Type& index = call.operands[1].type;
+  if (table.dtype != ir::DType::F32 || rows.dtype != table.dtype || index.dtype != ir::DType::I64 ||
+      table.rank() == 0 || table.elements() == 0 || rows.elements() == 0)
+    return std::nullopt;
+  const std::int64_t width = table.elements() / table.shape[0];
+  const std::int64_t count = rows.elements() / width;
+  ir::Shape shape = table.shape;
+  shape[0] = count;
+  if (is_spread ? index.shape != shape || rows.shape != shape
+                : index.elements() * width != rows.elements())
+    return std::nullopt;
+  return Lookup{&call, table.shape[0], width, count, is_spread};
+}
+
+bool is_along_rows(const ops::Call& call) {
+  const std::int64_t dim = ir::get(call.attributes, "dim").as<std::int64_t>();
+  return dim == 0 || dim == -call.operands[0].type.rank();
+}
+
+bool has_one_index(const ops::Call& call, std::size_t operands) {
+  return call.operands.size() == operands && call.operands[1].position == 0;
+}
+
+std::optional<Lookup> picking_of(const ops::Call& call) {
+  const std::string& name = call.entry->name;
+  const bool fits = name == "index"
+                        ? has_one_index(call, 2)
+                        : (name == "index_select" || name == "gather") && is_along_rows(call);
+  return fits ? lookup_of(call, call.result(), name == "gather") : std::nullopt;
+}
+
+std::optional<Lookup> adding_of(const ops::Call& call) {
+  const std::string& name = call.entry->name;
+  const auto is_one = [&](const char* factor) {
+    const ir::Attribute& value = ir::get(call.attributes, factor);
+    return value.as_if<ir::List>() == nullptr && value.number() == 1;
+  };
+  const bool fits = (name == "index_put" && has_one_index(call, 3) && is_one("accumulate")) ||
+                    (name == "index_add" && is_along_rows(call) && is_one("alpha")) ||
+                    (name == "scatter_add" && is_along_rows(call));
+  return fits ? lookup_of(call, call.operands[2].type, name == "scatter_add") : std::nullopt;
+}
+
+/// Which row each of a lookup's turns takes. Without an index it is the turn's own.
+struct Rows {
+  float* table = nullptr;
+  const std::int64_t* index = nullptr;
+  std::int64_t step = 1;
+  std::int64_t height = 0;
+
+  [[nodiscard]] std::int64_t operator[](std::int64_t turn) const {
+    const std::int64_t row = index != nullptr ? index[turn * step] : turn;
+    return row < 0 ? row + height : row;
+  }
+};
+
+/// Without their table. Absent if the index differs within a row.
+std::optional<Rows> rows_in(Array& index, const Lookup& lookup) {
+  const ir::Type& type = lookup.call->operands[1].type;
+  Rows rows{.height = lookup.height};
+  if (lookup.is_spread) {
+    const Strides strides = strides_of(index, type.shape);
+    for (std::int64_t dim = 1; dim < type.rank(); ++dim) {
+      if (type.shape[dim] > 1 && strides[dim] != 0) return std::nullopt;
+    }
+    rows.step = strides[0];
+  } else {
+    arrange(index, type);
+  }
+  rows.index = index.as<std::int64_t>();
+  return rows;
+}
+
+/// Of the target's rows from `top` to before `bottom`.
+void add_some(const Rows sources, const Rows targets, const Lookup& lookup, std::int64_t top,
+              std::int64_t bottom) {
+  constexpr std::int64_t kBatch = 512;
+  constexpr std::int64_t kAhead = 8;
+  constexpr std::int64_t kLine = 16;
+  const std::int64_t width = lookup.width;
+  std::array<std::pair<const float*, float*>, kBatch> own;
+  for (std::int64_t turn = 0; turn < lookup.count;) {
+    // With no branch, since the processor cannot foresee whose a row is.
+    std::int64_t found = 0;
+    for (; turn < lookup.count && found < kBatch; ++turn) {
+      const std::int64_t row = targets[turn];
+      own[found] = {sources.table + sources[turn] * width, targets.table + row * width};
+      found += std::int64_t{row >= top} - std::int64_t{row >= bottom};
+    }
+    for (std::int64_t i = 0; i < found; ++i) {
+      const auto [next_source, next_target] = own[std::min(i + kAhead, found - 1)];
+      for (std::int64_t column = 0; column < std::min(width, kAhead * kLine); column += kLine) {
+        __builtin_prefetch(next_source + column);
+        __builtin_prefetch(next_target + column, 1);
+      }
+      const auto [source, target] = own[i];
+#pragma GCC unroll 4
+      for (std::int64_t column = 0; column < width; ++column) target[column] += source[column];
+    }
+  }
+}
+
+void add_rows(const Rows& sources, const Rows& targets, const Lookup& lookup) {
+  constexpr std::int64_t kLeastShare = 1U << 15U;
+  // Each thread reads the whole index, which narrow rows do not make up for.
+  const std::int64_t most =
+      std::min({lookup.count * lookup.width / kLeastShare, lookup.width / 4, lookup.height});
+  const std::int64_t parts = std::min<std::int64_t>(at::get_num_threads(), most);
+  if (parts <= 1) return add_some(sources, targets, lookup, 0, lookup.height);
+  std::atomic<std::int64_t> claimed = 0;
+  on_threads(parts, [&] {
+    for (std::int64_t part = claimed++; part < parts; part = claimed++)
+      add_some(sources, targets, lookup, lookup.height * part / parts,
+               lookup.height * (part + 1) / parts);
+  });
+}
+
+/// Adds rows of `source` to `table`, which becomes the result.
+void add_to(Array& table, Rows targets, const Lookup& adding, Array& source,
+            const ir::Type& source_type, Rows sources, Arrays& results) {
+  make_writable(table, adding.call->result());
+  arrange(source, source_type);
+  targets.table = table.as<float>();
+  sources.table = source.as<float>();
+  add_rows(sources, targets, adding);
+  results.push_back(std::move(table));
+}
+
+bool picks_rows(const ops::Call& call) { return picking_of(call).has_value(); }
+
+bool adds_them(const ops::Call& first, const ops::Call& reader, std::size_t side) {
+  const std::optional<Lookup> picking = picking_of(first);
+  const std::optional<Lookup> adding = adding_of(reader);
+  return side == 2 && picking && adding && picking->width == adding->width;
+}
+
+/// The operands are the table that is read and its index, and then those of the sum.
+Step join(const Pair& pair) {
+  const std::optional<Lookup> picking = picking_of(*pair.first->call);
+  const std::optional<Lookup> adding = adding_of(*pair.reader->call);
+  if (!picking || !adding) return {};
+  const auto run = [pair, picking = *picking, adding = *adding](Arrays& operands, Arrays& results,
+                                                                const Wishes& wishes) {
+    const std::optional<Rows> sources = rows_in(operands[1], picking);
+    const std::optional<Rows> targets = rows_in(operands[3], adding);
+    if (!sources || !targets) return pair.run_apart(operands, results, wishes);
+    add_to(operands[2], *targets, adding, operands[0], picking.call->operands[0].type, *sources,
+           results);
+  };
+  return {.run = run, .kind = Step::Kind::Aten};
+}
+
+}  // namespace
+
+const Pairing kMessages{picks_rows, adds_them, join};
 
 Step row_sums_step(const ops::Call& call) {
-  if (call.entry->name != "index_put" || !ir::get(call.attributes, "accumulate").as<bool>() ||
-      call.operands.size() != 3 || call.operands[1].position != 0)
-    return {};
-  const ir::Type& table = call.operands[0].type;
-  const ir::Type& indices = call.operands[1].type;
-  const ir::Type& values = call.operands[2].type;
-  ir::Type rows{ir::DType::F32, indices.shape};
-  if (table.dtype != rows.dtype || table.elements() == 0 || indices.dtype != ir::DType::I64)
-    return {};
-  rows.shape.insert(rows.shape.end(), table.shape.begin() + 1, table.shape.end());
-  if (values != rows) return {};
-  const auto run = [&table, &indices, &values](Arrays& operands, Arrays& results, const Wishes&) {
-    make_writable(operands[0], table);
-    arrange(operands[1], indices);
-    arrange(operands[2], values);
-    const std::int64_t height = table.shape[0];
-    const std::int64_t width = table.elements() / height;
-    const float* next = operands[2].as<float>();
-    for (const std::int64_t index : std::span(operands[1].as<std::int64_t>(), indices.elements())) {
-      float* const row = operands[0].as<float>() + (index < 0 ? index + height : index) * width;
-      for (float& each : std::span(row, width)) each += *next++;
-    }
-    results.push_back(std::move(operands[0]));
+  const std::optional<Lookup> adding = adding_of(call);
+  if (!adding) return {};
+  Step step = original_step(call);
+  if (!step.run) step = decomposed_step(call);
+  if (!step.run) return {};
+  const auto run = [adding = *adding, otherwise = step.run](Arrays& operands, Arrays& results,
+                                                            const Wishes& wishes) {
+    const std::optional<Rows> targets = rows_in(operands[1], adding);
+    if (!targets) return otherwise(operands, results, wishes);
+    add_to(operands[0], *targets, adding, operands[2], adding.call->operands[2].type, {}, results);
   };
   return {.run = run, .kind = Step::Kind::Aten};
 }
