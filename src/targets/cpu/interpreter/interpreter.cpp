@@ -26,7 +26,7 @@ Step step_for(const ops::Call& call, bool may_use_kernel) {
   if (step.run) return step;
   std::string declined = std::move(step.declined);
   for (const auto make : {moving_step, small_step, small_reduction_step, row_sums_step,
-                          sampling_step, original_step, decomposed_step}) {
+                          sampling_step, ctc_step, original_step, decomposed_step}) {
     step = make(call);
     if (step.run) break;
   }

@@ -52,6 +52,7 @@ Step small_step(const ops::Call& call);
 Step small_reduction_step(const ops::Call& call);
 Step row_sums_step(const ops::Call& call);
 Step sampling_step(const ops::Call& call);
+Step ctc_step(const ops::Call& call);
 /// The ATen op that the call was planned from.
 Step original_step(const ops::Call& call);
 Step decomposed_step(const ops::Call& call);
