@@ -10,8 +10,8 @@ from support import DEVICE, assert_parity, interpreting, outputs_and_gradients, 
 
 pytestmark = pytest.mark.compiled
 
-# Random ops that divide wide unsigned integers, or give complex numbers.
-ONLY_FOR_XLA = {"certain_random_values", "random_supports", "spectra", "lstsq"}
+# They are built on the singular value decomposition.
+ONLY_FOR_XLA = {"spectra", "lstsq"}
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +66,19 @@ def test_random_numbers_are_those_of_the_compiled_program():
     for kernels in (True, False):
         with wholeop.options(kernels=kernels):
             torch.testing.assert_close(*both_ways(draw, torch.rand(7, 33)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [1, 33, 40_001])
+def test_noise_and_orders_are_those_of_the_compiled_program(count):
+    def draw(x):
+        orders = [
+            torch.randperm(count, dtype=kind, device=x.device) for kind in (None, torch.int32)
+        ]
+        whole = [torch.randint(-7, end, (count,), device=x.device) for end in (1000, 2**62 + 9)]
+        coins = [x.clone().bernoulli_(p) for p in (0, 0.3, 1)]
+        return *orders, *whole, *coins, x.clone().normal_(3, 0.5), x.clone().uniform_(-2, 5)
+
+    torch.testing.assert_close(*both_ways(draw, torch.zeros(count)))
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])

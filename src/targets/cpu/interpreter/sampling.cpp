@@ -1,18 +1,122 @@
-// Draws categories, as a policy does for each action and a language model for each token. Walking
-// the decomposition's search would take ten times as long as eager's op.
+// Draws the numbers that the decompositions in ops/entries/random*.cpp define. Walking those would
+// take up to ten times as long as eager's op.
+#include <ATen/Parallel.h>
+
 #include <algorithm>
+#include <atomic>
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <numeric>
 #include <vector>
 
+#include "eager/dtypes.h"
 #include "ops/catalogue.h"
 #include "targets/cpu/interpreter/step.h"
 #include "targets/cpu/kernels/random_bits.h"
 
 namespace wholeop::interpreter {
+namespace {
 
-Step sampling_step(const ops::Call& call) {
-  if (call.entry->name != "multinomial") return {};
+using kernels::RandomStream;
+
+/// The seed and the offset are the last operands.
+RandomStream stream_of(const Arrays& operands) {
+  return {*operands[operands.size() - 2].as<std::uint64_t>(), *operands.back().as<std::uint64_t>()};
+}
+
+/// In [0, 1).
+float unit_at(RandomStream stream, std::int64_t index) {
+  return static_cast<float>(
+             static_cast<std::int32_t>(stream.at(static_cast<std::uint32_t>(index)) >> 8U)) *
+         0x1p-24F;
+}
+
+constexpr std::int64_t kChunk = 4096;
+
+/// Has `fill(stream, first, count, numbers)` fill the result a chunk at a time.
+Step in_chunks(const ops::Call& call, auto fill) {
+  if (call.result().dtype != ir::DType::F32) return {};
+  const auto run = [&type = call.result(), fill](Arrays& operands, Arrays& results, const Wishes&) {
+    const RandomStream stream = stream_of(operands);
+    auto* const numbers = results.emplace_back(allocate(type)).as<float>();
+    const std::int64_t count = type.elements();
+    std::atomic<std::int64_t> claimed = 0;
+    const auto work = [&] {
+      for (auto first = claimed.fetch_add(kChunk); first < count; first = claimed.fetch_add(kChunk))
+        fill(stream, first, std::min(kChunk, count - first), numbers + first);
+    };
+    on_threads(std::clamp<std::int64_t>(count / kChunk, 1, at::get_num_threads()), work);
+  };
+  return {.run = run, .kind = Step::Kind::Pointwise};
+}
+
+Step uniform(const ops::Call& call) {
+  const double from = ir::get(call.attributes, "from").number();
+  const double to = ir::get(call.attributes, "to").number();
+  return in_chunks(call,
+                   [low = static_cast<float>(from), high = static_cast<float>(to),
+                    width = static_cast<float>(to - from)](RandomStream stream, std::int64_t first,
+                                                           std::int64_t count, float* numbers) {
+                     for (std::int64_t i = 0; i < count; ++i) {
+                       const float drawn = low + width * unit_at(stream, first + i);
+                       numbers[i] = drawn < high ? drawn : low;
+                     }
+                   });
+}
+
+Step coins(const ops::Call& call) {
+  const double chance = ir::get(call.attributes, "p").number();
+  if (chance >= 1) return {};
+  return in_chunks(
+      call, [end = static_cast<std::uint32_t>(std::ldexp(chance, 32))](
+                RandomStream stream, std::int64_t first, std::int64_t count, float* numbers) {
+        for (std::int64_t i = 0; i < count; ++i)
+          numbers[i] = stream.at(static_cast<std::uint32_t>(first + i)) < end ? 1.0F : 0.0F;
+      });
+}
+
+Step normal(const ops::Call& call) {
+  const auto mean = static_cast<float>(ir::get(call.attributes, "mean").number());
+  const auto spread = static_cast<float>(ir::get(call.attributes, "std").number());
+  return in_chunks(
+      call, [mean, spread, total = call.result().elements()](
+                RandomStream stream, std::int64_t first, std::int64_t count, float* numbers) {
+        std::vector<float> turns(count);
+        for (std::int64_t i = 0; i < count; ++i) numbers[i] = 1 - unit_at(stream, first + i);
+        for (std::int64_t i = 0; i < count; ++i)
+          turns[i] = 2 * std::numbers::pi_v<float> * unit_at(stream, total + first + i);
+        const auto tensor = [count](float* data) {
+          return tensor_of({.data = reinterpret_cast<std::byte*>(data)}, {count}, at::kFloat);
+        };
+        tensor(turns.data()).cos_();
+        const at::Tensor logarithms = tensor(numbers).log_();
+        for (std::int64_t i = 0; i < count; ++i) numbers[i] *= -2;
+        logarithms.sqrt_();
+        for (std::int64_t i = 0; i < count; ++i) numbers[i] = mean + spread * numbers[i] * turns[i];
+      });
+}
+
+Step permutation(const ops::Call& call) {
+  const auto run = [&type = call.result()](Arrays& operands, Arrays& results, const Wishes&) {
+    const RandomStream high = stream_of(operands).split(0);
+    const RandomStream low = stream_of(operands).split(1);
+    const ir::Type words{ir::DType::I64, type.shape};
+    const Array keys = allocate(words);
+    // With the top bit turned, signed numbers sort as these would unsigned.
+    for (std::int64_t i = 0; i < type.shape[0]; ++i) {
+      const auto index = static_cast<std::uint32_t>(i);
+      keys.as<std::uint64_t>()[i] =
+          std::uint64_t{high.at(index) ^ 1U << 31U} << 32U | low.at(index);
+    }
+    results.push_back(array_of(
+        tensor_of(keys, words).argsort(/*stable=*/true, 0).to(eager::scalar_type_of(type.dtype))));
+  };
+  return {.run = run, .kind = Step::Kind::Aten};
+}
+
+/// As a policy draws each action, and a language model each token.
+Step categories(const ops::Call& call) {
   const ir::Type& type = call.operands[0].type;
   const std::int64_t draws = call.result().shape.back();
   if (type.dtype != ir::DType::F32 || type.elements() == 0 ||
@@ -20,10 +124,9 @@ Step sampling_step(const ops::Call& call) {
     return {};
   const auto run = [&call, &type, draws](Arrays& operands, Arrays& results, const Wishes&) {
     arrange(operands[0], type);
-    const kernels::RandomStream stream(*operands[1].as<std::uint64_t>(),
-                                       *operands[2].as<std::uint64_t>());
-    const kernels::RandomStream high = stream.split(0);
-    const kernels::RandomStream low = stream.split(1);
+    const RandomStream stream = stream_of(operands);
+    const RandomStream high = stream.split(0);
+    const RandomStream low = stream.split(1);
     auto* const places = results.emplace_back(allocate(call.result())).as<std::int64_t>();
     const std::int64_t width = type.shape.back();
     std::vector<double> totals(width);
@@ -39,6 +142,17 @@ Step sampling_step(const ops::Call& call) {
     }
   };
   return {.run = run, .kind = Step::Kind::Aten};
+}
+
+}  // namespace
+
+Step sampling_step(const ops::Call& call) {
+  const std::string& name = call.entry->name;
+  if (name == "uniform") return uniform(call);
+  if (name == "bernoulli") return coins(call);
+  if (name == "normal") return normal(call);
+  if (name == "randperm") return permutation(call);
+  return name == "multinomial" ? categories(call) : Step();
 }
 
 }  // namespace wholeop::interpreter

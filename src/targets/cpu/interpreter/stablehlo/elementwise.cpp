@@ -83,9 +83,29 @@ Formula comparison(const Site& site) {
   };
 }
 
+/// ATen has none. Random integers are such remainders.
+Formula unsigned_division(bool is_remainder, DType dtype) {
+  return [is_remainder, dtype](const Tensors& x) {
+    const auto wide = [&](const Tensor& each) {
+      return each.new_empty(at::infer_size_dimvector(x[0].sizes(), x[1].sizes()), at::kUInt64)
+          .copy_(each.view(true_type(dtype)));
+    };
+    const Tensor dividends = wide(x[0]);
+    const Tensor divisors = wide(x[1]);
+    auto* const first = static_cast<std::uint64_t*>(dividends.mutable_data_ptr());
+    std::transform(first, first + dividends.numel(),
+                   static_cast<const std::uint64_t*>(divisors.const_data_ptr()), first,
+                   [is_remainder](std::uint64_t a, std::uint64_t b) {
+                     if (b == 0) return is_remainder ? a : ~b;
+                     return is_remainder ? a % b : a / b;
+                   });
+    return dividends.to(true_type(dtype)).view(held_as(dtype));
+  };
+}
+
 /// ATen raises for a divisor of 0, and the CPU traps on the lowest number over -1.
 Formula integer_division(bool is_remainder, DType dtype) {
-  require(!is_held_signed(dtype));
+  if (is_held_signed(dtype)) return unsigned_division(is_remainder, dtype);
   return [is_remainder, dtype](const Tensors& x) {
     const Tensor is_zero = x[1].eq(0);
     const Tensor negates = is_unsigned(dtype) ? is_zero : x[1].eq(-1);
