@@ -108,6 +108,19 @@ def graph(contender: Contender) -> Step:
     return training(contender, layer, batch, loss_of)
 
 
+def speech(contender: Contender) -> Step:
+    recurrent, head = nn.LSTM(40, 64, bidirectional=True), nn.Linear(128, 30)
+
+    def batch(number: int) -> list[Tensor]:
+        return [torch.randn(60 + 3 * number, 8, 40), torch.randint(1, 30, (8, 10 + number % 4))]
+
+    def loss_of(frames: Tensor, labels: Tensor) -> Tensor:
+        scores = head(recurrent(frames)[0]).log_softmax(-1)
+        return nn.functional.ctc_loss(scores, labels, [len(frames)] * 8, [labels.size(1)] * 8)
+
+    return training(contender, nn.ModuleList([recurrent, head]), batch, loss_of)
+
+
 def images(contender: Contender) -> Step:
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
@@ -165,6 +178,12 @@ def policy(contender: Contender) -> Step:
     return training(contender, model, lambda _: [torch.randn(128, 4, 4)], loss_of)
 
 
+def perceptron(contender: Contender) -> Step:
+    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    batch = lambda _: [torch.rand(64, 784), torch.randint(10, (64,))]  # noqa: E731
+    return training(contender, model, batch, lambda x, y: nn.functional.cross_entropy(model(x), y))
+
+
 def deep(contender: Contender, layers: int = 32) -> Step:
     model = llama(layers, 48, 64, 256, use_cache=False)
     batch = lambda _: [torch.randint(3, 256, (1, 16))]  # noqa: E731
@@ -184,10 +203,12 @@ WORKLOADS: dict[str, Callable[..., Step]] = {
         cell_loop,
         solver,
         graph,
+        speech,
         images,
         padded,
         generate,
         policy,
+        perceptron,
         deep,
         mean_loss,
     )
