@@ -26,6 +26,7 @@ def op(function: Callable[..., Any], *sources: Source, wanted: int = 0) -> Workl
     def build(contender: Contender, dtype: torch.dtype) -> Run:
         def inputs() -> list[torch.Tensor]:
             made = [torch.randn(s, dtype=dtype) if isinstance(s, tuple) else s() for s in sources]
+            made = [x.to(dtype) if x.is_floating_point() else x for x in made]
             return [x.to(contender.device).requires_grad_(i < wanted) for i, x in enumerate(made)]
 
         calls = [inputs()]
@@ -70,6 +71,11 @@ def classes(count: int, *shape: int) -> Source:
     return lambda: torch.randint(count, shape)
 
 
+def head(*shape: int) -> Source:
+    """Larger weights would give denormal probabilities, which slow eager down many times."""
+    return lambda: torch.randn(shape) / math.sqrt(shape[-1])
+
+
 def convolution(images: Shape, weight: Shape, **settings: int) -> Workload:
     return op(partial(functional.conv2d, **settings), images, weight, wanted=2)
 
@@ -111,7 +117,7 @@ OPS: dict[str, Workload] = {
     "attention, dropout": attention((16, 12, 128, 32), (16, 12, 128, 32), dropout_p=0.1),
     "cross_entropy": op(functional.cross_entropy, (512, 16000), classes(16000, 512), wanted=1),
     "linear_cross_entropy": op(
-        linear_cross_entropy, (1024, 384), (16000, 384), classes(16000, 1024), wanted=2
+        linear_cross_entropy, (1024, 384), head(16000, 384), classes(16000, 1024), wanted=2
     ),
     "gelu": op(functional.gelu, MLP, wanted=1),
     "gelu, tanh": op(partial(functional.gelu, approximate="tanh"), MLP, wanted=1),
