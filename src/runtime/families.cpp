@@ -16,7 +16,7 @@ namespace wholeop::runtime {
 namespace {
 
 constexpr std::int64_t kVariantsToWarn = 8;
-/// Of families, of lines and of calls.
+/// Of families, of lines and of calls that are no longer used.
 constexpr std::size_t kMostRemembered = 2048;
 
 struct Origin {
@@ -28,6 +28,7 @@ struct State {
   /// By a hash, since a collision only merges two counts.
   std::unordered_map<std::size_t, std::shared_ptr<Family>> families;
   std::unordered_map<ops::CallRef, Origin> origins;
+  std::size_t sweep_at = 0;
   std::mutex origins_mutex;
   std::set<std::string> reported_lines;
   /// Orders the notes of origins and the additions of variants.
@@ -199,8 +200,13 @@ void forget_variants() { state().families.clear(); }
 void note_new_call(const ops::CallRef& call) {
   Origin origin{host().user_line(), ++state().clock};
   const std::scoped_lock lock(state().origins_mutex);
-  keep_bounded(state().origins);
-  state().origins[call] = std::move(origin);
+  auto& origins = state().origins;
+  // A call is noted only when it is planned, so it keeps its line for as long as it is in use.
+  if (origins.size() >= state().sweep_at) {
+    std::erase_if(origins, [](const auto& entry) { return entry.first.use_count() == 1; });
+    state().sweep_at = 2 * origins.size() + kMostRemembered;
+  }
+  origins[call] = std::move(origin);
 }
 
 std::string origin_of(const ops::CallRef& call) { return origin_for(call).line; }

@@ -314,6 +314,15 @@ def test_a_failed_allocation_keeps_the_changes_before_it(when):
         assert (weight.tolist(), average.tolist()) == ([2] * 3, [1] * 3)
 
 
+def test_the_line_to_blame_is_known_after_many_other_shapes():
+    x = torch.ones(2500).to(DEVICE)
+    result = unaffordable(x)
+    for length in range(1, len(x)):
+        x[:length].neg()
+    with pytest.raises(torch.OutOfMemoryError, match=r"first recorded at .*test_transactions"):
+        result.item()
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_failed_allocation_under_a_gradient_scaler(fused):
     def train(device):
