@@ -316,7 +316,8 @@ def test_a_failed_allocation_keeps_the_changes_before_it(when):
 
 def test_the_line_to_blame_is_known_after_many_other_shapes():
     x = torch.ones(2500).to(DEVICE)
-    result = unaffordable(x)
+    # Of a size that no other test has recorded first.
+    result = (x.sum().expand(2**45 + 7) + 1).sort().values[0]
     for length in range(1, len(x)):
         x[:length].neg()
     with pytest.raises(torch.OutOfMemoryError, match=r"first recorded at .*test_transactions"):
