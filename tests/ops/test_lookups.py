@@ -41,6 +41,11 @@ def test_refusals_have_eagers_type(name):
     assert not isinstance(found.value, NotImplementedError)
 
 
+def test_too_many_categories_are_refused_as_in_eager():
+    with pytest.raises(RuntimeError, match="number of categories"):
+        torch.ones(2**24 + 1, device=DEVICE).multinomial(1).cpu()
+
+
 def test_a_ctc_label_out_of_range_raises():
     with pytest.raises(IndexError, match="3 classes"):
         F.ctc_loss(sample(4, 1, 3).to(DEVICE), torch.tensor([[3]]).to(DEVICE), [4], [1]).cpu()

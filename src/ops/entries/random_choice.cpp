@@ -98,7 +98,11 @@ std::vector<Requirement> has_a_distribution(Context& op) {
 }
 
 bool categories_fit(const Call& call) {
-  return fits_one_stream(call) && call.type("self").elements() <= kMostRandomElements;
+  // Eager refuses more.
+  constexpr std::int64_t kMostCategories = 1U << 24U;
+  const ir::Type& weights = call.type("self");
+  return fits_one_stream(call) && weights.elements() <= kMostRandomElements &&
+         weights.shape.back() <= kMostCategories;
 }
 
 }  // namespace
