@@ -4,6 +4,7 @@
 #include <ATen/TensorIterator.h>
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <unordered_map>
 #include <utility>
@@ -144,6 +145,18 @@ void on_threads(std::int64_t count, const std::function<void()>& work) {
   }
   found->second.for_each([&](char**, const std::int64_t*, std::int64_t, std::int64_t) { work(); },
                          /*grain_size=*/1);
+}
+
+void for_each_chunk(std::int64_t count, std::int64_t grain,
+                    const std::function<void(std::int64_t, std::int64_t)>& body) {
+  std::atomic<std::int64_t> claimed = 0;
+  const auto work = [&] {
+    for (auto begin = claimed.fetch_add(grain); begin < count; begin = claimed.fetch_add(grain))
+      body(begin, std::min(count, begin + grain));
+  };
+  const auto threads = std::min<std::int64_t>(at::get_num_threads(), (count + grain - 1) / grain);
+  if (threads <= 1) return work();
+  on_threads(threads, work);
 }
 
 Step kernel_step(const ops::Call& call) {

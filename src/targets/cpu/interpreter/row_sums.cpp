@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -136,14 +135,11 @@ void add_rows(const Rows& sources, const Rows& targets, const Lookup& lookup) {
   // Each thread reads the whole index, which narrow rows do not make up for.
   const std::int64_t most =
       std::min({lookup.count * lookup.width / kLeastShare, lookup.width / 4, lookup.height});
-  const std::int64_t parts = std::min<std::int64_t>(at::get_num_threads(), most);
-  if (parts <= 1) return add_some(sources, targets, lookup, 0, lookup.height);
-  std::atomic<std::int64_t> claimed = 0;
-  on_threads(parts, [&] {
-    for (std::int64_t part = claimed++; part < parts; part = claimed++)
-      add_some(sources, targets, lookup, lookup.height * part / parts,
-               lookup.height * (part + 1) / parts);
-  });
+  const auto parts = std::clamp<std::int64_t>(most, 1, at::get_num_threads());
+  for_each_chunk(lookup.height, (lookup.height + parts - 1) / parts,
+                 [&](std::int64_t top, std::int64_t bottom) {
+                   add_some(sources, targets, lookup, top, bottom);
+                 });
 }
 
 /// Adds rows of `source` to `table`, which becomes the result.

@@ -1,9 +1,6 @@
 // Draws the numbers that the decompositions in ops/entries/random*.cpp define. Walking those would
 // take up to ten times as long as eager's op.
-#include <ATen/Parallel.h>
-
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
@@ -40,13 +37,9 @@ Step in_chunks(const ops::Call& call, auto fill) {
   const auto run = [&type = call.result(), fill](Arrays& operands, Arrays& results, const Wishes&) {
     const RandomStream stream = stream_of(operands);
     auto* const numbers = results.emplace_back(allocate(type)).as<float>();
-    const std::int64_t count = type.elements();
-    std::atomic<std::int64_t> claimed = 0;
-    const auto work = [&] {
-      for (auto first = claimed.fetch_add(kChunk); first < count; first = claimed.fetch_add(kChunk))
-        fill(stream, first, std::min(kChunk, count - first), numbers + first);
-    };
-    on_threads(std::clamp<std::int64_t>(count / kChunk, 1, at::get_num_threads()), work);
+    for_each_chunk(type.elements(), kChunk, [&](std::int64_t begin, std::int64_t end) {
+      fill(stream, begin, end - begin, numbers + begin);
+    });
   };
   return {.run = run, .kind = Step::Kind::Pointwise};
 }

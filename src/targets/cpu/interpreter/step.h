@@ -68,5 +68,8 @@ Checker checker_for(const ops::Call& call);
 
 /// Calls `work` on up to that many of PyTorch's threads at once.
 void on_threads(std::int64_t count, const std::function<void()>& work);
+/// Calls `body(begin, end)` on those threads, for each `grain` of the numbers below `count`.
+void for_each_chunk(std::int64_t count, std::int64_t grain,
+                    const std::function<void(std::int64_t, std::int64_t)>& body);
 
 }  // namespace wholeop::interpreter

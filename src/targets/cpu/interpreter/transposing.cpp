@@ -1,10 +1,7 @@
 #include "targets/cpu/interpreter/transposing.h"
 
-#include <ATen/Parallel.h>
-
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -82,11 +79,8 @@ void copy_blocks(const Element* source, Element* target, const Dimension& down,
     copy_block(from, to, {std::min(kSide, down.size - row), 1, down.to},
                {std::min(kSide, across.size - column), across.from, 1});
   };
-  std::atomic<std::int64_t> claimed = 0;
-  on_threads(std::min<std::int64_t>(at::get_num_threads(), (count + grain - 1) / grain), [&] {
-    for (auto first = claimed.fetch_add(grain); first < count; first = claimed.fetch_add(grain)) {
-      for (auto index = first; index < std::min(count, first + grain); ++index) copy(index);
-    }
+  for_each_chunk(count, grain, [&](std::int64_t begin, std::int64_t end) {
+    for (auto index = begin; index < end; ++index) copy(index);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "targets/cpu/kernels/entries/sums.h"
 #include "targets/cpu/kernels/matrix/zero_lines.h"
 #include "targets/cpu/kernels/simd/math.h"
 
@@ -117,14 +118,7 @@ void find_input_gradient(const Call& call, const Layer& layer, std::int64_t heig
         call, matrix::Product{gradient.from(0, done), layer.weight.from(done, 0), height,
                               layer.classes - done, layer.width, parts.data(), layer.width, true});
   }
-  call.parallel_for(size, grain_for(kSlices), [&](auto begin, auto end) {
-    simd::for_each(begin, end, [&](auto at) {
-      auto total = at.load(parts.data());
-      for (std::int64_t slice = 1; slice < kSlices; ++slice)
-        total = total + at.load(parts.data() + slice * size);
-      at.store(result, total);
-    });
-  });
+  add_rows(call, parts.data(), kSlices, size, result);
 }
 
 /// Infinite or NaN if an element is.
