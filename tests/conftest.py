@@ -54,7 +54,7 @@ def pytest_runtest_protocol(item):
     _native.forget_variants()
     is_marked = item.get_closest_marker("compiled") is not None
     way = item.callspec.params.get("way") if hasattr(item, "callspec") else None
-    if way == "interpreted":
+    if way == "interpreted" or item.get_closest_marker("interpreted"):
         with interpreting("always"):
             return (yield)
     if not (is_marked or way or platform or item.path.parent.name in COMPILED_FOLDERS):

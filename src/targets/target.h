@@ -52,6 +52,9 @@ struct Target {
   std::unique_ptr<compiler::Interpreted> (*interpret)(
       const compiler::Graph& graph, const compiler::Destination& destination) = nullptr;
 
+  /// Readies the interpreter's threads for a run that is about to come.
+  void (*wake)() = nullptr;
+
   /// Whether its buffers are host memory, so that the interpreter needs no transfers.
   [[nodiscard]] bool is_host() const { return interpret != nullptr; }
 };

@@ -13,13 +13,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transforms import Calling, Function, assert_like_eager, attention
 
 import wholeop
-from support import DEVICE, assert_parity, composites, interpreting, sample
+from support import DEVICE, assert_parity, composites, sample
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:There is a performance drop",
-    "ignore:.*torch.jit.script",
-    "ignore::wholeop.RecompileWarning",
-)
+pytestmark = [
+    pytest.mark.interpreted,
+    pytest.mark.filterwarnings(
+        "ignore:There is a performance drop",
+        "ignore:.*torch.jit.script",
+        "ignore::wholeop.RecompileWarning",
+    ),
+]
 
 HEADS = (2, 2, 3, 4)
 BATCHING = ["mapped", "mapped_twice", "ensemble", "per_sample"]
@@ -36,12 +39,6 @@ DERIVATIVES = [
     "batched_gradients",
     "vectorized_hessian",
 ]
-
-
-@pytest.fixture(autouse=True)
-def without_compiling():
-    with interpreting("always"):
-        yield
 
 
 def earlier(x):

@@ -40,6 +40,8 @@ CASES = {
     "a deep sum of products": (torch.addmm, [(70, 90), (70, 2000), (2000, 90)], {"mm", "addmm"}),
     "padding": (padded, [(900, 130), (130, 140)], {"mm"}),
     "a wide product": (torch.mm, [(300, 500), (500, 900)], {"mm"}),
+    "few rows": (torch.mm, [(3, 1100), (1100, 700)], {"mm"}),
+    "few columns": (torch.mm, [(700, 1100), (1100, 3)], {"mm"}),
     "attention": (attention(), heads(2, 2), ATTENTION),
     "causal attention": (attention(is_causal=True, dropout_p=0.2), heads(4, 2), ATTENTION),
     "a window": (windowed, heads(1, 1, 600), ATTENTION),

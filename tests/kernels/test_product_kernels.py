@@ -26,6 +26,10 @@ SIZES = [
     (3, 4001, 17),
     (7, 1, 66001),
     (16, 131, 531),
+    (2, 1700, 150),
+    # As few columns.
+    (531, 131, 3),
+    (70, 1700, 16),
 ]
 
 
@@ -44,7 +48,7 @@ def test_products_in_every_layout(sizes, dtype, check_accuracy):
     check_accuracy(products, [torch.randn(batch, *shape) for shape in shapes], {"mm"}, dtype)
 
 
-@pytest.mark.parametrize("sizes", [(16, 16, 16), (1, 5000, 16), (300, 300, 16)], ids=str)
+@pytest.mark.parametrize("sizes", [(16, 16, 16), (5000, 20, 16)], ids=str)
 def test_tiny_and_narrow_products_are_left_to_xla(sizes):
     a, b = torch.randint(3, sizes[:2]).float(), torch.randint(3, sizes[1:]).float()
     assert torch.equal((a.to(DEVICE) @ b.to(DEVICE)).cpu(), a @ b)
@@ -101,6 +105,15 @@ def test_addmm_with_any_bias(bias, dtype, with_gradients, check_accuracy):
     check_accuracy(function, inputs, {"addmm", "mm"}, dtype)
 
 
+def test_few_columns_take_a_bias_and_a_sum(variant, on_device):
+    def products(a, b, c):
+        return [torch.addmm(c[0], a, b) + c, torch.addmm(c, a, b, beta=2, alpha=-1)]
+
+    inputs = [torch.randint(-3, 4, shape).float() for shape in [(9000, 40), (40, 4), (9000, 4)]]
+    found = on_device(products, inputs, {"addmm"})
+    torch.testing.assert_close(found, products(*inputs), rtol=0, atol=0)
+
+
 def test_baddbmm(dtype, with_gradients, check_accuracy):
     inputs = [torch.randn(shape) for shape in [(50, 70, 21), (50, 1, 21), (50, 70, 9), (50, 9, 21)]]
     check_accuracy(with_gradients(torch.baddbmm), inputs, {"baddbmm", "mm"}, dtype)
@@ -126,14 +139,14 @@ def test_extreme_values_stay_in_their_rows_and_columns(rows, size, dtype, check_
         ("relu", functional.relu),
     ],
 )
-@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 150), (70, 150), (70, 3)])
 @pytest.mark.compiled
-def test_bias_and_activation_are_one_call(rows, name, activation, dtype, check_accuracy):
+def test_bias_and_activation_are_one_call(rows, columns, name, activation, dtype, check_accuracy):
     def layer(x, weight, bias):
         linear = functional.linear(x, weight, bias)
         return [activation(linear), linear]
 
-    inputs = [torch.randn(3, rows, 1100), torch.randn(150, 1100) / 30, torch.randn(150)]
+    inputs = [torch.randn(3, rows, 1100), torch.randn(columns, 1100) / 30, torch.randn(columns)]
     text = final_text(layer, *inputs)
     assert text.count("custom_call") == 1
     assert "transpose" not in text

@@ -6,13 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from support import DEVICE, assert_parity, interpreting, sample
+from support import DEVICE, assert_parity, sample
 
-
-@pytest.fixture(autouse=True)
-def _interpreted():
-    with interpreting("always"):
-        yield
+pytestmark = pytest.mark.interpreted
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)

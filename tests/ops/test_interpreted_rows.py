@@ -5,13 +5,9 @@ import torch
 from torch.profiler import profile
 
 import wholeop
-from support import DEVICE, assert_parity, interpreting, sample
+from support import DEVICE, assert_parity, sample
 
-
-@pytest.fixture(autouse=True)
-def _interpreted():
-    with interpreting("always"):
-        yield
+pytestmark = pytest.mark.interpreted
 
 
 def spread(index, like):

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "targets/cpu/interpreter/interpreter.h"
+#include "targets/cpu/interpreter/threads.h"
 #include "targets/cpu/kernels/registry.h"
 #include "targets/cpu/passes/hold_order.h"
 #include "targets/cpu/passes/hold_tables.h"
@@ -54,7 +55,8 @@ const targets::Registration kTarget("cpu", [] {
                          .packs_scalars = false,
                          .after_kernels = &after_kernels,
                          .before_compile = &before_compile,
-                         .interpret = &interpreter::prepare};
+                         .interpret = &interpreter::prepare,
+                         .wake = &interpreter::wake_threads};
 });
 
 }  // namespace

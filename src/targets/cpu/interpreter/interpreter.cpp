@@ -25,8 +25,9 @@ Step step_for(const ops::Call& call, bool may_use_kernel) {
   Step step = may_use_kernel ? kernel_step(call) : Step();
   if (step.run) return step;
   std::string declined = std::move(step.declined);
-  for (const auto make : {moving_step, small_step, small_reduction_step, row_sums_step,
-                          sampling_step, ctc_step, original_step, decomposed_step}) {
+  for (const auto make :
+       {moving_step, formula_step, small_product_step, small_reduction_step, row_sums_step,
+        bags_step, sampling_step, ctc_step, original_step, decomposed_step}) {
     step = make(call);
     if (step.run) break;
   }
@@ -244,6 +245,13 @@ class Assembler {
 };
 
 }  // namespace
+
+bool has_factors_of_one(const ops::Call& call, std::initializer_list<const char*> names) {
+  return std::ranges::all_of(names, [&](const char* name) {
+    const ir::Attribute* const value = ir::find(call.attributes, name);
+    return value == nullptr || (value->as_if<ir::List>() == nullptr && value->number() == 1);
+  });
+}
 
 std::unique_ptr<compiler::Interpreted> prepare(const Graph& graph,
                                                const compiler::Destination& destination) {

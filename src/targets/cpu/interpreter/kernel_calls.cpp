@@ -1,12 +1,8 @@
 // Calls the built-in kernels, on PyTorch's threads.
-#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
 
 #include <algorithm>
-#include <atomic>
 #include <list>
-#include <unordered_map>
 #include <utility>
 
 #include "compiler/outcomes.h"
@@ -75,7 +71,7 @@ class KernelRun {
   }
 
   void operator()(Arrays& operands, Arrays& results, const Wishes& wishes) {
-    const Variant& variant = variant_for(operands, wishes);
+    Variant& variant = variant_for(operands, wishes);
     const ir::KernelCall& agreed = variant.call;
     results.resize(call_.results.size());
     for (const auto& [result, operand] : agreed.aliases) {
@@ -115,8 +111,8 @@ class KernelRun {
   }
 
  private:
-  const Variant& variant_for(const Arrays& operands, const Wishes& wishes) {
-    for (const Variant& variant : variants_) {
+  Variant& variant_for(const Arrays& operands, const Wishes& wishes) {
+    for (Variant& variant : variants_) {
       if (std::ranges::equal(variant.operand_strides, operands, {}, {}, &Array::strides) &&
           variant.wishes == wishes)
         return variant;
@@ -133,31 +129,6 @@ class KernelRun {
 };
 
 }  // namespace
-
-// at::parallel_for would need OpenMP at build time, and might then bring a second runtime. An
-// iterator's loop is libtorch's own.
-void on_threads(std::int64_t count, const std::function<void()>& work) {
-  thread_local std::unordered_map<std::int64_t, at::TensorIterator> iterators;
-  const auto [found, is_new] = iterators.try_emplace(count);
-  if (is_new) {
-    const at::Tensor turns = at::detail::empty_cpu({count}, at::kByte);
-    found->second = at::TensorIteratorConfig().add_owned_const_input(turns).build();
-  }
-  found->second.for_each([&](char**, const std::int64_t*, std::int64_t, std::int64_t) { work(); },
-                         /*grain_size=*/1);
-}
-
-void for_each_chunk(std::int64_t count, std::int64_t grain,
-                    const std::function<void(std::int64_t, std::int64_t)>& body) {
-  std::atomic<std::int64_t> claimed = 0;
-  const auto work = [&] {
-    for (auto begin = claimed.fetch_add(grain); begin < count; begin = claimed.fetch_add(grain))
-      body(begin, std::min(count, begin + grain));
-  };
-  const auto threads = std::min<std::int64_t>(at::get_num_threads(), (count + grain - 1) / grain);
-  if (threads <= 1) return work();
-  on_threads(threads, work);
-}
 
 Step kernel_step(const ops::Call& call) {
   const auto& all = kernels::builtin_kernels();

@@ -135,6 +135,7 @@ class Run {
 
 std::vector<Result> Program::run(std::span<Argument> given, std::span<const ir::Number> numbers,
                                  bool may_donate) const {
+  forget_threads();
   const RoundingScope rounding;
   // Nothing of the caller's applies: not autograd, autocast or a dispatch mode.
   const c10::impl::ForceDispatchKeyGuard plain(

@@ -1,6 +1,8 @@
 // Adds rows to the rows of a table that an index names, as message passing on a graph does, and as
 // the gradient of a lookup does. ATen sorts the index first, or else adds in another order each
 // time. Here each thread owns some of the table's rows, and adds to them in the index's order.
+#include "targets/cpu/interpreter/row_sums.h"
+
 #include <ATen/Parallel.h>
 
 #include <algorithm>
@@ -61,28 +63,12 @@ std::optional<Lookup> picking_of(const ops::Call& call) {
 
 std::optional<Lookup> adding_of(const ops::Call& call) {
   const std::string& name = call.entry->name;
-  const auto is_one = [&](const char* factor) {
-    const ir::Attribute& value = ir::get(call.attributes, factor);
-    return value.as_if<ir::List>() == nullptr && value.number() == 1;
-  };
-  const bool fits = (name == "index_put" && has_one_index(call, 3) && is_one("accumulate")) ||
-                    (name == "index_add" && is_along_rows(call) && is_one("alpha")) ||
-                    (name == "scatter_add" && is_along_rows(call));
+  const bool fits =
+      (name == "index_put" && has_one_index(call, 3) && has_factors_of_one(call, {"accumulate"})) ||
+      (name == "index_add" && is_along_rows(call) && has_factors_of_one(call, {"alpha"})) ||
+      (name == "scatter_add" && is_along_rows(call));
   return fits ? lookup_of(call, call.operands[2].type, name == "scatter_add") : std::nullopt;
 }
-
-/// Which row each of a lookup's turns takes. Without an index it is the turn's own.
-struct Rows {
-  float* table = nullptr;
-  const std::int64_t* index = nullptr;
-  std::int64_t step = 1;
-  std::int64_t height = 0;
-
-  [[nodiscard]] std::int64_t operator[](std::int64_t turn) const {
-    const std::int64_t row = index != nullptr ? index[turn * step] : turn;
-    return row < 0 ? row + height : row;
-  }
-};
 
 /// Without their table. Absent if the index differs within a row.
 std::optional<Rows> rows_in(Array& index, const Lookup& lookup) {
@@ -102,17 +88,16 @@ std::optional<Rows> rows_in(Array& index, const Lookup& lookup) {
 }
 
 /// Of the target's rows from `top` to before `bottom`.
-void add_some(const Rows sources, const Rows targets, const Lookup& lookup, std::int64_t top,
-              std::int64_t bottom) {
+void add_some(const Rows sources, const Rows targets, std::int64_t turns, std::int64_t width,
+              std::int64_t top, std::int64_t bottom) {
   constexpr std::int64_t kBatch = 512;
   constexpr std::int64_t kAhead = 8;
   constexpr std::int64_t kLine = 16;
-  const std::int64_t width = lookup.width;
   std::array<std::pair<const float*, float*>, kBatch> own;
-  for (std::int64_t turn = 0; turn < lookup.count;) {
+  for (std::int64_t turn = 0; turn < turns;) {
     // With no branch, since the processor cannot foresee whose a row is.
     std::int64_t found = 0;
-    for (; turn < lookup.count && found < kBatch; ++turn) {
+    for (; turn < turns && found < kBatch; ++turn) {
       const std::int64_t row = targets[turn];
       own[found] = {sources.table + sources[turn] * width, targets.table + row * width};
       found += std::int64_t{row >= top} - std::int64_t{row >= bottom};
@@ -130,18 +115,6 @@ void add_some(const Rows sources, const Rows targets, const Lookup& lookup, std:
   }
 }
 
-void add_rows(const Rows& sources, const Rows& targets, const Lookup& lookup) {
-  constexpr std::int64_t kLeastShare = 1U << 15U;
-  // Each thread reads the whole index, which narrow rows do not make up for.
-  const std::int64_t most =
-      std::min({lookup.count * lookup.width / kLeastShare, lookup.width / 4, lookup.height});
-  const auto parts = std::clamp<std::int64_t>(most, 1, at::get_num_threads());
-  for_each_chunk(lookup.height, (lookup.height + parts - 1) / parts,
-                 [&](std::int64_t top, std::int64_t bottom) {
-                   add_some(sources, targets, lookup, top, bottom);
-                 });
-}
-
 /// Adds rows of `source` to `table`, which becomes the result.
 void add_to(Array& table, Rows targets, const Lookup& adding, Array& source,
             const ir::Type& source_type, Rows sources, Arrays& results) {
@@ -149,7 +122,7 @@ void add_to(Array& table, Rows targets, const Lookup& adding, Array& source,
   arrange(source, source_type);
   targets.table = table.as<float>();
   sources.table = source.as<float>();
-  add_rows(sources, targets, adding);
+  add_rows(sources, targets, adding.count, adding.width);
   results.push_back(std::move(table));
 }
 
@@ -178,6 +151,17 @@ Step join(const Pair& pair) {
 }
 
 }  // namespace
+
+void add_rows(const Rows& sources, const Rows& targets, std::int64_t turns, std::int64_t width) {
+  constexpr std::int64_t kLeastShare = 1U << 15U;
+  // Each thread reads the whole index, which narrow rows do not make up for.
+  const std::int64_t most = std::min({turns * width / kLeastShare, width / 4, targets.height});
+  const auto parts = std::clamp<std::int64_t>(most, 1, at::get_num_threads());
+  for_each_chunk(targets.height, (targets.height + parts - 1) / parts,
+                 [&](std::int64_t top, std::int64_t bottom) {
+                   add_some(sources, targets, turns, width, top, bottom);
+                 });
+}
 
 const Pairing kMessages{picks_rows, adds_them, join};
 

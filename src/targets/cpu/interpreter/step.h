@@ -10,6 +10,7 @@
 #include "ops/call.h"
 #include "ops/checks.h"
 #include "targets/cpu/interpreter/array.h"
+#include "targets/cpu/interpreter/threads.h"
 
 namespace wholeop::interpreter {
 
@@ -47,10 +48,11 @@ inline constexpr const char* kAddend = "addend";
 Step kernel_step(const ops::Call& call);
 /// Views, copies and counting.
 Step moving_step(const ops::Call& call);
-/// Float32 arithmetic on so few elements that calling ATen would take longer.
-Step small_step(const ops::Call& call);
+Step formula_step(const ops::Call& call);
+Step small_product_step(const ops::Call& call);
 Step small_reduction_step(const ops::Call& call);
 Step row_sums_step(const ops::Call& call);
+Step bags_step(const ops::Call& call);
 Step sampling_step(const ops::Call& call);
 Step ctc_step(const ops::Call& call);
 /// The ATen op that the call was planned from.
@@ -66,10 +68,7 @@ struct Checker {
 
 Checker checker_for(const ops::Call& call);
 
-/// Calls `work` on up to that many of PyTorch's threads at once.
-void on_threads(std::int64_t count, const std::function<void()>& work);
-/// Calls `body(begin, end)` on those threads, for each `grain` of the numbers below `count`.
-void for_each_chunk(std::int64_t count, std::int64_t grain,
-                    const std::function<void(std::int64_t, std::int64_t)>& body);
+/// Whether each of these attributes that the call has is 1.
+bool has_factors_of_one(const ops::Call& call, std::initializer_list<const char*> names);
 
 }  // namespace wholeop::interpreter

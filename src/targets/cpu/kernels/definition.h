@@ -105,4 +105,14 @@ struct Registration {
 /// The kernels of the binary that the caller is part of.
 const Definitions& local_definitions();
 
+struct Loops;
+
+/// All that a variant's library gives.
+struct Exports {
+  const Definitions* definitions;
+  const Loops* loops;
+};
+
+Exports local_exports();
+
 }  // namespace wholeop::kernels

@@ -5,10 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "targets/cpu/kernels/definition.h"
 #include "targets/cpu/kernels/float_mode.h"
 #include "targets/cpu/kernels/handler.h"
-#include "targets/cpu/kernels/timing.h"
 #include "targets/cpu/kernels/variants.h"
 
 namespace wholeop::kernels {
@@ -78,7 +76,7 @@ class Direct::Call final : public kernels::Call {
 };
 
 Direct::Direct(const ir::Attributes& config)
-    : kernel_(ir::get(config, kKernelAttribute).as<std::string>()) {
+    : account_(account_of(ir::get(config, kKernelAttribute).as<std::string>())) {
   const std::string operand = operand_key("");
   const std::string result = result_key("");
   for (const auto& [key, value] : config) {
@@ -91,9 +89,11 @@ Direct::Direct(const ir::Attributes& config)
 }
 
 void Direct::operator()(std::span<const Output> operands, std::span<const Output> results,
-                        Workers workers) const {
-  const Stopwatch stopwatch(kernel_);
-  active_definitions().at(kernel_).run(Call(*this, operands, results, workers));
+                        Workers workers) {
+  const Definitions& active = active_definitions();
+  if (std::exchange(definitions_, &active) != &active) definition_ = &active.at(account_.first);
+  const Stopwatch stopwatch(account_);
+  definition_->run(Call(*this, operands, results, workers));
 }
 
 }  // namespace wholeop::kernels

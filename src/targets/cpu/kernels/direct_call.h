@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "ir/attribute.h"
-#include "targets/cpu/kernels/array.h"
+#include "targets/cpu/kernels/definition.h"
+#include "targets/cpu/kernels/timing.h"
 
 namespace wholeop::kernels {
 
@@ -26,14 +27,17 @@ class Direct {
   explicit Direct(const ir::Attributes& config);
 
   void operator()(std::span<const Output> operands, std::span<const Output> results,
-                  Workers workers) const;
+                  Workers workers);
 
  private:
   class Call;
   /// The config's entries of one kind, without the prefix that tells the kind.
   using Entries = std::vector<std::pair<std::string_view, const ir::Attribute*>>;
 
-  std::string_view kernel_;
+  Account& account_;
+  /// Of the variant that was active when it last ran.
+  const Definitions* definitions_ = nullptr;
+  const Definition* definition_ = nullptr;
   Entries operands_;
   Entries results_;
   Entries others_;

@@ -113,7 +113,7 @@ ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remaining
     if (found == definitions.end()) {
       return ffi::Error::InvalidArgument("wholeop has no kernel named " + std::string(name));
     }
-    const Stopwatch stopwatch(name);
+    const Stopwatch stopwatch(account_of(name));
     found->second.run(XlaCall(pool, operands, results, config));
     return ffi::Error::Success();
   } catch (const std::exception& error) {

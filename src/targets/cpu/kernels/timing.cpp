@@ -1,8 +1,5 @@
 #include "targets/cpu/kernels/timing.h"
 
-#include <atomic>
-#include <cstdint>
-
 #include "targets/cpu/kernels/definition.h"
 
 namespace wholeop::kernels {
@@ -26,12 +23,14 @@ Profiler installed = nullptr;
 
 void set_profiler(Profiler profiler) { installed = profiler; }
 
-Stopwatch::Stopwatch(std::string_view kernel)
-    : kernel_(kernel), span_(installed != nullptr ? installed(kernel) : nullptr) {}
+Account& account_of(std::string_view kernel) { return *totals().find(kernel); }
+
+Stopwatch::Stopwatch(Account& account)
+    : account_(account), span_(installed != nullptr ? installed(account.first) : nullptr) {}
 
 Stopwatch::~Stopwatch() {
   const std::chrono::nanoseconds elapsed = std::chrono::steady_clock::now() - start_;
-  totals().find(kernel_)->second += elapsed.count();
+  account_.second += elapsed.count();
 }
 
 std::map<std::string, double> kernel_seconds() {

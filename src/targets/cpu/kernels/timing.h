@@ -1,7 +1,9 @@
 // How long each kernel has run.
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
@@ -13,16 +15,20 @@ namespace wholeop::kernels {
 using Profiler = std::shared_ptr<void> (*)(std::string_view kernel);
 void set_profiler(Profiler profiler);
 
+/// A kernel's name, and its nanoseconds.
+using Account = std::pair<const std::string_view, std::atomic<std::int64_t>>;
+Account& account_of(std::string_view kernel);
+
 /// Adds its own lifetime to the time of a kernel.
 class Stopwatch {
  public:
-  explicit Stopwatch(std::string_view kernel);
+  explicit Stopwatch(Account& account);
   ~Stopwatch();
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
 
  private:
-  std::string_view kernel_;
+  Account& account_;
   std::shared_ptr<void> span_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };

@@ -14,7 +14,7 @@ namespace {
 
 struct Variant {
   std::string name;
-  const Definitions* definitions;
+  Exports exports;
 };
 
 /// Best first. The features are those that CMakeLists.txt compiles each variant with.
@@ -45,15 +45,17 @@ std::string own_folder() {
 }
 
 /// The library stays open for the life of the process, since compiled programs call into it.
-const Definitions* load(const std::string& name) {
+Exports load(const std::string& name) {
   const std::string path = own_folder() + "libwholeop_kernels_" + name + ".so";
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = library != nullptr ? dlsym(library, "wholeop_kernel_definitions") : nullptr;
+  void* entry = library != nullptr ? dlsym(library, "wholeop_kernel_exports") : nullptr;
   if (entry == nullptr) {
     throw std::runtime_error("cannot load the " + name + " kernels (" + dlerror() +
                              "); reinstall wholeop");
   }
-  return reinterpret_cast<const Definitions* (*)()>(entry)();
+  Exports exports{};
+  reinterpret_cast<void (*)(Exports*)>(entry)(&exports);
+  return exports;
 }
 
 const std::vector<Variant>& variants() {
@@ -62,7 +64,7 @@ const std::vector<Variant>& variants() {
     for (const std::string& name : supported_instruction_sets()) {
       found.push_back({name, load(name)});
     }
-    found.push_back({"portable", &local_definitions()});
+    found.push_back({"portable", local_exports()});
     return found;
   }();
   return loaded;
@@ -75,7 +77,9 @@ std::atomic<const Variant*>& active() {
 
 }  // namespace
 
-const Definitions& active_definitions() { return *active().load()->definitions; }
+const Definitions& active_definitions() { return *active().load()->exports.definitions; }
+
+const Loops& active_loops() { return *active().load()->exports.loops; }
 
 std::vector<std::string> available_variants() {
   std::vector<std::string> names;

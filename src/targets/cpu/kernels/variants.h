@@ -7,5 +7,6 @@ namespace wholeop::kernels {
 
 /// The kernels of the selected variant.
 const Definitions& active_definitions();
+const Loops& active_loops();
 
 }  // namespace wholeop::kernels

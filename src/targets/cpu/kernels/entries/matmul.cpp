@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "targets/cpu/kernels/definition.h"
+#include "targets/cpu/kernels/matrix/dots.h"
 #include "targets/cpu/kernels/matrix/product.h"
 #include "targets/cpu/kernels/matrix/thin.h"
 #include "targets/cpu/kernels/matrix/zero_lines.h"
@@ -33,6 +34,9 @@ bool is_thin(std::int64_t rows, std::int64_t depth, std::int64_t columns) {
          std::max(rows, columns) * depth >= (1U << 16U);
 }
 
+/// With less depth, summing the lanes of each result takes longer than multiplying.
+bool is_deep(std::int64_t depth, std::int64_t columns) { return depth >= 8 * columns; }
+
 template <bool HasBias>
 void plan_product(Plan& plan) {
   const ir::Shape shape = plan.next_result().shape;
@@ -47,8 +51,9 @@ void plan_product(Plan& plan) {
   const std::int64_t columns = shape.back();
 
   if (plan.next_result().dtype == ir::DType::F32) {
-    require(!is_thin(rows, depth, columns) || columns > matrix::kMostThinRows,
-            "XLA is faster with up to 16 columns and one large operand");
+    require(!is_thin(rows, depth, columns) || columns > matrix::kMostThinRows ||
+                is_deep(depth, columns),
+            "XLA is faster with up to 16 columns, many rows and little depth");
     require(ir::element_count(shape) > 4096 / depth, "XLA is faster up to 4,096 multiplications");
   }
 
@@ -134,12 +139,17 @@ void multiply(const Call& call) {
     activate(activation, segment.target, segment.count, activated + place);
   };
   if (!is_usual || activated) product.finish = std::cref(finish);
-  const bool streams = is_thin(product.rows, product.depth, product.columns) &&
-                       product.columns > matrix::kMostThinRows;
   // With more rows, arithmetic counts too, and compute_thin has none but float32's.
-  const bool has_faster_unit = product.rows > 4 && product.unit() != matrix::Unit::Float32;
-  if (streams && !has_faster_unit) return compute_thin(call, product);
-  if (!compute_without_zeros(call, product)) compute(call, product);
+  const std::int64_t side = std::min(product.rows, product.columns);
+  const std::int64_t most = product.unit() != matrix::Unit::Float32 ? 4
+                            : product.right.column_stride == 1 && side == product.rows
+                                ? 12
+                                : matrix::kMostThinRows;
+  if (is_thin(product.rows, product.depth, product.columns) && side <= most) {
+    if (side == product.rows) return compute_thin(call, product);
+    if (product.holds_sums() && is_deep(product.depth, side)) return compute_narrow(call, product);
+  }
+  if (!compute_as_dots(product) && !compute_without_zeros(call, product)) compute(call, product);
 }
 
 const Registration kPlain("mm", {.version = 0, .plan = plan_product<false>, .run = multiply});

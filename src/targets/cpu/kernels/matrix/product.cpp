@@ -270,12 +270,28 @@ void run_steps_apart(const Threads& team, const Product& product, const Schedule
   });
 }
 
-class OneThread final : public Threads {
-  [[nodiscard]] std::int64_t threads() const override { return 1; }
-  void run_chunks(std::int64_t chunks, const ChunkFunction& function) const override {
-    for (std::int64_t chunk = 0; chunk < chunks; ++chunk) function(chunk);
-  }
-};
+/// The floats of a right operand that is packed on the stack.
+constexpr std::int64_t kSmallRight = 8192;
+
+/// Whether it is one step for one thread, on operands that fit in the nearest caches.
+bool is_small(const Product& p) {
+  return p.depth <= kLongestStep && work_of(p.rows, p.depth, p.columns) < 2 * kLeastWork &&
+         p.rows * p.depth <= 4 * kSmallRight &&
+         right_size(Unit::Float32, p.depth, p.columns) <= kSmallRight && p.is_plain();
+}
+
+void compute_small(const Product& p) {
+  constexpr Unit kUnit = Unit::Float32;
+  alignas(64) std::array<float, kSmallRight> memory;
+  const std::optional<Right> plain = as_plain_right(kUnit, p.right, p.depth, p.columns);
+  multiply(as_cached_left(kUnit, p.left, p.rows, p.depth, nullptr),
+           plain ? *plain : as_right(kUnit, p.right, p.depth, p.columns, memory.data()), p.columns,
+           {.data = p.result.floats(),
+            .stride = p.result_stride,
+            .are_cached = true,
+            .bias = p.bias.floats(),
+            .addend = p.addend.floats()});
+}
 
 }  // namespace
 
@@ -295,6 +311,7 @@ void Product::store(const Segment& segment) const {
 }
 
 void compute(const Threads& threads, const Product& product) {
+  if (is_small(product)) return compute_small(product);
   const Schedule schedule = schedule_for(product, threads.threads());
   schedule.splits_depth ? run_steps_apart(threads, product, schedule)
                         : run_tasks(threads, {schedule, product});

@@ -53,8 +53,21 @@ struct Product {
     return unit_for(may_round || (left.data.is_half && right.data.is_half));
   }
   [[nodiscard]] bool holds_sums() const { return result && !result.is_half; }
+  /// Whether it is one product, all in float32, that only has to be stored.
+  [[nodiscard]] bool is_plain() const {
+    return batches == 1 && holds_sums() && !finish && !accumulates && !left.data.is_half &&
+           !right.data.is_half && !bias.is_half && !addend.is_half && left.places == nullptr &&
+           right.places == nullptr && unit() == Unit::Float32;
+  }
   /// Adds the bias and the addend first.
   void store(const Segment& segment) const;
+};
+
+class OneThread final : public Threads {
+  [[nodiscard]] std::int64_t threads() const override { return 1; }
+  void run_chunks(std::int64_t chunks, const ChunkFunction& function) const override {
+    for (std::int64_t chunk = 0; chunk < chunks; ++chunk) function(chunk);
+  }
 };
 
 /// Each sum is taken in an order that depends on the depth alone.

@@ -25,7 +25,7 @@ std::int64_t cached_words() {
 
 /// Cuts `depth` into equal parts that suit the first-level cache, and gives their size.
 std::int64_t depth_step(Unit unit, std::int64_t depth) {
-  const std::int64_t most = unit == Unit::Float32 ? 384 : 1024;
+  const std::int64_t most = unit == Unit::Float32 ? kLongestStep : 1024;
   return std::min(depth, round_up(divide_up(depth, divide_up(depth, most)), 32));
 }
 

@@ -21,6 +21,9 @@ struct Schedule {
 
 Schedule schedule_for(const Product& product, std::int64_t threads);
 
+/// Of the depth, in float32.
+inline constexpr std::int64_t kLongestStep = 384;
+
 /// Handing work to another thread takes about as long as this many multiplications.
 inline constexpr std::int64_t kLeastWork = 1U << 20U;
 

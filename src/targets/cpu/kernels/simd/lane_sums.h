@@ -12,6 +12,21 @@
 
 namespace wholeop::kernels::simd {
 
+/// Each of `Count` registers has an equal share of the result's lanes, which add up to its sum.
+template <int Count>
+[[gnu::always_inline]] inline native::Floats sum_each(const auto& register_at, int first = 0) {
+  if constexpr (Count == 1) {
+    return register_at(first);
+  } else {
+    const native::Floats low = sum_each<Count / 2>(register_at, first);
+    const native::Floats high = sum_each<Count / 2>(register_at, first + Count / 2);
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+      return __builtin_shufflevector(low, high, 2 * Lane...) +
+             __builtin_shufflevector(low, high, 2 * Lane + 1 ...);
+    }(std::make_integer_sequence<int, native::kLanes>{});
+  }
+}
+
 class LaneSums {
  public:
   explicit LaneSums(std::int64_t count) : count_(count), memory_((count + kLanes) * kLanes) {
@@ -28,28 +43,14 @@ class LaneSums {
     for (std::int64_t first = 0; first < count_; first += kLanes) {
       const auto count = static_cast<int>(std::min(kLanes, count_ - first));
       native::store_first(target + first, count,
-                          native::load_first(target + first, count) +
-                              folded<kLanes>(memory_.data() + first * kLanes));
+                          native::load_first(target + first, count) + sum_each<kLanes>([&](int i) {
+                            return native::load(memory_.data() + (first + i) * kLanes);
+                          }));
     }
   }
 
  private:
   static constexpr std::int64_t kLanes = native::kLanes;
-
-  /// Each of these registers has an equal share of the result's lanes, which add up to its sum.
-  template <std::int64_t Count>
-  [[gnu::always_inline]] static native::Floats folded(const float* registers) {
-    if constexpr (Count == 1) {
-      return native::load(registers);
-    } else {
-      const native::Floats low = folded<Count / 2>(registers);
-      const native::Floats high = folded<Count / 2>(registers + Count / 2 * kLanes);
-      return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-        return __builtin_shufflevector(low, high, 2 * Lane...) +
-               __builtin_shufflevector(low, high, 2 * Lane + 1 ...);
-      }(std::make_integer_sequence<int, native::kLanes>{});
-    }
-  }
 
   std::int64_t count_;
   Buffer memory_;

@@ -74,14 +74,43 @@ struct Partial {
 };
 
 /// Covers the positions from `begin` to `end`. Flattened, so that vectors stay in registers.
-template <typename Body>
+template <int Registers = 4, typename Body>
 [[gnu::flatten]] void for_each(std::int64_t begin, std::int64_t end, Body body) {
-  constexpr int kRegisters = 4;
-  constexpr std::int64_t kStep = std::int64_t{kRegisters} * native::kLanes;
+  constexpr std::int64_t kStep = std::int64_t{Registers} * native::kLanes;
   std::int64_t offset = begin;
-  for (; offset + kStep <= end; offset += kStep) body(Full<kRegisters>{offset});
-  for (; offset + native::kLanes <= end; offset += native::kLanes) body(Full<1>{offset});
+  for (; offset + kStep <= end; offset += kStep) body(Full<Registers>{offset});
+  if constexpr (Registers > 1) {
+    for (; offset + native::kLanes <= end; offset += native::kLanes) body(Full<1>{offset});
+  }
   if (offset < end) body(Partial{offset, static_cast<int>(end - offset)});
+}
+
+/// A cursor that asks for what it will load soon.
+struct Streaming : Full<4> {
+  [[nodiscard]] Value load(Input array) const {
+    constexpr std::int64_t kAhead = 512;
+    constexpr std::int64_t kLine = 64;
+    const std::int64_t width = array.is_half ? 2 : 4;
+    const char* const start = static_cast<const char*>(array.data) + offset * width + kAhead;
+#pragma GCC unroll 4
+    for (std::int64_t line = 0; line < std::int64_t{sizeof(Value)}; line += kLine) {
+      if (line * 4 < std::int64_t{sizeof(Value)} * width) __builtin_prefetch(start + line);
+    }
+    return Full::load(array);
+  }
+};
+
+/// For arrays that are not in the cache. It takes the positions in no order: a core gets most from
+/// memory when it follows many runs at once, so it works through four parts side by side.
+template <typename Body>
+[[gnu::flatten]] void stream(std::int64_t begin, std::int64_t end, Body body) {
+  constexpr std::int64_t kParts = 4;
+  constexpr std::int64_t kStep = std::int64_t{4} * native::kLanes;
+  const std::int64_t gap = (end - begin) / (kParts * kStep) * kStep;
+  for (std::int64_t offset = begin; offset < begin + gap; offset += kStep) {
+    for (std::int64_t part = 0; part < kParts; ++part) body(Streaming{offset + part * gap});
+  }
+  for_each<1>(begin + kParts * gap, end, body);
 }
 
 /// `count` floats that are `step` apart. Nothing past the last is read.

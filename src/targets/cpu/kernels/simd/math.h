@@ -50,10 +50,10 @@ Vector<Registers> exp(const Vector<Registers>& x) {
 
 template <int Registers>
 Vector<Registers> tanh(const Vector<Registers>& x) {
-  // Near zero the difference would cancel, so there it is the series.
-  const auto series = x * polynomial(x * x, 1.0F, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835,
-                                     -1382.0F / 155925);
-  return where_negative(abs(x) - 0.3F, series, 1.0F - 2.0F / (exp(x + x) + 1.0F));
+  // Near zero the difference would cancel, so there it is a minimax fit.
+  const auto series = x * polynomial(x * x, 1.0F, -0.333332807F, 0.133314416F, -0.0537397005F,
+                                     0.0206390414F, -0.00570493378F);
+  return where_negative(abs(x) - 0.625F, series, 1.0F - 2.0F / (exp(x + x) + 1.0F));
 }
 
 /// ln x for positive normal x. NaN gives NaN.

@@ -41,7 +41,7 @@ void clip(const Call& call) {
   for (std::size_t place = 0; place < sizes.size(); ++place) {
     const Output gradient = call.output(name_of(place));
     call.parallel_for(sizes[place], shared_grain(call, sizes[place]), [=](auto begin, auto end) {
-      simd::for_each(begin, end, [=](auto at) { at.store(gradient, at.load(gradient) * factor); });
+      simd::stream(begin, end, [=](auto at) { at.store(gradient, at.load(gradient) * factor); });
     });
   }
 }

@@ -75,7 +75,7 @@ void step(const Call& call, float penalty, auto update) {
   const Output parameters = call.output("param");
   const std::int64_t count = call.integer("elements");
   call.parallel_for(count, shared_grain(call, count), [&](auto begin, auto end) {
-    simd::for_each(begin, end, [=](auto at) {
+    simd::stream(begin, end, [=](auto at) {
       const auto parameter = at.load(parameters);
       auto gradient = at.load(gradients);
       if (scale != 1) gradient = gradient / scale;

@@ -1,0 +1,89 @@
+#include "targets/cpu/kernels/loops.h"
+
+#include <array>
+
+#include "targets/cpu/kernels/matrix/dots.h"
+#include "targets/cpu/kernels/matrix/product.h"
+#include "targets/cpu/kernels/simd/loops.h"
+#include "targets/cpu/kernels/simd/math.h"
+
+namespace wholeop::kernels {
+namespace {
+
+using V = simd::Vector<1>;
+
+V exp_with_denormals(const V& x) {
+  const V rest = x + 80.0F;
+  const V root = simd::exp(where_negative(rest, x * 0.5F, x));
+  return root * where_negative(rest, root, 1.0F);
+}
+
+void apply(const Elementwise& given, std::int64_t begin, std::int64_t end) {
+  const auto with = [&](auto formula) {
+    const auto load = [](const auto& at, Elementwise::Operand operand) {
+      return operand.is_single ? V(*operand.data) : at.load(operand.data);
+    };
+    simd::for_each<1>(begin, end, [=, a = given.a, b = given.b, result = given.result](auto at) {
+      at.store(result, formula(load(at, a), load(at, b)));
+    });
+  };
+  const float c = given.c;
+  switch (given.formula) {
+    case Formula::Sum:
+      return with([c](V a, V b) { return a + c * b; });
+    case Formula::Product:
+      return with([](V a, V b) { return a * b; });
+    case Formula::Quotient:
+      return with([](V a, V b) { return a / b; });
+    case Formula::Negation:
+      return with([](V a, V) { return V::map(std::negate{}, a); });
+    case Formula::Relu:
+      return with([](V a, V) { return where_negative(a, 0.0F, a); });
+    case Formula::Tanh:
+      return with([](V a, V) { return simd::tanh(a); });
+    case Formula::Sigmoid:
+      return with([](V a, V) { return 1.0F / (1.0F + simd::exp(0.0F - a)); });
+    case Formula::Exp:
+      return with([](V a, V) { return exp_with_denormals(a); });
+    case Formula::TanhBackward:
+      return with([](V a, V y) { return a * multiply_add(0.0F - y, y, 1.0F); });
+    case Formula::SigmoidBackward:
+      return with([](V a, V y) { return a * (1.0F - y) * y; });
+    case Formula::ThresholdBackward:
+      return with([c](V a, V x) {
+        return V::map([c](auto grad, auto own) { return own <= c ? decltype(grad){} : grad; }, a,
+                      x);
+      });
+  }
+}
+
+void multiply(const SmallProduct& given) {
+  const auto matrix_of = [](const SmallProduct::Operand& operand) {
+    return matrix::Matrix{operand.data, operand.row_stride, operand.column_stride};
+  };
+  matrix::Product product{matrix_of(given.left), matrix_of(given.right), given.rows,
+                          given.depth,           given.columns,          given.result};
+  product.bias = given.bias;
+  if (!compute_as_dots(product)) compute(matrix::OneThread(), product);
+}
+
+void wake() {
+  constexpr std::int64_t kRows = 6;
+  constexpr std::int64_t kDepth = 16;
+  alignas(64) static constexpr std::array<float, kDepth * matrix::kPanelWidth> kZeros{};
+  std::array<float, kRows * matrix::kPanelWidth> sums;
+  // About a microsecond. An Ice Lake core takes no notice of less.
+  for (int turn = 0; turn < 10; ++turn)
+    matrix::multiply({matrix::Unit::Float32, kZeros.data(), kDepth, kRows, kDepth},
+                     {kZeros.data(), kDepth, matrix::kPanelWidth}, matrix::kPanelWidth,
+                     {sums.data(), matrix::kPanelWidth});
+}
+
+}  // namespace
+
+const Loops& local_loops() {
+  static constexpr Loops kLoops{apply, multiply, wake};
+  return kLoops;
+}
+
+}  // namespace wholeop::kernels

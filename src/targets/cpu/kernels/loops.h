@@ -1,0 +1,69 @@
+// Float32 loops that the interpreter calls with no plan, since the call of a kernel, or of ATen,
+// would often take longer than the work. Each variant has its own. They run on the calling thread.
+#pragma once
+
+#include <cstdint>
+
+namespace wholeop::kernels {
+
+/// Of elements `a` and `b`, and a number `c`.
+enum class Formula : std::uint8_t {
+  Sum,  ///< a + c b
+  Product,
+  Quotient,
+  Negation,
+  Relu,
+  Tanh,
+  Sigmoid,
+  Exp,
+  // In these, `a` is the gradient.
+  TanhBackward,
+  SigmoidBackward,
+  ThresholdBackward,
+};
+
+struct Elementwise {
+  struct Operand {
+    const float* data;
+    /// One element stands for all.
+    bool is_single;
+  };
+
+  Formula formula;
+  Operand a;
+  Operand b;
+  float c;
+  /// It may be where an operand is, unless that is single.
+  float* result;
+};
+
+struct SmallProduct {
+  /// One of the strides is 1.
+  struct Operand {
+    const float* data;
+    std::int64_t row_stride;
+    std::int64_t column_stride;
+  };
+
+  Operand left;
+  Operand right;
+  std::int64_t rows;
+  std::int64_t depth;
+  std::int64_t columns;
+  /// One row, or null.
+  const float* bias;
+  float* result;
+};
+
+struct Loops {
+  void (*apply)(const Elementwise&, std::int64_t begin, std::int64_t end);
+  void (*multiply)(const SmallProduct&);
+  /// Multiplies for an instant. After half a millisecond without that, some processors run
+  /// products several times slower until they have raised their voltage again.
+  void (*wake)();
+};
+
+/// Those of the binary that the caller is part of.
+const Loops& local_loops();
+
+}  // namespace wholeop::kernels
