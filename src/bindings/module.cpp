@@ -81,15 +81,16 @@ void sync(bool wait) {
 }
 
 py::dict metrics() {
-  const runtime::Metrics& counts = runtime::metrics();
+  runtime::Metrics& counts = runtime::metrics();
+  const compiler::Outcomes& outcomes = counts.outcomes();
   auto seconds = kernels::kernel_seconds();
   std::erase_if(seconds,
-                [&](const auto& named) { return !counts.outcomes.kernels.contains(named.first); });
+                [&](const auto& named) { return !outcomes.kernels.contains(named.first); });
   return py::dict("compiles"_a = counts.compiles, "executions"_a = counts.executions,
-                  "composites"_a = counts.outcomes.composites,
-                  "kernels"_a = counts.outcomes.kernels, "declined"_a = counts.outcomes.declined,
-                  "fallbacks"_a = counts.fallbacks, "sync_points"_a = counts.sync_points,
-                  "cache_hits"_a = counts.cache_hits, "interpreted"_a = counts.interpreted,
+                  "composites"_a = outcomes.composites, "kernels"_a = outcomes.kernels,
+                  "declined"_a = outcomes.declined, "fallbacks"_a = counts.fallbacks,
+                  "sync_points"_a = counts.sync_points, "cache_hits"_a = counts.cache_hits,
+                  "interpreted"_a = counts.interpreted,
                   "compile_seconds"_a = counts.compile_seconds,
                   "execution_seconds"_a = counts.execution_seconds, "kernel_seconds"_a = seconds);
 }

@@ -176,6 +176,7 @@ class PythonEngine final : public runtime::Engine {
   Run run(const Handle& executable, const std::vector<Handle>& arguments) override {
     const py::gil_scoped_acquire gil;
     follow_threads();
+    interpreted_after_ = -1;
     const device::Span span = device::profiled_run();
     py::list buffers;
     const ir::Distribution& distribution = held_by(executable).distribution;
@@ -207,6 +208,7 @@ class PythonEngine final : public runtime::Engine {
   Run interpret(const compiler::Uncompiled& program, const std::vector<Handle>& arguments,
                 std::span<const ir::Number> numbers) override {
     prepare_host(program.peak_bytes());
+    interpreted_after_ = forks;
     const device::Span span = device::profiled_run();
     std::vector<std::shared_ptr<void>> copies;
     std::vector<compiler::Uncompiled::Argument> given(arguments.size());
@@ -229,6 +231,11 @@ class PythonEngine final : public runtime::Engine {
                                      : handle_for(memory, program.result_type(run.results.size())));
     }
     return run;
+  }
+
+  void expect_run() override {
+    // A forked child would wait for threads that it does not have.
+    if (interpreted_after_ == forks && target().wake != nullptr) target().wake();
   }
 
   bool is_lost(const Handle& buffer) override {
@@ -342,6 +349,8 @@ class PythonEngine final : public runtime::Engine {
   py::object engine_;
   std::string platform_;
   std::int64_t client_ = 0;
+  /// The count of forks at the thread's last run, if that was interpreted.
+  static inline thread_local int interpreted_after_ = -1;
 };
 
 PythonEngine& installed() { return dynamic_cast<PythonEngine&>(runtime::engine()); }

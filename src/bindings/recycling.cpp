@@ -9,6 +9,8 @@
 #include <new>
 #include <utility>
 
+#include "runtime/per_thread.h"
+
 namespace {
 
 /// Any malloc rounds sizes up to this.
@@ -36,12 +38,12 @@ struct Spares {
   std::size_t room;
 };
 
-thread_local Spares spares;
+Spares& spares() { return wholeop::runtime::per_thread<Spares>(); }
 
 struct Keeper {
-  Keeper() { spares.room = kMostBytes; }
+  Keeper() { spares().room = kMostBytes; }
   ~Keeper() {
-    for (auto [block, lent] : std::exchange(spares, {}).lists) {
+    for (auto [block, lent] : std::exchange(spares(), {}).lists) {
       while (block != nullptr) std::free(std::exchange(block, block->next));
     }
   }
@@ -50,7 +52,8 @@ struct Keeper {
 };
 
 [[gnu::noinline]] void* new_block(std::size_t bytes) {
-  thread_local const Keeper keeper;
+  // Static initialisers allocate before it is known which thread is the first.
+  if (wholeop::runtime::first_thread != nullptr) thread_local const Keeper keeper;
   void* const block = std::malloc(std::max(bytes, kGrain));
   if (block == nullptr) throw std::bad_alloc();
   return block;
@@ -61,7 +64,7 @@ struct Keeper {
 void* operator new(std::size_t bytes) {
   if (bytes == 0 || bytes > kLargest) return new_block(bytes);
   const std::size_t index = (bytes - 1) / kGrain;
-  Spares& own = spares;
+  Spares& own = spares();
   auto& [first, lent] = own.lists[index];
   ++lent;
   if (first == nullptr) return new_block((index + 1) * kGrain);
@@ -78,7 +81,7 @@ void operator delete(void* block) noexcept { std::free(block); }
 void operator delete(void* block, std::size_t bytes) noexcept {
   if (block == nullptr || bytes == 0 || bytes > kLargest) return std::free(block);
   const std::size_t index = (bytes - 1) / kGrain;
-  Spares& own = spares;
+  Spares& own = spares();
   auto& [first, lent] = own.lists[index];
   if (lent == 0) return std::free(block);
   --lent;

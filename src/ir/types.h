@@ -1,6 +1,8 @@
 // Element types and static tensor types.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -30,7 +32,13 @@ enum class DType : std::uint8_t {
 /// The MLIR spelling, such as "f32" or "ui8".
 std::string_view name(DType dtype);
 std::optional<DType> dtype_named(std::string_view text);
-std::int64_t byte_width(DType dtype);
+
+inline std::int64_t byte_width(DType dtype) {
+  // In the order of DType.
+  static constexpr std::array<std::uint8_t, 15> kWidths{1, 1, 2, 4, 8, 1, 2, 4,
+                                                        8, 2, 2, 4, 8, 8, 16};
+  return kWidths[static_cast<std::size_t>(dtype)];
+}
 
 constexpr bool is_float(DType dtype) { return dtype >= DType::F16 && dtype <= DType::F64; }
 constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
@@ -50,7 +58,12 @@ constexpr DType real_type(DType dtype) {
 using Shape = std::vector<std::int64_t>;
 using Dims = std::vector<std::int64_t>;
 
-std::int64_t element_count(const Shape& shape);
+inline std::int64_t element_count(const Shape& shape) {
+  std::int64_t count = 1;
+  for (const std::int64_t size : shape) count *= size;
+  return count;
+}
+
 Dims row_major_strides(const Shape& shape);
 
 struct Type {
@@ -59,7 +72,12 @@ struct Type {
 
   [[nodiscard]] std::int64_t rank() const { return static_cast<std::int64_t>(shape.size()); }
   [[nodiscard]] std::int64_t elements() const { return element_count(shape); }
-  bool operator==(const Type&) const = default;
+  bool operator==(const Type& other) const {
+    // With a predicate, this does not call memcmp for its few numbers.
+    return dtype == other.dtype &&
+           std::equal(shape.begin(), shape.end(), other.shape.begin(), other.shape.end(),
+                      [](auto a, auto b) { return a == b; });
+  }
 };
 
 /// The MLIR spelling, such as "tensor<2x3xf32>".

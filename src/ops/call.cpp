@@ -39,9 +39,7 @@ void add_attribute(ir::ByteKey& key, const ir::Attribute& attribute) {
   std::visit(add, static_cast<const ir::Attribute::variant&>(attribute));
 }
 
-std::string key_of(const Call& call) {
-  ir::ByteKey key;
-  key.bytes.reserve(512);
+void add_call(ir::ByteKey& key, const Call& call) {
   key.add(call.entry, call.promoted, call.precision, call.has_optional_operands,
           call.operands.size());
   for (const Operand& operand : call.operands) {
@@ -54,13 +52,9 @@ std::string key_of(const Call& call) {
     key.add(result.index, result.type.dtype);
     key.add_range(result.type.shape);
   }
-  for (const auto& [name, value] : call.attributes) {
-    key.add_range(name);
-    add_attribute(key, value);
-  }
+  add_attributes(key, call.attributes);
   key.add_range(call.original ? std::string_view(call.original->identity) : "");
   if (call.body) add_body(key, *call.body);
-  return std::move(key.bytes);
 }
 
 }  // namespace
@@ -90,18 +84,27 @@ std::vector<std::int64_t> Call::result_places() const {
   return places;
 }
 
+void add_attributes(ir::ByteKey& key, const ir::Attributes& attributes) {
+  key.add(attributes.size());
+  for (const auto& [name, value] : attributes) {
+    key.add_range(name);
+    add_attribute(key, value);
+  }
+}
+
 CallRef intern(Call call) {
   static std::mutex mutex;
   static auto& calls = *new std::unordered_map<std::string, std::weak_ptr<const Call>>;
   static std::size_t sweep_at = 0;
 
-  std::string key = key_of(call);
+  ir::ByteKey key;
+  add_call(key, call);
   const std::scoped_lock lock(mutex);
   if (calls.size() >= sweep_at) {
     std::erase_if(calls, [](const auto& entry) { return entry.second.expired(); });
     sweep_at = 2 * calls.size() + 1024;
   }
-  std::weak_ptr<const Call>& slot = calls[std::move(key)];
+  std::weak_ptr<const Call>& slot = calls[key.str()];
   CallRef shared = slot.lock();
   if (!shared) slot = shared = std::make_shared<const Call>(std::move(call));
   return shared;

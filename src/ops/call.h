@@ -13,6 +13,10 @@
 #include "ir/builder.h"
 #include "ir/types.h"
 
+namespace wholeop::ir {
+class ByteKey;
+}  // namespace wholeop::ir
+
 namespace wholeop::ops {
 
 struct Body;
@@ -69,6 +73,8 @@ struct Call {
 };
 
 using CallRef = std::shared_ptr<const Call>;
+
+void add_attributes(ir::ByteKey& key, const ir::Attributes& attributes);
 
 /// Equal calls share one address for as long as any is alive, so addresses compare whole calls.
 CallRef intern(Call call);

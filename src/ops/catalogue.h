@@ -73,6 +73,8 @@ struct Traits {
   std::vector<Bound> (*bounds)(const Call&) = nullptr;
   /// For other values that eager refuses, such as a divisor of zero.
   std::vector<Requirement> (*requirements)(Context& op) = nullptr;
+  /// An operand with a bound. The requirements are met if it starts at 0 and never decreases.
+  const char* ascends = nullptr;
   /// The range of the last result, if it is an integer, so that its use as an index can be checked
   /// for free.
   std::optional<IndexRange> (*range)(const Call&, const IndexRanges&) = nullptr;

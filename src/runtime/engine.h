@@ -67,6 +67,8 @@ class Engine {
   /// Runs on the host. Where the device's memory is not the host's, its arguments are copied there.
   virtual Run interpret(const compiler::Uncompiled& program, const std::vector<Handle>& arguments,
                         std::span<const ir::Number> numbers) = 0;
+  /// A hint that the calling thread will soon run a program. It needs no lock.
+  virtual void expect_run() = 0;
   /// Whether a run that failed had used up this argument all the same.
   virtual bool is_lost(const Handle& buffer) = 0;
   /// Returns once all programs have finished.

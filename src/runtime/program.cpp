@@ -45,7 +45,7 @@ std::string current_settings() {
   ir::ByteKey key;
   key.add(findings_reader() != nullptr,
           !engine().target().deterministic_options.empty() && host().wants_determinism());
-  return std::move(key.bytes);
+  return key.str();
 }
 
 Program build(const std::function<compiler::Finished(const compiler::Destination&)>& finish,
@@ -67,7 +67,9 @@ Program build(const std::function<compiler::Finished(const compiler::Destination
   Engine::Compiled compiled = engine().compile(lowered.module);
   program.executable = std::move(compiled.executable);
   ++(compiled.was_stored ? metrics().cache_hits : metrics().compiles);
-  for (const compiler::Use& use : finished.uses) program.outcomes.add(use);
+  compiler::Outcomes outcomes;
+  for (const compiler::Use& use : finished.uses) outcomes.add(use);
+  program.outcomes = std::make_shared<compiler::Outcomes>(std::move(outcomes));
   if (run_reader()) {
     program.uses = reported_platform().empty() ? std::move(finished.uses)
                                                : finish(reported_destination()).uses;
@@ -81,13 +83,14 @@ std::optional<Program> prepare(const compiler::Graph& graph) {
   const Span span = host().profiled("prepare");
   const auto interpreted = targets::host_target().interpret(graph, current_destination());
   if (!interpreted) return std::nullopt;
-  Program program{.uncompiled = std::move(interpreted->program),
-                  .arguments = std::move(interpreted->arguments),
-                  .packed = std::move(interpreted->numbers),
-                  .checks = std::move(interpreted->checks),
-                  .outcomes = std::move(interpreted->outcomes),
-                  .number = next_number(),
-                  .forecast = interpreted->forecast};
+  Program program{
+      .uncompiled = std::move(interpreted->program),
+      .arguments = std::move(interpreted->arguments),
+      .packed = std::move(interpreted->numbers),
+      .checks = std::move(interpreted->checks),
+      .outcomes = std::make_shared<compiler::Outcomes>(std::move(interpreted->outcomes)),
+      .number = next_number(),
+      .forecast = interpreted->forecast};
   if (!engine().target().is_host()) program.forecast.seconds_saved = kSecondsToVisitHost;
   if (run_reader()) program.uses = finish(graph, reported_destination()).uses;
   count_time_since(start);

@@ -25,7 +25,7 @@ struct Program {
   std::vector<compiler::NodeCheck> checks;
   /// Of its results, if it has a mesh.
   std::vector<ir::ShardingRef> shardings;
-  compiler::Outcomes outcomes;
+  std::shared_ptr<const compiler::Outcomes> outcomes;
   std::uint64_t number = 0;
   // These are as for compiler::Finished. Uses are kept only while there is a `run_reader`.
   std::vector<compiler::Use> uses;

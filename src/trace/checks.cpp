@@ -36,7 +36,9 @@ std::vector<ValueRef> record_checked(const ops::CallRef& call,
   const auto bounds = bounds_of != nullptr ? bounds_of(*call) : std::vector<ops::Bound>();
   std::vector<ValueRef> operands = gather();
   const std::uint64_t turn = Lock::turn();
-  bool is_deferred = call->has_value_checks;
+  const char* const ascends = call->entry->traits.ascends;
+  bool is_deferred = call->has_value_checks && (ascends == nullptr || !is_live() ||
+                                                !operands[call->index_of(ascends)]->ascends);
   for (const ops::Bound& bound : bounds) {
     const ValueRef& indices = operands[bound.operand];
     if (indices->type.elements() == 0) continue;

@@ -1,8 +1,6 @@
 #include "trace/cut.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -239,23 +237,16 @@ compiler::Graph Cut::unfused_graph() const {
 
 runtime::Trace Cut::trace() const {
   ir::ByteKey key;
-  key.bytes.reserve(64 + 24 * nodes.size() + 4 * links.size() + values.size() +
-                    24 * outputs.size());
   key.add_range(runtime::current_settings());
   key.add(runtime::interpreting(), options.get(), nodes.size());
   for (const auto& node : nodes) {
-    const std::uintptr_t marks = 16 * static_cast<std::uintptr_t>(stage_of(*node)) +
-                                 4 * static_cast<std::uintptr_t>(node->optimizer) +
-                                 2 * std::uintptr_t{node->adam != nullptr} +
-                                 std::uintptr_t{node->checked_at.has_value()};
-    const std::array words{std::bit_cast<std::uintptr_t>(node->call.get()),
-                           std::bit_cast<std::uintptr_t>(node->options.get()), marks};
-    key.bytes.append(reinterpret_cast<const char*>(words.data()), sizeof(words));
+    key.add(node->call.get(), node->options.get(), stage_of(*node), node->optimizer,
+            node->adam != nullptr, node->checked_at.has_value());
   }
   key.add_range(links);
   for (const ValueRef& value : values) {
     if (value && value->sharding != nullptr) return {};
-    key.bytes.push_back(value && value->number ? 'n' : 't');
+    key.add(value && value->number);
   }
   key.add_range(outputs);
   key.add_range(donations);
@@ -265,7 +256,7 @@ runtime::Trace Cut::trace() const {
     return std::vector(all.begin(), all.end());
   };
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the key says which values are numbers.
-  return {std::move(key.bytes), referents,
+  return {key.str(), referents,
           [this](size_t index) -> const ir::Number& { return *values[index]->number; }};
 }
 

@@ -30,20 +30,20 @@ void require_transferable(const ir::Type& type) {
 }
 
 template <typename T>
-ops::IndexRange range_of(const void* data, std::int64_t count) {
-  ops::IndexRange range;
-  if (count == 0) return range;
-  const std::span values(static_cast<const T*>(data), count);
+void note_integers(Value& value, const void* data) {
+  ops::IndexRange& range = value.range.emplace();
+  const std::span values(static_cast<const T*>(data), value.type.elements());
+  if (values.empty()) return;
+  value.ascends = values[0] == 0 && std::ranges::is_sorted(values);
   T lowest = values[0];
   T highest = values[0];
-  for (const T value : values) {
-    lowest = std::min(lowest, value);
-    highest = std::max(highest, value);
+  for (const T each : values) {
+    lowest = std::min(lowest, each);
+    highest = std::max(highest, each);
   }
   range.add(lowest);
   range.add(highest);
-  for (const T value : lowest < 0 ? values : values.first(0)) range.add(value);
-  return range;
+  for (const T each : lowest < 0 ? values : values.first(0)) range.add(each);
 }
 
 bool must_defer_failures() {
@@ -178,8 +178,8 @@ ValueRef upload(const ir::Type& type, const void* data) {
     value->buffer = runtime::engine().upload(type, data);
   }
   lane().uploaded_bytes += bytes;
-  if (type.dtype == ir::DType::I64) value->range = range_of<std::int64_t>(data, type.elements());
-  if (type.dtype == ir::DType::I32) value->range = range_of<std::int32_t>(data, type.elements());
+  if (type.dtype == ir::DType::I64) note_integers<std::int64_t>(*value, data);
+  if (type.dtype == ir::DType::I32) note_integers<std::int32_t>(*value, data);
   return value;
 }
 

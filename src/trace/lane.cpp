@@ -5,6 +5,7 @@
 
 #include "ops/catalogue.h"
 #include "runtime/host.h"
+#include "runtime/per_thread.h"
 #include "trace/record.h"
 
 namespace wholeop::trace {
@@ -19,13 +20,26 @@ std::vector<std::shared_ptr<Lane>>& lanes() {
 /// While it lives, the calling thread works in another's lane.
 class Borrowed {
  public:
-  explicit Borrowed(Lane& other) { current = &other; }
-  ~Borrowed() { current = nullptr; }
+  explicit Borrowed(Lane& other) { current() = &other; }
+  ~Borrowed() { current() = nullptr; }
   Borrowed(const Borrowed&) = delete;
   Borrowed& operator=(const Borrowed&) = delete;
 
-  static inline thread_local Lane* current = nullptr;
+  static Lane*& current() { return runtime::per_thread<Lane*>(); }
 };
+
+[[gnu::noinline]] Lane& find_lane() {
+  thread_local std::shared_ptr<Lane> own;
+  if (!own) {
+    std::erase_if(lanes(), [](const std::shared_ptr<Lane>& each) {
+      return each.use_count() == 1 && each->checks.empty() && !each->failure &&
+             each->journal.is_empty();
+    });
+    own = lanes().emplace_back(std::make_shared<Lane>());
+    own->thread = runtime::host().thread_life();
+  }
+  return recording().lane_for(own);
+}
 
 }  // namespace
 
@@ -54,22 +68,12 @@ bool Lane::predates_checks(const Value& value) const {
 }
 
 Lane& lane() {
-  if (Borrowed::current != nullptr) return *Borrowed::current;
+  if (Borrowed::current() != nullptr) return *Borrowed::current();
   // Asking the host takes too long to do it for each use.
   static Lane* found = nullptr;
   static std::uint64_t found_in = 0;
   if (found != nullptr && found_in == Lock::turn()) return *found;
-
-  thread_local std::shared_ptr<Lane> own;
-  if (!own) {
-    std::erase_if(lanes(), [](const std::shared_ptr<Lane>& each) {
-      return each.use_count() == 1 && each->checks.empty() && !each->failure &&
-             each->journal.is_empty();
-    });
-    own = lanes().emplace_back(std::make_shared<Lane>());
-    own->thread = runtime::host().thread_life();
-  }
-  found = &recording().lane_for(own);
+  found = &find_lane();
   found_in = Lock::turn();
   return *found;
 }
@@ -85,7 +89,7 @@ void commit_lanes() {
 }
 
 void sweep_lanes(const std::function<void()>& finish) {
-  if (Borrowed::current != nullptr) return;
+  if (Borrowed::current() != nullptr) return;
   for (const auto& each : std::vector(lanes())) {
     const bool is_held = each.use_count() > 2;
     const auto& thread = each->thread;

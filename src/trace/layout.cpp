@@ -1,6 +1,7 @@
 #include "trace/layout.h"
 
 #include <array>
+#include <deque>
 #include <utility>
 
 namespace wholeop::trace {
@@ -28,8 +29,13 @@ Layout::Layout(ir::DType dtype, Dims shape, Dims strides, std::int64_t offset) :
   }
   std::shared_ptr<const Form>& slot = recent.at(shape.empty() ? hash : hash >> (64 - kBits));
   if (!slot || !slot->is(dtype, shape, strides)) {
-    slot = std::make_shared<const Form>(
-        ops::Layout{{dtype, {shape.begin(), shape.end()}}, {strides.begin(), strides.end()}});
+    Form form({{dtype, {shape.begin(), shape.end()}}, {strides.begin(), strides.end()}});
+    // The first ones live for ever, so that their copies need no atomic count.
+    static auto& lasting = *new std::deque<Form>;
+    slot = lasting.size() < recent.size()
+               ? std::shared_ptr<const Form>(std::shared_ptr<void>(),
+                                             &lasting.emplace_back(std::move(form)))
+               : std::make_shared<const Form>(std::move(form));
   }
   form_ = slot;
 }

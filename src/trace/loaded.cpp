@@ -26,9 +26,9 @@ const runtime::Program& Loaded::program() {
             options->kernels.names.contains(name),
             runtime::kernel_changes(ops::Entry{name}.composite_name()));
   }
-  if (program_ && key.bytes == key_) return *program_;
+  if (program_ && key.view() == key_) return *program_;
   program_.reset();
-  key_ = std::move(key.bytes);
+  key_ = key.str();
   const Unlocked unlocked;
   return program_.emplace(runtime::build(
       [&](const auto& destination) { return finish(module_, *options, destination); },

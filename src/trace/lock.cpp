@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/host.h"
+#include "runtime/per_thread.h"
 
 namespace wholeop::trace {
 namespace {
@@ -14,19 +15,19 @@ using runtime::Error;
 
 std::mutex mutex;
 std::recursive_mutex engine_mutex;
-thread_local int depth = 0;
 /// In a forked child: a thread that no longer exists holds a mutex, and left its work half done.
 bool is_abandoned = false;
-std::uint64_t turns = 0;
+
+struct Holding {
+  int depth;
+  bool is_in_kernel;
+};
+
+Holding& holding() { return runtime::per_thread<Holding>(); }
 
 void check_mutex_after_fork() {
   is_abandoned = !std::unique_lock(mutex, std::try_to_lock) ||
                  !std::unique_lock(engine_mutex, std::try_to_lock);
-}
-
-void acquire() {
-  if (!mutex.try_lock()) runtime::host().yield_during([] { mutex.lock(); });
-  ++turns;
 }
 
 [[maybe_unused]] const int kWatchesForks =
@@ -34,13 +35,17 @@ void acquire() {
 
 }  // namespace
 
-bool& in_kernel() {
-  thread_local bool is_inside = false;
-  return is_inside;
+bool& in_kernel() { return holding().is_in_kernel; }
+
+void Lock::acquire() {
+  if (!mutex.try_lock()) runtime::host().yield_during([] { mutex.lock(); });
+  ++turns;
+  ++scopes;
 }
 
 Lock::Lock() {
-  if (in_kernel()) throw Error("a kernel cannot use the wholeop device; compute on the CPU");
+  auto& [depth, is_in_kernel] = holding();
+  if (is_in_kernel) throw Error("a kernel cannot use the wholeop device; compute on the CPU");
   if (is_abandoned) {
     throw Error(
         "wholeop cannot be used in a forked child whose parent was using it at the fork. Use the "
@@ -48,10 +53,12 @@ Lock::Lock() {
   }
   if (depth == 0) acquire();
   ++depth;
+  ++scopes;
 }
 
 Lock::~Lock() {
-  if (--depth == 0) mutex.unlock();
+  ++scopes;
+  if (--holding().depth == 0) mutex.unlock();
 }
 
 EngineLock::EngineLock() {
@@ -62,13 +69,11 @@ EngineLock::EngineLock() {
 
 EngineLock::~EngineLock() { engine_mutex.unlock(); }
 
-Unlocked::Unlocked() : depth_(std::exchange(depth, 0)) { mutex.unlock(); }
+Unlocked::Unlocked() : depth_(std::exchange(holding().depth, 0)) { mutex.unlock(); }
 
 Unlocked::~Unlocked() {
-  acquire();
-  depth = depth_;
+  Lock::acquire();
+  holding().depth = depth_;
 }
-
-std::uint64_t Lock::turn() { return turns; }
 
 }  // namespace wholeop::trace

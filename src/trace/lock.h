@@ -15,7 +15,17 @@ class Lock {
   Lock& operator=(const Lock&) = delete;
 
   /// Changes whenever a thread comes to hold it.
-  static std::uint64_t turn();
+  static std::uint64_t turn() { return turns; }
+  /// Changes whenever one is made or ends.
+  static std::uint64_t scope() { return scopes; }
+
+ private:
+  friend class Unlocked;
+
+  static void acquire();
+
+  static inline std::uint64_t turns = 0;
+  static inline std::uint64_t scopes = 0;
 };
 
 /// Takes the Lock and the engine's, which guards the runtime and is recursive too. If it has to

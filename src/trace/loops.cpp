@@ -40,9 +40,7 @@ std::uint64_t token_of(const LoopFinder::Event& event) {
   return mixed ^ (mixed >> 29U);
 }
 
-std::uint64_t read_key(const LoopFinder::Event& event, std::uint64_t value) {
-  return token_of(event) + value * kBase;
-}
+std::uint64_t read_key(std::uint64_t token, std::uint64_t value) { return token + value * kBase; }
 
 }  // namespace
 
@@ -79,12 +77,17 @@ bool LoopFinder::is_turn_over(const Event& event) {
   if (turn_length_ > 0 && marks_.size() == turn_length_ && hash_ == turn_hash_) return true;
   if (marks_.size() < turn_length_) return false;
   turn_length_ = 0;
+  // A loop that reads its results never gets further.
+  if (marks_.empty() || (backward_end_ == 0 && *lane().nodes < kPendingWithWeights &&
+                         lane().uploaded_bytes - marks_.front().uploaded_bytes < kUploadedBytes))
+    return false;
 
+  update_last_seen();
   for (const std::uint64_t value : event.reads) {
-    const auto seen = last_seen_.find(read_key(event, value));
+    const auto seen = last_seen_.find(read_key(token_of(event), value));
     if (seen && (starts_next_batch(*seen, event.phase) || repeats_since(*seen))) return true;
   }
-  const auto seen = last_seen_.find(recent_ops_key());
+  const auto seen = last_seen_.find(key_of_ops_before(marks_.size()));
   return seen && repeats_since(*seen);
 }
 
@@ -97,16 +100,25 @@ LoopFinder LoopFinder::next_turn() const {
 
 void LoopFinder::add(const Event& event) {
   if (marks_.size() >= kLongestLog) *this = {};
-  if (event.phase == Phase::Untracked || event.phase == Phase::Tracked) {
-    last_seen_.set(recent_ops_key(), marks_.size());
-    for (const std::uint64_t value : event.reads)
-      last_seen_.set(read_key(event, value), marks_.size());
-  }
   marks_.push_back(now());
+  if (event.phase == Phase::Untracked || event.phase == Phase::Tracked)
+    marks_.back().token = token_of(event);
   reads_.insert(reads_.end(), event.reads.begin(), event.reads.end());
   hash_ = hash_ * kBase + token_of(event);
   if (event.phase == Phase::Tracked) ++tracked_ops_;
   if (event.phase == Phase::Backward) backward_end_ = marks_.size();
+}
+
+void LoopFinder::update_last_seen() {
+  for (; seen_ops_ < marks_.size(); ++seen_ops_) {
+    const Mark& mark = marks_[seen_ops_];
+    if (!mark.token) continue;
+    last_seen_.set(key_of_ops_before(seen_ops_), seen_ops_);
+    const std::size_t end =
+        seen_ops_ + 1 < marks_.size() ? marks_[seen_ops_ + 1].reads : reads_.size();
+    for (std::size_t read = mark.reads; read < end; ++read)
+      last_seen_.set(read_key(*mark.token, reads_[read]), seen_ops_);
+  }
 }
 
 LoopFinder::Mark LoopFinder::now() const {
@@ -119,8 +131,8 @@ std::uint64_t LoopFinder::hash_of(std::size_t start, std::size_t end) const {
   return before(end) - before(start) * base_to_the(end - start);
 }
 
-std::uint64_t LoopFinder::recent_ops_key() const {
-  return hash_of(marks_.size() - std::min(marks_.size(), kRecentOps), marks_.size());
+std::uint64_t LoopFinder::key_of_ops_before(std::size_t end) const {
+  return hash_of(end - std::min(end, kRecentOps), end);
 }
 
 /// Gradient accumulation: a forward pass begins again while a backward pass is pending.

@@ -47,6 +47,8 @@ class LoopFinder {
     std::uint64_t next_id = 0;
     std::size_t reads = 0;
     std::size_t tracked_ops = 0;
+    /// That of the op, if a turn may begin with it.
+    std::optional<std::uint64_t> token;
   };
 
   /// A map from hashes to places in the log. Each op adds to it, so it allocates nothing for an
@@ -67,7 +69,8 @@ class LoopFinder {
 
   [[nodiscard]] Mark now() const;
   [[nodiscard]] std::uint64_t hash_of(std::size_t start, std::size_t end) const;
-  [[nodiscard]] std::uint64_t recent_ops_key() const;
+  [[nodiscard]] std::uint64_t key_of_ops_before(std::size_t end) const;
+  void update_last_seen();
   bool repeats_since(std::size_t start);
   [[nodiscard]] bool starts_next_batch(std::size_t start, Phase phase) const;
 
@@ -77,6 +80,8 @@ class LoopFinder {
   std::size_t tracked_ops_ = 0;
   /// Where an op last read a value, and where a run of ops last ended.
   Places last_seen_;
+  /// How many ops it knows of. It is brought up to date only for a search.
+  std::size_t seen_ops_ = 0;
   /// For each period that proved to be a stack of layers, where to try it again.
   std::unordered_map<std::size_t, std::size_t> retry_at_;
   std::size_t backward_end_ = 0;

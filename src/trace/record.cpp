@@ -1,8 +1,8 @@
 #include "trace/record.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <map>
 #include <utility>
 
 #include "ops/catalogue.h"
@@ -40,16 +40,6 @@ ValueRef refused_result(const ops::Call& call, const std::shared_ptr<const Error
 
 }  // namespace
 
-Recording& recording() {
-  static auto& state = *new Recording;
-  return state;
-}
-
-compiler::Optimizer& stepping_optimizer() {
-  thread_local compiler::Optimizer optimizer = compiler::Optimizer::None;
-  return optimizer;
-}
-
 std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands) {
   // A node that cannot be lowered would fail every sync for as long as its result lives.
   if (!std::ranges::equal(call->operands, operands, {}, &ops::Operand::type, type_of)) {
@@ -61,7 +51,8 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
     return {refused_result(*call, (*failed)->error)};
   const Recording& state = recording();
   Lane& own = lane();
-  const auto node = std::make_shared<Node>(own.nodes);
+  std::shared_ptr<Node> made = std::make_shared<Node>(own.nodes);
+  Node* const node = made.get();
   node->call = call;
   node->operands = std::move(operands);
   node->options = state.options;
@@ -69,7 +60,7 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
   node->needs_floats = is_float(real_type(call->result().dtype));
   node->is_backward = state.in_backward != nullptr && state.in_backward();
   node->is_recomputed = node->is_backward && state.tracks_gradients();
-  if (const auto running = own.backward.lock(); running && node->is_backward)
+  if (const auto running = node->is_backward ? own.backward.lock() : nullptr)
     node->pass = running->pass;
   for (const ValueRef& operand : node->operands) {
     if (!operand->node) continue;
@@ -83,12 +74,12 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
   node->results.reserve(call->results.size());
   for (const ops::Result& result : call->results) {
     results.push_back(std::make_shared<Value>(result.type, call));
-    results.back()->node = node;
+    results.back()->node = results.size() < call->results.size() ? made : std::exchange(made, {});
     node->results.emplace_back(results.back());
   }
   results.back()->range = range_of_result(*node);
   if (Sink* const sink = Sink::current()) {
-    sink->note(node);
+    sink->note(results.back()->node);
   } else {
     own.depth = std::max(own.depth, node->depth);
   }
@@ -96,8 +87,10 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
 }
 
 ValueRef scalar(const ir::Number& number, ir::DType dtype, bool varies) {
-  static auto& types = *new std::map<ir::DType, ir::Type>;
-  auto value = std::make_shared<Value>(types.try_emplace(dtype, dtype).first->second, nullptr);
+  static auto& types = *new std::array<ir::Type, static_cast<size_t>(ir::DType::C128) + 1>;
+  ir::Type& type = types.at(static_cast<size_t>(dtype));
+  if (type.dtype != dtype) type.dtype = dtype;
+  auto value = std::make_shared<Value>(type, nullptr);
   value->number = number;
   value->varies = varies || in_optimizer();
   return value;

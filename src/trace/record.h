@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/per_thread.h"
 #include "trace/value.h"
 
 namespace wholeop::trace {
@@ -27,11 +28,17 @@ struct Recording {
   std::atomic<std::uint64_t> runs = 0;
 };
 
-Recording& recording();
+inline Recording& recording() {
+  static auto& state = *new Recording;
+  return state;
+}
 
 /// Whether the calling thread is in an optimizer's step. Its scalars follow a schedule, so they are
 /// arguments from the start.
-compiler::Optimizer& stepping_optimizer();
+inline compiler::Optimizer& stepping_optimizer() {
+  static_assert(compiler::Optimizer{} == compiler::Optimizer::None);
+  return runtime::per_thread<compiler::Optimizer>();
+}
 inline bool in_optimizer() { return stepping_optimizer() != compiler::Optimizer::None; }
 
 /// Gives one value for each result. Throws if an operand holds an error.

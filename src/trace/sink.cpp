@@ -3,33 +3,26 @@
 #include <utility>
 
 namespace wholeop::trace {
-namespace {
-
-thread_local Sink* innermost = nullptr;
-
-}  // namespace
-
-Sink* Sink::current() { return innermost; }
 
 void Sink::push() {
-  outer_ = std::exchange(innermost, this);
+  outer_ = std::exchange(innermost(), this);
   is_entered_ = true;
 }
 
 void Sink::leave() {
-  if (std::exchange(is_entered_, false)) innermost = outer_;
+  if (std::exchange(is_entered_, false)) innermost() = outer_;
 }
 
-bool has_values() { return innermost == nullptr || !innermost->is_abstract(); }
+bool has_values() { return is_live() || !Sink::current()->is_abstract(); }
 
 bool is_exporting() {
-  const Sink* sink = innermost;
+  const Sink* sink = Sink::current();
   while (sink != nullptr && sink->is_abstract()) sink = sink->outer_;
   return sink != nullptr;
 }
 
 void require_live(const std::string& deed, const Sink::Remedy& remedy) {
-  if (innermost != nullptr) throw innermost->refusal(deed, remedy);
+  if (!is_live()) throw Sink::current()->refusal(deed, remedy);
 }
 
 void require_values() {

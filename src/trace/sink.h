@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "runtime/per_thread.h"
 #include "trace/seeding.h"
 #include "trace/value.h"
 
@@ -25,7 +26,7 @@ class Sink {
   virtual ~Sink() = default;
 
   /// The calling thread's innermost, or null.
-  static Sink* current();
+  static Sink* current() { return innermost(); }
   /// Goes back to the one that was current when this was entered, if it was.
   void leave();
 
@@ -53,6 +54,8 @@ class Sink {
  private:
   friend bool is_exporting();
   friend bool has_values();
+
+  static Sink*& innermost() { return runtime::per_thread<Sink*>(); }
 
   /// Whether its values stand for nothing yet, so that they cannot be computed, moved or sharded.
   [[nodiscard]] virtual bool is_abstract() const = 0;

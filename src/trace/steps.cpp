@@ -39,6 +39,7 @@ std::shared_ptr<void> begin_backward(std::function<void()> undo) {
   std::shared_ptr<Backward> running = own.backward.lock();
   const bool is_part = running != nullptr;
   if (!is_part) {
+    runtime::engine().expect_run();
     own.backward = running = std::make_shared<Backward>(std::make_shared<const Pass>(take_id()));
     if (recording().has_peers) running->savepoint = own.journal.savepoint(running->pass->start);
   }
@@ -71,6 +72,7 @@ void begin_step(std::function<void()> undo) {
   if (own.steps.empty() && (!own.checks.empty() || own.failure || runtime::has_users_kernels() ||
                             !pending_collectives().empty()))
     sync();
+  runtime::engine().expect_run();
   const Time start = take_id();
   own.steps.push_back({start, own.journal.savepoint(start)});
   own.journal.add_undo(start, {}, std::move(undo));

@@ -5,6 +5,8 @@
 #include <iterator>
 #include <utility>
 
+#include "runtime/per_thread.h"
+
 namespace wholeop::trace {
 namespace {
 
@@ -30,7 +32,7 @@ void Node::abandon() {
 // stack.
 Node::~Node() {  // NOLINT(bugprone-exception-escape): out of memory here cannot be recovered from.
   abandon();
-  thread_local std::vector<ValueRef>* backlog = nullptr;
+  auto& backlog = runtime::per_thread<std::vector<ValueRef>*>();
   if (backlog != nullptr) {
     std::ranges::move(operands, std::back_inserter(*backlog));
     return;

@@ -58,6 +58,8 @@ struct Value {
   bool varies = false;
   /// A running program will drop or overwrite it, so it must not be revived from a weak pointer.
   bool is_spent = false;
+  /// It is known to start at 0, and never to decrease.
+  bool ascends = false;
   std::optional<ops::IndexRange> range;
   /// For a float with no dimensions that came from the host: what it is.
   std::optional<double> known;

@@ -15,6 +15,7 @@ recorded_whole: set[int] = set()
 """The id of the first parameter in each group that Adam has updated so, until it is taken out."""
 
 _OTHER_PATHS = ("capturable", "differentiable", "has_complex", "has_sparse_grad")
+_ADAM_SETTINGS = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize")
 _LEFT_OPEN = ("foreach", "fused", "grad_scale", "found_inf")
 
 
@@ -57,7 +58,12 @@ def _adam(adam: _patches.Original, *lists: Any, **given: Any) -> None:
     if len(lists) != 6 or not _can_fuse(*lists[:2], given):
         adam(*lists, **_as_on_the_cpu(lists, given))
         return
-    adam(*lists, **given | {"fused": True})
+    counts = lists[5]
+    if set(map(type, counts)) == {Tensor} and _native.count_steps([x._cdata for x in counts]):
+        fused = torch._fused_adamw_ if given.get("decoupled_weight_decay") else torch._fused_adam_
+        fused(*lists, **{name: given[name] for name in _ADAM_SETTINGS})
+    else:
+        adam(*lists, **given | {"fused": True})
     torch.autograd.graph.increment_version(lists[0])
     recorded_whole.add(id(lists[0][0]))
 

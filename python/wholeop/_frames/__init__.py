@@ -1,5 +1,6 @@
 """Tells the user's Python frames from wholeop's own."""
 
+import functools
 import sys
 import sysconfig
 from pathlib import Path
@@ -10,28 +11,34 @@ import torch
 from wholeop._frames import untraced
 
 _OURS = (f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/")
-_LIBRARIES = (*_OURS, "<frozen", "<eval_with_key>", sysconfig.get_path("stdlib"))
+_LIBRARIES = ("<frozen", "<eval_with_key>", sysconfig.get_path("stdlib"))
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_OURS)
-
-
-def _is_librarys(frame: FrameType) -> bool:
-    """A dataclass's methods have no file, and go by that of their module."""
-    file = frame.f_code.co_filename
-    file = str(frame.f_globals.get("__file__")) if file == "<string>" else file
-    return file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file
+@functools.lru_cache(4096)
+def _distance(file: str) -> int:
+    """0 for the user's files, 1 for those of installed libraries, and 2 for torch's and ours."""
+    if file.startswith(_OURS):
+        return 2
+    return int(
+        file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file
+    )
 
 
 @untraced.hidden
 def user_line() -> str:
     """The innermost line outside installed libraries, or failing that outside torch and wholeop."""
-    for is_skipped in (_is_librarys, _is_ours):
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and is_skipped(frame):
-            frame = frame.f_back
-        if frame is not None:
-            place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            return place.encode(errors="backslashreplace").decode()
-    return ""
+    frame: FrameType | None = sys._getframe()
+    nearest, least = None, 2
+    while frame is not None and least > 0:
+        file = frame.f_code.co_filename
+        if file == "<string>":  # A dataclass's methods go by the file of their module.
+            distance = min(_distance(str(frame.f_globals.get("__file__"))), 1)
+        else:
+            distance = _distance(file)
+        if distance < least:
+            nearest, least = frame, distance
+        frame = frame.f_back
+    if nearest is None:
+        return ""
+    place = f"{nearest.f_code.co_filename}:{nearest.f_lineno}"
+    return place.encode(errors="backslashreplace").decode()

@@ -76,19 +76,19 @@ class Expander {
     // A check that fails discards what depends on its own source, so each source keeps its checks.
     key.add(node.call.get(), node.treatment, node.checked_at != nullptr ? source_ + 1 : 0);
     key.add_range(node.operands);
-    if (const auto found = known_.find(key.bytes); found != known_.end()) return found->second;
+    if (const auto found = known_.find(key.str()); found != known_.end()) return found->second;
     for (const ops::Result& result : node.call->results) {
       node.results.push_back(add_value({.type = &result.type}));
     }
     const Indices results = add(node);
-    return known_[key.bytes] = results;
+    return known_[key.str()] = results;
   }
 
   std::size_t add_literal(const ops::Body::Literal& literal) {
     ir::ByteKey key;
     key.add(literal.type.dtype, literal.number.index());
     std::visit([&](auto number) { key.add(number); }, literal.number);
-    const auto [found, is_new] = literals_.try_emplace(key.bytes);
+    const auto [found, is_new] = literals_.try_emplace(key.str());
     if (is_new) found->second = add_value({.type = &literal.type, .number = literal.number});
     return found->second;
   }
@@ -147,7 +147,7 @@ ir::Values emit_user_composite(ir::Builder& builder, const Graph& graph, const G
   return builder.composite({.name = call.entry->name,
                             .version = call.entry->version,
                             .attributes = call.attributes,
-                            .identity = std::move(identity.bytes)},
+                            .identity = identity.str()},
                            operands, call.result_types(),
                            [&](ir::Builder& inner, const ir::Values& arguments) {
                              return emit_body(inner, graph, node, arguments);

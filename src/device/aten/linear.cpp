@@ -1,9 +1,7 @@
 // Records a linear layer with one autograd node. PyTorch would spell it in up to four ops with a
 // node each, three of them views, and those take longer than the product does in a narrow model.
 // The program has the same ops either way.
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/linear_native.h>
-#include <ATen/ops/mm.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
@@ -15,6 +13,8 @@
 #include "device/autograd/saving.h"
 #include "device/backend/tensor.h"
 #include "device/record/pacing.h"
+#include "device/record/recorder.h"
+#include "device/record/registrar.h"
 #include "eager/recycled.h"
 
 namespace wholeop::device {
@@ -51,6 +51,16 @@ Tensor unfolded(Tensor matrix, at::IntArrayRef shape) {
   sizes.back() = matrix.size(1);
   matrix.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   return matrix;
+}
+
+Tensor product(Tensor left, Tensor right) {
+  static PlanCache& plans = plans_of("mm");
+  return call_directly(plans, {std::move(left), std::move(right)});
+}
+
+Tensor biased_product(const Tensor& bias, Tensor left, Tensor right) {
+  static PlanCache& plans = plans_of("addmm");
+  return call_directly(plans, {bias, std::move(left), std::move(right), 1, 1});
 }
 
 class LinearBackward final : public torch::autograd::Node {
@@ -92,8 +102,8 @@ class LinearBackward final : public torch::autograd::Node {
     }
     const at::AutoDispatchBelowADInplaceOrView below;
     const Tensor rows = as_rows(grads[0]);
-    if (task_should_compute_output(0)) found[0] = unfolded(at::mm(rows, weight), shape_);
-    if (task_should_compute_output(1)) found[1] = at::mm(transposed(rows), as_rows(input));
+    if (task_should_compute_output(0)) found[0] = unfolded(product(rows, weight), shape_);
+    if (task_should_compute_output(1)) found[1] = product(transposed(rows), as_rows(input));
     if (task_should_compute_output(2)) found[2] = rows.sum(0);
     return found;
   }
@@ -135,8 +145,8 @@ Tensor linear(const Tensor& input, const Tensor& weight, const std::optional<Ten
   {
     const at::AutoDispatchBelowADInplaceOrView below;
     const Unwatched unwatched;
-    output = unfolded(bias.defined() ? at::addmm(bias, as_rows(input), transposed(weight))
-                                     : at::mm(as_rows(input), transposed(weight)),
+    output = unfolded(bias.defined() ? biased_product(bias, as_rows(input), transposed(weight))
+                                     : product(as_rows(input), transposed(weight)),
                       input.sizes());
   }
   if (torch::autograd::compute_requires_grad(input, weight, bias))

@@ -2,12 +2,12 @@
 #include <torch/library.h>
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "device/backend/tensor.h"
 #include "device/record/arguments.h"
 #include "device/record/fallback.h"
+#include "ir/byte_key.h"
 #include "ops/catalogue.h"
 #include "trace/execute.h"
 #include "trace/record.h"
@@ -32,6 +32,15 @@ class Named {
   [[nodiscard]] Tensors list(std::string_view name) const { return (*this)[name].toTensorVector(); }
   [[nodiscard]] bool flag(std::string_view name) const { return (*this)[name].toBool(); }
   [[nodiscard]] bool has(std::string_view name) const { return holds_tensor((*this)[name]); }
+  /// Those of these arguments that are not None.
+  [[nodiscard]] auto named(std::initializer_list<const char*> names) const {
+    std::vector<std::pair<const char*, c10::IValue>> found;
+    for (const char* name : names) {
+      const c10::IValue& value = (*this)[name];
+      if (value.isTensor() ? holds_tensor(value) : !value.isNone()) found.emplace_back(name, value);
+    }
+    return found;
+  }
 
  private:
   const std::vector<c10::Argument>& schema_;
@@ -94,7 +103,10 @@ class Update {
   /// The first operand's type decides the others'.
   ops::CallRef current_call() {
     const ir::Type& type = operands_.front()->type;
-    ops::CallRef& shared = calls_[{type.dtype, type.shape}];
+    ir::ByteKey key;
+    key.add(type.dtype);
+    key.add_range(type.shape);
+    ops::CallRef& shared = calls_[key.str()];
     if (shared) return shared;
     ops::Call call{.entry = &entry_,
                    .attributes = attributes_,
@@ -112,7 +124,7 @@ class Update {
   std::vector<Target> targets_;
   /// The last at each place among the operands.
   std::vector<trace::ValueRef> scalars_;
-  std::map<std::pair<ir::DType, ir::Shape>, ops::CallRef> calls_;
+  ir::KeyMap<ops::CallRef> calls_;
 };
 
 bool is_single(const c10::IValue& value, at::ScalarType dtype) {
@@ -148,20 +160,22 @@ void step_each(const Named& arguments, std::string_view entry, const ir::Attribu
                const AddState& add_state) {
   const Tensors params = arguments.list("self");
   const Tensors grads = arguments.list("grads");
+  const bool unscales = arguments.has("grad_scale");
+  const auto scaler = arguments.named({"grad_scale", "found_inf"});
   locked([&] {
     Update update(entry, attributes);
     for (size_t i = 0; i < params.size(); ++i) {
       if (params[i].numel() == 0) continue;
       update.overwrites("param", params[i], 0);
-      if (arguments.has("grad_scale")) {
+      if (unscales) {
         update.overwrites("grad", grads[i], ops::entry(entry).traits.result_names.size() - 1);
       } else {
         update.reads("grad", grads[i]);
       }
-      add_state(update, [&](std::string_view list) { return arguments[list].toListRef()[i]; });
-      for (const char* name : {"grad_scale", "found_inf"}) {
-        if (arguments.has(name)) update.takes(name, arguments[name]);
-      }
+      add_state(update, [&](std::string_view list) -> const c10::IValue& {
+        return arguments[list].toListRef()[i];
+      });
+      for (const auto& [name, value] : scaler) update.takes(name, value);
       update.record();
     }
   });
@@ -181,18 +195,19 @@ bool adam(const Named& arguments) {
                         !arguments.has("grad_scale") && !arguments.has("found_inf");
   const ir::Attributes form{{"decoupled_weight_decay", kIsDecoupled},
                             {"maximize", arguments.flag("maximize")}};
+  const auto settings = arguments.named({"lr", "beta1", "beta2", "eps", "weight_decay"});
+  const c10::IValue first_rest = 1 - arguments["beta1"].toDouble();
+  const c10::IValue second_rest = 1 - arguments["beta2"].toDouble();
   step_each(arguments, is_plain ? "adamw" : "adam", is_plain ? ir::Attributes() : form,
             [&](Update& update, const auto& own) {
               update.overwrites("exp_avg", own("exp_avgs").toTensor(), 1);
               update.overwrites("exp_avg_sq", own("exp_avg_sqs").toTensor(), 2);
               if (amsgrad)
                 update.overwrites("max_exp_avg_sq", own("max_exp_avg_sqs").toTensor(), 3);
-              for (const char* name : {"lr", "beta1", "beta2", "eps", "weight_decay"}) {
-                update.takes(name, arguments[name]);
-              }
+              for (const auto& [name, value] : settings) update.takes(name, value);
               update.takes("step", own("state_steps"));
-              update.takes("one_minus_beta1", 1 - arguments["beta1"].toDouble());
-              update.takes("one_minus_beta2", 1 - arguments["beta2"].toDouble());
+              update.takes("one_minus_beta1", first_rest);
+              update.takes("one_minus_beta2", second_rest);
             });
   return true;
 }
@@ -208,13 +223,12 @@ bool sgd(const Named& arguments) {
   for (const char* name : {"nesterov", "maximize", "is_first_step"}) {
     form.push_back({name, arguments.flag(name)});
   }
+  const auto settings = arguments.named({"lr", "momentum", "dampening", "weight_decay"});
   step_each(arguments, "sgd", form, [&](Update& update, const auto& own) {
     if (has_momentum) {
       update.overwrites("momentum_buffer", own("momentum_buffer_list").toTensor(), 1);
     }
-    for (const char* name : {"lr", "momentum", "dampening", "weight_decay"}) {
-      update.takes(name, arguments[name]);
-    }
+    for (const auto& [name, value] : settings) update.takes(name, value);
     update.takes("one_minus_dampening", 1 - arguments["dampening"].toDouble());
   });
   return true;
@@ -222,12 +236,11 @@ bool sgd(const Named& arguments) {
 
 bool adagrad(const Named& arguments) {
   if (!fits_params(arguments, {"grads", "state_sums"}) || !has_steps(arguments)) return false;
+  const auto settings = arguments.named({"lr", "lr_decay", "eps", "weight_decay"});
   step_each(arguments, "adagrad", {{"maximize", arguments.flag("maximize")}},
             [&](Update& update, const auto& own) {
               update.overwrites("state_sum", own("state_sums").toTensor(), 1);
-              for (const char* name : {"lr", "lr_decay", "eps", "weight_decay"}) {
-                update.takes(name, arguments[name]);
-              }
+              for (const auto& [name, value] : settings) update.takes(name, value);
               update.takes("step", own("state_steps"));
             });
   return true;
@@ -279,12 +292,14 @@ bool update_scale(const Named& arguments) {
 
 template <bool (*kRecord)(const Named&)>
 void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  std::vector<Tensor> tensors;
-  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size()))
-    map_tensors(argument, [&](const Tensor& tensor) { return tensors.emplace_back(tensor); });
-  locked([&] {
-    for (const Tensor& tensor : tensors) admit(&tensor);
-  });
+  std::vector<const Tensor*> tensors;
+  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+    for (const c10::IValue& each :
+         argument.isList() ? argument.toListRef() : c10::ArrayRef(&argument, 1)) {
+      if (each.isTensor()) tensors.push_back(&each.toTensor());
+    }
+  }
+  locked([&] { admit(tensors); });
   if (!kRecord(Named(op, *stack))) {
     fall_back(op, stack, "its tensors differ in shape or dtype");
     return;

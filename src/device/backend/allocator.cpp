@@ -55,12 +55,16 @@ class Counter {
 Counter storage_count;
 Counter storage_bytes;
 
-using Context = std::shared_ptr<trace::Storage>;
+struct Context : trace::Storage {
+  using Storage::Storage;
+  /// Stands for PyTorch's storage among its owners.
+  std::shared_ptr<trace::Storage> self;
+};
 
 void release(void* opaque) {
-  const std::unique_ptr<Context> context(static_cast<Context*>(opaque));
+  const auto storage = std::move(static_cast<Context*>(opaque)->self);
   storage_count.remove(1);
-  storage_bytes.remove((*context)->bytes());
+  storage_bytes.remove(storage->bytes());
 }
 
 class Allocator final : public c10::DeviceAllocator {
@@ -75,7 +79,10 @@ class Allocator final : public c10::DeviceAllocator {
     void* data = bytes == 0 ? nullptr : reinterpret_cast<void*>(address);
     storage_count.add(1);
     storage_bytes.add(static_cast<std::int64_t>(bytes));
-    return {data, new Context(std::make_shared<trace::Storage>(bytes)), &release, kDevice};
+    auto made = std::make_shared<Context>(bytes);
+    Context* const context = made.get();
+    context->self = std::move(made);
+    return {data, context, &release, kDevice};
   }
 
   void copy_data(void* /*dest*/, const void* /*src*/, size_t /*count*/) const override {
@@ -132,7 +139,7 @@ trace::Storage& storage_of(const c10::Storage& storage) {
   TORCH_CHECK(context != nullptr,
               "wholeop tensors have no memory that the host can address. To store one, use "
               "torch.save, or move it to the CPU first.");
-  return **context;
+  return *context;
 }
 
 }  // namespace wholeop::device

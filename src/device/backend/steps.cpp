@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <algorithm>
 #include <functional>
 #include <limits>
 #include <optional>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "device/backend/tensor.h"
+#include "device/record/arguments.h"
 #include "trace/steps.h"
 
 namespace wholeop::device {
@@ -67,6 +69,9 @@ trace::Lane& lane_for(const std::shared_ptr<trace::Lane>& own) {
 }
 
 void notice_backward() {
+  // Each read and write asks, and no task can begin between those of one op.
+  static std::uint64_t asked_in = 0;
+  if (std::exchange(asked_in, trace::Lock::scope()) == trace::Lock::scope()) return;
   const int task = torch::autograd::get_current_graph_task_id();
   if (task == -1 || !trace::is_new_task(task)) return;
   const auto gradients = std::make_shared<std::vector<Gradient>>(gradients_of_task());
@@ -113,6 +118,21 @@ void note_successor(TensorAddress tensor, std::function<void()> undo) {
 
 void make_irreversible(TensorAddress tensor) {
   storage_of(tensor_at(tensor).storage()).is_irreversible = true;
+}
+
+bool count_steps(const TensorAddresses& counts) {
+  const auto is_usual = [](TensorAddress address) {
+    const at::Tensor count = tensor_at(address);
+    return is_host_scalar(count) && is_stored(count) && count.scalar_type() == at::kFloat &&
+           !count.is_inference();
+  };
+  if (!std::ranges::all_of(counts, is_usual)) return false;
+  for (const TensorAddress address : counts) {
+    const at::Tensor count = tensor_at(address);
+    ++*static_cast<float*>(count.mutable_data_ptr());
+    count.unsafeGetTensorImpl()->bump_version();
+  }
+  return true;
 }
 
 void describe_adam(TensorAddress exp_avg, const compiler::AdamSettings& settings) {

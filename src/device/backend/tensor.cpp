@@ -22,7 +22,7 @@ using eager::kScalarTypes;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 /// PyTorch conjugates and negates by setting a bit in a view. Each undoes itself.
-trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) {
+[[gnu::noinline]] trace::ValueRef apply_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) {
   const auto apply = [&](std::string_view name) {
     const ops::CallRef call = ops::intern({.entry = &ops::entry(name),
                                            .operands = {{"self", value->type}},
@@ -34,10 +34,9 @@ trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) 
   return value;
 }
 
-/// Asking PyTorch takes a mutex. A view may have its base's.
-bool has_tangent(const at::Tensor& tensor) {
-  const auto* const meta = torch::autograd::impl::get_autograd_meta(tensor);
-  return meta != nullptr && (meta->fw_grad_ || meta->is_view_) && tensor._fw_grad(0).defined();
+trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) {
+  return tensor.is_conj() || tensor.is_neg() ? apply_lazy_bits(tensor, std::move(value))
+                                             : std::move(value);
 }
 
 trace::Storage& storage_at(TensorAddress address) {
@@ -47,6 +46,12 @@ trace::Storage& storage_at(TensorAddress address) {
 }
 
 }  // namespace
+
+// Asking PyTorch takes a mutex. A view may have its base's.
+bool has_tangent(const at::Tensor& tensor) {
+  const auto* const meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr && (meta->fw_grad_ || meta->is_view_) && tensor._fw_grad(0).defined();
+}
 
 bool is_plain(const at::Tensor& tensor) {
   return is_ours(tensor) && !at::isTensorSubclassLike(tensor) && !tensor.is_nested() &&

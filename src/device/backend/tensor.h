@@ -18,6 +18,8 @@ inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 inline const c10::Device kDevice(kDeviceType, 0);
 
 inline bool is_ours(const at::Tensor& tensor) { return tensor.is_privateuseone(); }
+/// For forward-mode differentiation.
+bool has_tangent(const at::Tensor& tensor);
 /// Ours, and not batched, dual, negated or otherwise in need of dispatch keys that a call of our
 /// own skips, with no dispatch mode that should see the call.
 bool is_plain(const at::Tensor& tensor);

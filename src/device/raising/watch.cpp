@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <algorithm>
 #include <list>
 #include <string_view>
 #include <typeinfo>
@@ -112,6 +113,14 @@ class Watcher final : public c10::OperatorKernel {
   bool is_for_inference_;
 };
 
+bool may_need_autograd(const c10::IValue& argument) {
+  if (argument.isList()) return std::ranges::any_of(argument.toListRef(), may_need_autograd);
+  if (!argument.isTensor()) return false;
+  const at::Tensor& tensor = argument.toTensor();
+  return !tensor.defined() || (tensor.requires_grad() && at::GradMode::is_enabled()) ||
+         has_tangent(tensor);
+}
+
 /// Puts a Watcher in front of the kernel that the dispatcher has for this key now.
 void watch_at(c10::DispatchKey key) {
   // Never destroyed, since that would take the registrations back.
@@ -122,9 +131,17 @@ void watch_at(c10::DispatchKey key) {
     const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
         name.substr(0, dot).c_str(), dot == std::string::npos ? "" : &name[dot + 1]);
     if (op.hasKernelForDispatchKey(key)) continue;
-    Kernel kernel = [inner = op.getComputedKernelForDispatchKey(key)](auto&&... arguments) {
-      inner.callBoxed(arguments...);
-    };
+    Kernel kernel =
+        [inner = op.getComputedKernelForDispatchKey(key),
+         may_pass = key == c10::DispatchKey::AutogradPrivateUse1 && !op.schema().hasAnyAliasInfo(),
+         count = op.schema().arguments().size()](
+            const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+          if (!may_pass || std::ranges::any_of(torch::jit::last(*stack, count), may_need_autograd))
+            return inner.callBoxed(op, keys, stack);
+          // Autograd's kernel would only take the arguments off the stack, and make another.
+          const at::AutoDispatchBelowADInplaceOrView below;
+          op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+        };
     library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Watcher>(
                                    name, std::move(kernel), key == c10::DispatchKey::PrivateUse1)));
   }

@@ -12,16 +12,19 @@ inline bool is_host_scalar(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.dim() == 0;
 }
 
+/// Whether its memory holds just what it shows.
+inline bool is_stored(const at::Tensor& host) {
+  return host.key_set().has_all(c10::DispatchKeySet(c10::DispatchKey::CPU)) &&
+         !host.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) && !host.is_neg() &&
+         !host._is_zerotensor() && host.has_storage();
+}
+
 /// As `item()`, which for the usual dtypes takes many times as long.
 inline at::Scalar number_in(const at::Tensor& host) {
-  const bool is_stored = host.key_set().has_all(c10::DispatchKeySet(c10::DispatchKey::CPU)) &&
-                         !host.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) &&
-                         !host.is_neg() && !host._is_zerotensor() && host.has_storage();
-  if (is_stored && host.scalar_type() == at::kDouble)
-    return *static_cast<const double*>(host.const_data_ptr());
-  if (is_stored && host.scalar_type() == at::kFloat)
-    return *static_cast<const float*>(host.const_data_ptr());
-  if (is_stored && host.scalar_type() == at::kLong)
+  if (!is_stored(host)) return host.item();
+  if (host.scalar_type() == at::kDouble) return *static_cast<const double*>(host.const_data_ptr());
+  if (host.scalar_type() == at::kFloat) return *static_cast<const float*>(host.const_data_ptr());
+  if (host.scalar_type() == at::kLong)
     return *static_cast<const std::int64_t*>(host.const_data_ptr());
   return host.item();
 }

@@ -56,7 +56,7 @@ std::shared_ptr<const ops::Original> make_original(const Binding& binding, Argum
     original.updated.push_back(std::ranges::find(plan.sources, argument, &Plan::Source::argument) -
                                plan.sources.begin());
   }
-  original.identity = std::move(identity.bytes);
+  original.identity = identity.str();
   return std::make_shared<const eager::Original>(std::move(original));
 }
 

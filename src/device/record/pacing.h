@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "ops/catalogue.h"
+#include "runtime/per_thread.h"
 
 namespace wholeop::device {
 
@@ -12,15 +13,18 @@ namespace wholeop::device {
 /// loop nor spell an idiom.
 class Unwatched {
  public:
-  Unwatched() { ++depth; }
-  ~Unwatched() { --depth; }
+  Unwatched() { ++depth(); }
+  ~Unwatched() { --depth(); }
   Unwatched(const Unwatched&) = delete;
   Unwatched& operator=(const Unwatched&) = delete;
 
-  static bool is_on() { return depth > 0; }
+  static bool is_on() { return depth() > 0; }
 
  private:
-  static inline thread_local int depth = 0;
+  struct Depth {
+    int count;
+  };
+  static int& depth() { return runtime::per_thread<Depth>().count; }
 };
 
 /// `operands` are on the device.

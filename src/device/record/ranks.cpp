@@ -21,6 +21,9 @@ Ranks::Ranks(const c10::FunctionSchema& schema, Arguments arguments) : sizes_{0,
     if (is_size && value.isInt()) add(value.toInt());
   };
   for (size_t i = 0; i < arguments.size(); ++i) {
+    // The bags are then one fewer than the offsets.
+    if (schema.arguments()[i].name() == "include_last_offset" && arguments[i].toBool())
+      add(std::max<std::int64_t>(arguments[2].toTensor().numel() - 1, 0));
     const bool is_size = holds_sizes(schema.arguments()[i], arguments[i]);
     for (const c10::IValue& each :
          arguments[i].isList() ? arguments[i].toListRef() : arguments.slice(i, 1))

@@ -1,5 +1,8 @@
 #include "device/record/recorder.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
+
 #include <utility>
 
 #include "device/aten/sync_points.h"
@@ -70,6 +73,26 @@ void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
   });
 }
 
+Tensors results_of(const Plan& plan) {
+  Tensors made;
+  for (const auto& result : plan.results) {
+    if (result) made.push_back(empty_strided(result->sizes, result->strides, result->dtype));
+  }
+  return made;
+}
+
+/// Whether the dispatcher would go straight to the device, with no mode, cast or profiler between.
+bool is_unobserved(Arguments arguments) {
+  const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
+  c10::DispatchKeySet keys = local.included_;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) keys = keys | argument.toTensor().key_set();
+  }
+  return (keys - local.excluded_).remove(c10::DispatchKey::BackendSelect) ==
+             c10::DispatchKeySet(c10::DispatchKey::PrivateUse1) &&
+         !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+}
+
 /// The arguments of a factory, from those of its `out=` variant.
 torch::jit::Stack with_options(const c10::FunctionSchema& factory, Arguments given) {
   torch::jit::Stack stack;
@@ -89,10 +112,12 @@ torch::jit::Stack with_options(const c10::FunctionSchema& factory, Arguments giv
 }  // namespace
 
 std::shared_ptr<const Plan> PlanCache::plan_for(Arguments arguments) {
-  std::string signature = signature_of(binding_, arguments);
+  ir::ByteKey signature;
+  add_signature(signature, binding_, arguments);
   {
     const std::scoped_lock lock(mutex_);
-    if (const auto found = plans_.find(signature); found != plans_.end()) return found->second;
+    if (const auto found = plans_.find(signature.view()); found != plans_.end())
+      return found->second;
   }
   // Planning may call Python, so no lock is held.
   const Span span = profiled("plan");
@@ -100,16 +125,24 @@ std::shared_ptr<const Plan> PlanCache::plan_for(Arguments arguments) {
   if (plan->call) runtime::note_new_call(plan->call);
   const std::scoped_lock lock(mutex_);
   if (plans_.size() >= kMostPlans) plans_.clear();
-  if (plan->is_cacheable) plans_.emplace(std::move(signature), plan);
+  if (plan->is_cacheable) plans_.emplace(signature.str(), plan);
   return plan;
 }
 
+Recorder::Recorder(const c10::OperatorHandle& op, std::shared_ptr<PlanCache> plans, Variant variant)
+    : plans_(std::move(plans)),
+      variant_(variant),
+      arguments_(op.schema().arguments().size()),
+      returns_(op.schema().returns().size()),
+      takes_subscript_(arguments_ > 1 &&
+                       *op.schema().arguments()[1].type() == *c10::ListType::ofOptionalTensors()) {}
+
 void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                           torch::jit::Stack* stack) {
-  replace_masks(op, *stack);
+  if (takes_subscript_) replace_masks(op, *stack);
   const Binding& binding = plans_->binding();
   const c10::FunctionSchema& functional = binding.op.schema();
-  const Arguments all = torch::jit::last(*stack, op.schema().arguments().size());
+  const Arguments all = torch::jit::last(*stack, arguments_);
   const size_t count = all.size() - (variant_ == Variant::Out ? functional.returns().size() : 0);
   const torch::jit::Stack completed =
       count < functional.arguments().size() ? with_options(functional, all) : torch::jit::Stack();
@@ -123,9 +156,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
 
   Tensors targets;
   if (variant_ == Variant::Functional) {
-    for (const auto& result : plan->results) {
-      if (result) targets.push_back(empty_strided(result->sizes, result->strides, result->dtype));
-    }
+    targets = results_of(*plan);
   } else {
     const bool is_out = variant_ == Variant::Out;
     for (const c10::IValue& target : is_out ? all.slice(count) : all.slice(0, 1))
@@ -148,8 +179,22 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
 
   torch::jit::drop(*stack, all.size());
   auto* target = targets.begin();
-  for (size_t i = 0; i < op.schema().returns().size(); ++i)
+  for (size_t i = 0; i < returns_; ++i)
     stack->emplace_back(plan->results[i] ? std::move(*target++) : at::Tensor());
+}
+
+at::Tensor call_directly(PlanCache& plans, Arguments arguments) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const Binding& binding = plans.binding();
+  const auto plan = is_unobserved(arguments) ? plans.plan_for(arguments) : nullptr;
+  if (!plan || !plan->call) {
+    torch::jit::Stack stack = arguments.vec();
+    binding.op.callBoxed(stack);
+    return std::move(stack.front()).toTensor();
+  }
+  Tensors targets = results_of(*plan);
+  record_into(binding, *plan, arguments, targets);
+  return std::move(targets.front());
 }
 
 }  // namespace wholeop::device

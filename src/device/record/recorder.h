@@ -6,9 +6,9 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <unordered_map>
 
 #include "device/record/plan.h"
+#include "ir/byte_key.h"
 
 namespace wholeop::device {
 
@@ -26,13 +26,12 @@ class PlanCache {
  private:
   Binding binding_;
   std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans_;
+  ir::KeyMap<std::shared_ptr<const Plan>> plans_;
 };
 
 class Recorder final : public c10::OperatorKernel {
  public:
-  Recorder(std::shared_ptr<PlanCache> plans, Variant variant)
-      : plans_(std::move(plans)), variant_(variant) {}
+  Recorder(const c10::OperatorHandle& op, std::shared_ptr<PlanCache> plans, Variant variant);
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack);
@@ -40,6 +39,13 @@ class Recorder final : public c10::OperatorKernel {
  private:
   std::shared_ptr<PlanCache> plans_;
   Variant variant_;
+  std::size_t arguments_;
+  std::size_t returns_;
+  bool takes_subscript_;
 };
+
+/// Calls a functional op with one result, below autograd, and spares the way through the
+/// dispatcher unless something waits there.
+at::Tensor call_directly(PlanCache& plans, Arguments arguments);
 
 }  // namespace wholeop::device

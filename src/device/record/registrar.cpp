@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <map>
 #include <ranges>
 
 #include "device/raising/watch.h"
@@ -31,6 +32,11 @@ bool has_same_arguments(const c10::FunctionSchema& functional, const c10::Functi
                     });
 }
 
+std::map<std::string, std::shared_ptr<PlanCache>>& caches() {
+  static auto& all = *new std::map<std::string, std::shared_ptr<PlanCache>>;
+  return all;
+}
+
 class Registrar {
  public:
   Registrar() {
@@ -47,7 +53,7 @@ class Registrar {
         {name, dot == std::string::npos ? "" : aten.substr(dot + 1)});
     if (!found) return;  // It came with a later release of PyTorch.
     const c10::OperatorHandle& op = *found;
-    const auto plans = std::make_shared<PlanCache>(entry, op);
+    const auto plans = caches()[aten] = std::make_shared<PlanCache>(entry, op);
     add(op, plans, Variant::Functional);
 
     const size_t results = op.schema().returns().size();
@@ -75,10 +81,11 @@ class Registrar {
   void add(const c10::OperatorHandle& op, const std::shared_ptr<PlanCache>& plans,
            Variant variant) {
     const std::string name = c10::toString(op.operator_name());
-    library_.impl(name.c_str(), raising::is_watched(name)
-                                    ? raising::watched_in_inference(name, Recorder(plans, variant))
-                                    : torch::CppFunction::makeFromBoxedFunctor(
-                                          std::make_unique<Recorder>(plans, variant)));
+    library_.impl(name.c_str(),
+                  raising::is_watched(name)
+                      ? raising::watched_in_inference(name, Recorder(op, plans, variant))
+                      : torch::CppFunction::makeFromBoxedFunctor(
+                            std::make_unique<Recorder>(op, plans, variant)));
   }
 
   std::multimap<std::string, c10::OperatorHandle> overloads_;
@@ -88,6 +95,8 @@ class Registrar {
 };
 
 }  // namespace
+
+PlanCache& plans_of(const std::string& aten) { return *caches().at(aten); }
 
 void register_catalogue() {
   Registrar registrar;

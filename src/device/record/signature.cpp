@@ -5,13 +5,11 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <utility>
 
 #include "device/backend/memory.h"
 #include "device/backend/tensor.h"
 #include "device/record/arguments.h"
 #include "device/record/eager_metadata.h"
-#include "ir/byte_key.h"
 
 namespace wholeop::device {
 namespace {
@@ -31,6 +29,8 @@ std::int64_t magnitude_class(double value) {
 }
 
 void add_scalar_operand(ir::ByteKey& key, const at::Scalar& scalar) {
+  // The usual `alpha`.
+  if (scalar.isIntegral(/*includeBool=*/false) && scalar.equal(1)) return key.add('1');
   const c10::complex<double> value = scalar.toComplexDouble();
   key.add('s', scalar.type(), magnitude_class(value.real()), magnitude_class(value.imag()));
   // A divisor of integers is refused if it is zero in their width.
@@ -63,8 +63,10 @@ void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host,
     }
     if (!may_be_on_host || !tensor.is_cpu()) require_ours(tensor);
     if (ranks != nullptr) return add_ranks(key, tensor, *ranks);
-    key.add_range(tensor.sizes());
-    key.add_range(tensor.strides());
+    const at::IntArrayRef sizes = tensor.sizes();
+    const at::IntArrayRef strides = tensor.strides();
+    key.add(static_cast<std::uint32_t>(sizes.size()));
+    for (size_t dim = 0; dim < sizes.size(); ++dim) key.add(sizes[dim], strides[dim]);
   } else if (value.isList()) {
     key.add('l', value.toListRef().size());
     const bool holds_indices = value.isOptionalTensorList();
@@ -94,9 +96,8 @@ void add_value(ir::ByteKey& key, const c10::IValue& value, bool may_be_on_host,
 
 }  // namespace
 
-std::string signature_of(const Binding& binding, Arguments arguments, const Ranks* ranks) {
-  ir::ByteKey key;
-  key.bytes.reserve(256);
+void add_signature(ir::ByteKey& key, const Binding& binding, Arguments arguments,
+                   const Ranks* ranks) {
   key.add(c10::get_default_dtype_as_scalartype(), trial_limit(), precision_for(binding.entry));
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (binding.takes_scalar_operand[i] && !arguments[i].isNone()) {
@@ -108,7 +109,6 @@ std::string signature_of(const Binding& binding, Arguments arguments, const Rank
       add_value(key, value, false, is_literal ? nullptr : ranks);
     }
   }
-  return std::move(key.bytes);
 }
 
 }  // namespace wholeop::device

@@ -32,6 +32,7 @@ Known& known() {
 std::optional<Plan::Result> resized(const Plan::Result& old, const Ranks& before,
                                     const Ranks& now) {
   Plan::Result result = old;
+  if (old.sizes == ir::Shape{0}) return result;
   for (std::int64_t& size : result.sizes) {
     if (size == 0 || !before.has(size)) return std::nullopt;
     size = now.size_at(before.of(size));
@@ -58,9 +59,10 @@ std::optional<Plan::Result> resized(const Plan::Result& old, const Ranks& before
 
 SizeClass::SizeClass(const Binding& binding, Arguments arguments)
     : binding_(binding), ranks_(binding.op.schema(), arguments) {
-  ir::ByteKey key{signature_of(binding, arguments, &ranks_)};
+  ir::ByteKey key;
+  add_signature(key, binding, arguments, &ranks_);
   key.add(&binding);
-  key_ = std::move(key.bytes);
+  key_ = key.str();
   const std::scoped_lock lock(known().mutex);
   if (const auto found = known().classes.find(key_); found != known().classes.end())
     first_ = found->second;

@@ -156,8 +156,9 @@ bool is_dense(const Call& call) { return !ir::get(call.attributes, "sparse").as<
 }  // namespace
 
 WHOLEOP_COMPOSITE(embedding_bag, 1, .aten = {"_embedding_bag", "_embedding_bag_forward_only"},
-                  .any_dtype = true, .accepts = has_fitting_operands,
-                  .bounds = row_and_offset_bounds, .requirements = has_ordered_offsets) {
+                  .any_dtype = true, .keeps_sizes = true, .accepts = has_fitting_operands,
+                  .bounds = row_and_offset_bounds, .requirements = has_ordered_offsets,
+                  .ascends = "offsets") {
   op.ignore({"scale_grad_by_freq", "sparse", "include_last_offset"});
   const Value indices = integers(op, "indices");
   const Value offsets = integers(op, "offsets");
@@ -186,7 +187,7 @@ WHOLEOP_COMPOSITE(embedding_bag, 1, .aten = {"_embedding_bag", "_embedding_bag_f
 }
 
 WHOLEOP_COMPOSITE(embedding_bag_backward, 1, .aten = {"_embedding_bag_backward"},
-                  .accepts = is_dense, .bounds = row_bounds) {
+                  .keeps_sizes = true, .accepts = is_dense, .bounds = row_bounds) {
   return table_gradient(op);
 }
 
