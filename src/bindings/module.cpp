@@ -43,8 +43,8 @@ using Locked = py::call_guard<trace::Lock>;
 using EngineLocked = py::call_guard<trace::EngineLock>;
 using Selection = std::pair<std::vector<std::string>, std::uint64_t>;
 
-void install(py::object start, py::object user_line, py::object define_body) {
-  runtime::install_host(make_python_host(std::move(user_line)));
+void install(py::object start, py::object distance, py::object define_body) {
+  runtime::install_host(make_python_host(std::move(distance)));
   runtime::install_engine(make_python_engine(std::move(start)));
   device::set_body_definer([define = define_body.release()](const std::string& aten) {
     const py::gil_scoped_acquire gil;
@@ -236,6 +236,7 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("available_variants", &kernels::available_variants);
   module.def("active_variant", &kernels::active_variant);
+  module.def("user_line", [] { return runtime::host().user_line(); });
   module.def("select_variant", &kernels::select_variant);
 }
 

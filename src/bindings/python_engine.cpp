@@ -325,7 +325,11 @@ class PythonEngine final : public runtime::Engine {
   void prepare_host(double bytes = 0) {
     constexpr double kHugePage = 0x1p21;
     thread_local int admitted_after = -1;
-    if (admitted_after == forks && bytes < kHugePage && !has_dead_objects()) return;
+    // Asking again takes about as long as a small step's pages save.
+    constexpr double kSmallStep = 16 * kHugePage;
+    thread_local double largest_small = kHugePage;
+    if (admitted_after == forks && bytes <= largest_small && !has_dead_objects()) return;
+    if (bytes <= kSmallStep) largest_small = std::max(largest_small, 2 * bytes);
     const py::gil_scoped_acquire gil;
     started().attr("expect")(py::int_(py::float_(bytes)));
     admitted_after = forks;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "bindings/user_lines.h"
 #include "device/backend/profiling.h"
 #include "device/device.h"
 
@@ -15,11 +16,11 @@ namespace py = pybind11;
 
 class PythonHost final : public runtime::Host {
  public:
-  explicit PythonHost(py::object user_line) : user_line_(std::move(user_line)) {}
+  explicit PythonHost(py::object distance) : lines_(std::move(distance)) {}
 
   std::string user_line() override {
     const py::gil_scoped_acquire gil;
-    return user_line_().cast<std::string>();
+    return lines_.find();
   }
 
   void warn_of_recompiles(const std::string& message, const std::string& line) override {
@@ -83,13 +84,13 @@ class PythonHost final : public runtime::Host {
   }
 
  private:
-  py::object user_line_;
+  UserLines lines_;
 };
 
 }  // namespace
 
-std::unique_ptr<runtime::Host> make_python_host(py::object user_line) {
-  return std::make_unique<PythonHost>(std::move(user_line));
+std::unique_ptr<runtime::Host> make_python_host(py::object distance) {
+  return std::make_unique<PythonHost>(std::move(distance));
 }
 
 bool is_of_ranks(const py::error_already_set& error, const char* kind) {

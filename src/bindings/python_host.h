@@ -9,8 +9,8 @@
 
 namespace wholeop::bindings {
 
-/// `user_line` gives a string.
-std::unique_ptr<runtime::Host> make_python_host(pybind11::object user_line);
+/// `distance` is as for UserLines.
+std::unique_ptr<runtime::Host> make_python_host(pybind11::object distance);
 
 /// Whether it is of the class with this name in wholeop.engine.peers.
 bool is_of_ranks(const pybind11::error_already_set& error, const char* kind);

@@ -44,7 +44,7 @@ def register() -> None:
     backend_registration.rename_privateuse1_backend(_NAME)
     torch._register_device_module(_NAME, torch_module)
     backend_registration.generate_methods_for_privateuse1_backend()
-    _native.install(start_engine, _frames.user_line, decompositions.define_body)
+    _native.install(start_engine, _frames.distance, decompositions.define_body)
     _native.set_interpreting("until earned" if interprets else "never")
     torch_module.manual_seed(torch.initial_seed())
     steps.install()

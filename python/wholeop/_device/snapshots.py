@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+_UNCHANGING = frozenset({bool, int, float, str, tuple, type(None)})
+
 
 class _Snapshot:
     """Each list pairs a thing with what it held."""
@@ -18,6 +20,8 @@ class _Snapshot:
 
     def note(self, values: Iterable[Any]) -> None:
         for value in values:
+            if type(value) in _UNCHANGING:
+                continue
             if isinstance(value, Tensor):
                 if value.is_cpu:
                     # Most are counts of steps, which cost less to read than to clone.

@@ -43,7 +43,7 @@ def _can_fuse(params: Sequence[Tensor], grads: Sequence[Tensor], given: dict[str
         return False
     tensors = [*params, *grads]
     return (
-        True not in [isinstance(value, Tensor) for value in given.values()]
+        True not in [issubclass(kind, Tensor) for kind in set(map(type, given.values()))]
         and set(map(type, tensors)) <= {Tensor, nn.Parameter}
         and {tensor.device for tensor in params} == {params[0].device}
         and not _has_repeats(params)

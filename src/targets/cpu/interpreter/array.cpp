@@ -118,6 +118,12 @@ bool claim(const Array& array, const ir::Type& type) {
   return true;
 }
 
+bool claim_whole(const Array& array, const ir::Type& type) {
+  return array.memory && array.strides.empty() &&
+         std::cmp_equal(array.memory.nbytes(), bytes_of(type)) &&
+         array.data == array.memory.data() && claim(array, type);
+}
+
 void copy(const Array& source, const Array& target, const ir::Type& type) {
   // Past this, ATen's threads and blocked transposes make up for the cost of calling it.
   constexpr std::int64_t kMostElements = 8192;

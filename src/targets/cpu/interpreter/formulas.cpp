@@ -1,6 +1,4 @@
 // The usual elementwise float32 ops, by loops that cost less to start than ATen's.
-#include <ATen/Parallel.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
@@ -10,6 +8,7 @@
 
 #include "ops/catalogue.h"
 #include "targets/cpu/interpreter/step.h"
+#include "targets/cpu/interpreter/sweep.h"
 #include "targets/cpu/kernels/loops.h"
 #include "targets/cpu/kernels/variants.h"
 
@@ -53,39 +52,37 @@ std::optional<Spelling> spelling_of(const ops::Call& call) {
 
 class FormulaRun {
  public:
-  /// `otherwise` is for large operands that lie in another way than the result.
-  FormulaRun(const ops::Call& call, const Spelling& spelling, Step::Run otherwise)
+  FormulaRun(const ops::Call& call, const Spelling& spelling)
       : call_(call),
         spelling_(spelling),
         count_(call.result().elements()),
-        threshold_(call.attributes.empty() ? 0
-                                           : static_cast<float>(call.attributes[0].value.number())),
-        otherwise_(std::move(otherwise)) {}
+        threshold_(
+            call.attributes.empty() ? 0 : static_cast<float>(call.attributes[0].value.number())) {}
 
-  void operator()(Arrays& operands, Arrays& results, const Wishes& wishes) const {
-    const auto [first, second] = spelling_.places;
-    const std::array is_single{repeats(operands, first), repeats(operands, second)};
-    const std::array is_unfit{!is_single[0] && !is_flat(operands, first),
-                              !is_single[1] && !is_flat(operands, second)};
-    if (otherwise_ && (is_unfit[0] || is_unfit[1] || (is_single[0] && is_single[1])))
-      return otherwise_(operands, results, wishes);
-
-    std::array<float, 3> numbers{0, 0, threshold_};
-    std::array<kernels::Elementwise::Operand, 2> sources{};
-    const Array* free = nullptr;
-    for (std::size_t side = 0; side < 2; ++side) {
-      const std::size_t place = spelling_.places.at(side);
+  /// For a small one.
+  void operator()(Arrays& operands, Arrays& results, const Wishes& /*wishes*/) const {
+    for (std::size_t place = 0; place < operands.size(); ++place) {
+      if (fits(operands, place)) continue;
+      const ir::Type& whole = call_.result();
       Array& operand = operands[place];
-      if (is_unfit.at(side) && (side == 0 || first != second))
-        spread(operand, call_.operands[place].type);
-      if (is_single.at(side)) numbers.at(side) = number_in(operand);
-      sources.at(side) = {is_single.at(side) ? &numbers.at(side) : operand.as<float>(),
-                          is_single.at(side)};
-      if (free == nullptr && !is_single.at(side) && may_overwrite(operand)) free = &operand;
+      operand.strides = simplified(
+          whole.shape, broadcast_strides(operand, call_.operands[place].type.shape, whole.shape));
+      arrange(operand, whole);
     }
-    if (operands.size() > 2) numbers[2] = spelling_.sign * number_in(operands[2]);
-    const Array& result = results.emplace_back(free != nullptr ? *free : allocate(call_.result()));
-    apply({spelling_.formula, sources[0], sources[1], numbers[2], result.as<float>()});
+    kernels::active_loops().apply(
+        work_for(operands, results, [&] { return allocate(call_.result()); }), 0, count_);
+  }
+
+  /// ATen takes a large one whose operands lie in another way, and computes only one element if all
+  /// repeat.
+  bool operator()(Arrays& operands, Arrays& results, Sweep& sweep) const {
+    const auto [first, second] = spelling_.places;
+    if (!fits(operands, first) || !fits(operands, second) ||
+        (repeats(operands, first) && repeats(operands, second)))
+      return false;
+    sweep.make_room(count_);
+    sweep.add(work_for(operands, results, [&] { return sweep.memory_for(call_.result()); }));
+    return true;
   }
 
  private:
@@ -99,40 +96,32 @@ class FormulaRun {
            (!operands[place].strides.empty() && is_uniform(operands[place], type.shape));
   }
 
-  [[nodiscard]] bool is_flat(const Arrays& operands, std::size_t place) const {
-    return operands[place].strides.empty() && call_.operands[place].type.elements() == count_;
+  [[nodiscard]] bool fits(const Arrays& operands, std::size_t place) const {
+    return (operands[place].strides.empty() && call_.operands[place].type.elements() == count_) ||
+           repeats(operands, place);
   }
 
-  void spread(Array& operand, const ir::Type& type) const {
-    const ir::Type& whole = call_.result();
-    operand.strides = simplified(whole.shape, broadcast_strides(operand, type.shape, whole.shape));
-    arrange(operand, whole);
-  }
-
-  /// Part of a larger block would keep all of that alive.
-  [[nodiscard]] bool may_overwrite(const Array& operand) const {
-    return operand.memory && operand.memory.nbytes() == count_ * sizeof(float) &&
-           claim(operand, call_.result());
-  }
-
-  void apply(const kernels::Elementwise& work) const {
-    const auto loop = kernels::active_loops().apply;
-    if (count_ <= kMostSmall) return loop(work, 0, count_);
-    const bool is_long = work.formula == Formula::Tanh || work.formula == Formula::Sigmoid ||
-                         work.formula == Formula::Exp;
-    // With equal shares, each thread tends to read what it wrote in the op before.
-    const std::int64_t shares = std::clamp<std::int64_t>(
-        count_ / (is_long ? kMostSmall : 2 * kMostSmall), 1, at::get_num_threads());
-    constexpr std::int64_t kLine = 16;
-    for_each_chunk(count_, kernels::round_up(kernels::divide_up(count_, shares), kLine),
-                   [&](std::int64_t begin, std::int64_t end) { loop(work, begin, end); });
+  /// Adds the result too, in the memory of an operand if nothing else needs that.
+  kernels::Elementwise work_for(const Arrays& operands, Arrays& results,
+                                const auto& new_memory) const {
+    const Array* free = nullptr;
+    const auto source = [&](std::size_t place) -> kernels::Elementwise::Operand {
+      const Array& operand = operands[place];
+      if (repeats(operands, place)) return {nullptr, number_in(operand)};
+      if (free == nullptr && claim_whole(operand, call_.result())) free = &operand;
+      return {operand.as<float>(), 0};
+    };
+    kernels::Elementwise work{
+        spelling_.formula, source(spelling_.places[0]), source(spelling_.places[1]),
+        operands.size() > 2 ? spelling_.sign * number_in(operands[2]) : threshold_};
+    work.result = results.emplace_back(free != nullptr ? *free : new_memory()).template as<float>();
+    return work;
   }
 
   const ops::Call& call_;
   Spelling spelling_;
   std::int64_t count_;
   float threshold_;
-  Step::Run otherwise_;
 };
 
 }  // namespace
@@ -147,10 +136,9 @@ Step formula_step(const ops::Call& call) {
     return {};
   const std::optional<Spelling> spelling = spelling_of(call);
   if (!spelling) return {};
-  if (type.elements() <= kMostSmall)
-    return {FormulaRun(call, *spelling, nullptr), Step::Kind::Small};
+  if (type.elements() <= kMostSmall) return {FormulaRun(call, *spelling), Step::Kind::Small};
   Step step = original_step(call);
-  if (step.run) step.run = FormulaRun(call, *spelling, step.run);
+  step.defer = FormulaRun(call, *spelling);
   return step;
 }
 

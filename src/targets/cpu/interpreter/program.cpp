@@ -8,6 +8,7 @@
 
 #include "targets/cpu/interpreter/blocks.h"
 #include "targets/cpu/interpreter/memory.h"
+#include "targets/cpu/interpreter/sweep.h"
 
 namespace wholeop::interpreter {
 namespace {
@@ -52,6 +53,7 @@ class Run {
 
   std::vector<Result> operator()() && {
     for (const Program::Instruction& instruction : program_.instructions) perform(instruction);
+    sweep_.finish();
     std::vector<Result> results;
     results.reserve(program_.outputs.size() + 1);
     for (const ir::Type* type : program_.outputs) results.push_back(hand_over(fetch(), *type));
@@ -74,6 +76,9 @@ class Run {
       is_tainted = is_tainted || (!tainted_.empty() && tainted_[link_->slot]);
       operands_.push_back(fetch());
     }
+    const bool is_deferred = prepared.step.defer && !instruction.is_checked && !is_tainted &&
+                             prepared.step.defer(operands_, results_, sweep_);
+    if (!is_deferred) sweep_.finish();
     if (instruction.is_checked && prepared.checker)
       is_tainted = fails(*prepared.checker, is_tainted);
     if (is_tainted) {
@@ -81,17 +86,17 @@ class Run {
       tainted_.resize(slots_.size());
       for (const ops::Result& result : call.results)
         std::memset(results_.emplace_back(allocate(result.type)).data, 0, bytes_of(result.type));
-    } else {
+    } else if (!is_deferred) {
       prepared.step.run(operands_, results_, instruction.wishes ? *instruction.wishes : kNone);
     }
-    operands_.clear();
+    sweep_.take(operands_);
     for (Array& result : results_) {
       const auto [slot, is_last] = *link_++;
       if (is_last) continue;
       slots_[slot] = std::move(result);
       if (!tainted_.empty()) tainted_[slot] = is_tainted;
     }
-    results_.clear();
+    sweep_.take(results_);
   }
 
   bool fails(const Checker& checker, bool is_tainted) {
@@ -125,6 +130,7 @@ class Run {
   const Program::Link* link_ = program_.links.data();
   Arrays operands_;
   Arrays results_;
+  Sweep sweep_;
   Array flags_;
   std::int64_t* next_flag_ = nullptr;
   /// By slot. Empty until a check fails.

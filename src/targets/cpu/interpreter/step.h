@@ -23,6 +23,8 @@ struct Wishes {
   bool operator==(const Wishes&) const = default;
 };
 
+class Sweep;
+
 struct Step {
   enum class Kind : std::uint8_t { View, Small, Pointwise, Aten, Kernel, Decomposition };
 
@@ -32,6 +34,8 @@ struct Step {
   /// Empty if the maker does not take the call.
   Run run;
   Kind kind = Kind::View;
+  /// If set, it is tried first. It gives whether it has added the work to the sweep.
+  std::function<bool(Arrays& operands, Arrays& results, Sweep& sweep)> defer;
   /// Why the kernel of that name does not.
   std::string declined;
   /// For a view, the order that its base must have if it is not to be copied.

@@ -22,18 +22,22 @@ enum class Formula : std::uint8_t {
   ThresholdBackward,
 };
 
+constexpr bool has_exponential(Formula formula) {
+  return formula == Formula::Tanh || formula == Formula::Sigmoid || formula == Formula::Exp;
+}
+
 struct Elementwise {
   struct Operand {
+    /// If it is null, `all` stands for each element.
     const float* data;
-    /// One element stands for all.
-    bool is_single;
+    float all;
   };
 
   Formula formula;
   Operand a;
   Operand b;
   float c;
-  /// It may be where an operand is, unless that is single.
+  /// It may be where an operand is.
   float* result;
 };
 

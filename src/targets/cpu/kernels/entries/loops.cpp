@@ -21,7 +21,7 @@ V exp_with_denormals(const V& x) {
 void apply(const Elementwise& given, std::int64_t begin, std::int64_t end) {
   const auto with = [&](auto formula) {
     const auto load = [](const auto& at, Elementwise::Operand operand) {
-      return operand.is_single ? V(*operand.data) : at.load(operand.data);
+      return operand.data == nullptr ? V(operand.all) : at.load(operand.data);
     };
     simd::for_each<1>(begin, end, [=, a = given.a, b = given.b, result = given.result](auto at) {
       at.store(result, formula(load(at, a), load(at, b)));
