@@ -20,15 +20,21 @@ std::vector<std::shared_ptr<Lane>>& lanes() {
 /// While it lives, the calling thread works in another's lane.
 class Borrowed {
  public:
-  explicit Borrowed(Lane& other) { current() = &other; }
-  ~Borrowed() { current() = nullptr; }
+  explicit Borrowed(Lane& other) { switch_to(&other); }
+  ~Borrowed() { switch_to(nullptr); }
   Borrowed(const Borrowed&) = delete;
   Borrowed& operator=(const Borrowed&) = delete;
 
   static Lane*& current() { return runtime::per_thread<Lane*>(); }
+
+ private:
+  static void switch_to(Lane* other) {
+    current() = other;
+    LastLane::turn = kNever;
+  }
 };
 
-[[gnu::noinline]] Lane& find_lane() {
+Lane& find_lane() {
   thread_local std::shared_ptr<Lane> own;
   if (!own) {
     std::erase_if(lanes(), [](const std::shared_ptr<Lane>& each) {
@@ -67,15 +73,10 @@ bool Lane::predates_checks(const Value& value) const {
          (is_constant(*source) || source->node->sequence < *checks.front().savepoint);
 }
 
-Lane& lane() {
-  if (Borrowed::current() != nullptr) return *Borrowed::current();
-  // Asking the host takes too long to do it for each use.
-  static Lane* found = nullptr;
-  static std::uint64_t found_in = 0;
-  if (found != nullptr && found_in == Lock::turn()) return *found;
-  found = &find_lane();
-  found_in = Lock::turn();
-  return *found;
+Lane& LastLane::anew() {
+  lane = Borrowed::current() != nullptr ? Borrowed::current() : &find_lane();
+  turn = Lock::turn();
+  return *lane;
 }
 
 Lane* lane_of(const Node& node) {

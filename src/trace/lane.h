@@ -95,8 +95,19 @@ struct Lane {
   std::optional<Failure> failure;
 };
 
+/// What `lane` gave last, and in which turn of the Lock.
+struct LastLane {
+  static Lane& anew();
+
+  static inline Lane* lane = nullptr;
+  static inline std::uint64_t turn = kNever;
+};
+
 /// The calling thread's, or in a backward pass that of the thread that started it.
-Lane& lane();
+inline Lane& lane() {
+  // Asking the host takes too long to do it for each use.
+  return LastLane::turn == Lock::turn() ? *LastLane::lane : LastLane::anew();
+}
 /// That of the thread that recorded the node, or null.
 Lane* lane_of(const Node& node);
 /// Commits every thread's journal, since a run may have computed their values too.

@@ -14,11 +14,6 @@ Layout::Form::Form(ops::Layout given)
       is_dense(plain.covers(bytes)),
       is_row_major(plain.matches({plain.type, ir::row_major_strides(plain.type.shape)})) {}
 
-Layout::Layout() {
-  static const auto* const single = new Form({});
-  form_ = {std::shared_ptr<void>(), single};
-}
-
 Layout::Layout(ir::DType dtype, Dims shape, Dims strides, std::int64_t offset) : offset_(offset) {
   constexpr unsigned kBits = 12;
   static auto& recent = *new std::array<std::shared_ptr<const Form>, 1U << kBits>;

@@ -16,7 +16,7 @@ class Layout {
   using Dims = std::span<const std::int64_t>;
 
   /// Of one float.
-  Layout();
+  Layout() : form_(std::shared_ptr<void>(), single()) {}
   /// The offset is in elements, as the strides are.
   Layout(ir::DType dtype, Dims shape, Dims strides, std::int64_t offset = 0);
   static Layout row_major(const ir::Type& type);
@@ -70,6 +70,11 @@ class Layout {
     bool is_dense;
     bool is_row_major;
   };
+
+  static const Form* single() {
+    static const auto* const form = new Form({});
+    return form;
+  }
 
   std::shared_ptr<const Form> form_;
   std::int64_t offset_ = 0;

@@ -204,10 +204,19 @@ def test_small_reductions_in_any_layout(shape):
             results += [each.sum(), each.argmax(), each.sum(dtype=torch.float64)]
             for dim in range(-x.dim(), x.dim()):
                 results += [each.sum(dim), each.sum(dim, keepdim=True), each.argmax(dim)]
+                results += [each.mean(dim), (each > -1).all(dim), (each > 1).any(dim)]
+            results += [each.mean(), (each > 1).any(), (each > -9).all(), (each > 0).all(())]
             results += [each.sum(dims) for dims in ((0, 1), (2, 0), (-1, 1)) if x.dim() == 3]
         return results
 
     assert_parity(compute, sample(*shape), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("dim", [0, 1, (0, 1)])
+def test_a_small_logsumexp_of_extremes(dim):
+    edges = torch.tensor([-torch.inf, -3e38, -200, 0, 1e-3, 90, 3e38, torch.inf, torch.nan])
+    for x in (torch.cartesian_prod(edges, edges), sample(30, 7) * 50):
+        assert_parity(lambda x: x.logsumexp(dim), x, differentiate=False)
 
 
 @pytest.mark.parametrize("shape", [(5,), (5, 19), (5, 2, 3)])

@@ -1,11 +1,9 @@
 // The ops that PyTorch builds its factories and conversions from: copy_, fill_, zero_ and arange.
 #include <ATen/Dispatch.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
-#include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
@@ -13,7 +11,6 @@
 
 #include "device/backend/tensor.h"
 #include "device/backend/transfer.h"
-#include "device/raising/watch.h"
 #include "device/record/arguments.h"
 #include "device/record/pacing.h"
 #include "ops/catalogue.h"
@@ -150,43 +147,12 @@ at::Tensor& arange(const at::Scalar& start, const at::Scalar& end, const at::Sca
   return out;
 }
 
-/// `_to_copy`. A plain move to or from the host does without two more calls of the dispatcher.
-void convert(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
-             torch::jit::Stack* stack) {
-  const auto given = torch::jit::last(*stack, 7);
-  const at::Tensor& self = given[0].toTensor();
-  const auto dtype = given[1].toOptional<at::ScalarType>();
-  const auto layout = given[2].toOptional<at::Layout>();
-  const auto device = given[3].toOptional<at::Device>();
-  const auto pins = given[4].toOptional<bool>();
-  const bool non_blocking = given[5].toBool();
-  const auto format = given[6].toOptional<at::MemoryFormat>();
-  const bool is_move = device && dtype.value_or(self.scalar_type()) == self.scalar_type() &&
-                       layout.value_or(at::kStrided) == at::kStrided && !pins.value_or(false) &&
-                       format.value_or(at::MemoryFormat::Preserve) == at::MemoryFormat::Preserve &&
-                       self.is_contiguous() && self.numel() > 0;
-  at::Tensor result;
-  if (is_move && device->is_cpu() && is_plain(self) && !non_blocking) {
-    result = at::detail::empty_strided_cpu(self.sizes(), self.strides(), self.scalar_type());
-    copy_to_host(result, self);
-  } else if (is_move && device->type() == kDeviceType && device->index() <= 0 && is_stored(self) &&
-             !self.is_quantized()) {
-    result = empty_strided(self.sizes(), self.strides(), self.scalar_type());
-    copy_from_host(result, self);
-  } else {
-    result = at::native::_to_copy(self, dtype, layout, device, pins, non_blocking, format);
-  }
-  torch::jit::drop(*stack, given.size());
-  stack->emplace_back(std::move(result));
-}
-
 at::Scalar item(const at::Tensor& self) { return number_in(to_host(self)); }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("copy_", &copy);
-  library.impl("_to_copy", raising::watched_in_inference("aten::_to_copy", convert));
   library.impl("fill_.Scalar", &fill_with_scalar);
   library.impl("fill_.Tensor", &fill_with_tensor);
   library.impl("zero_", &zero);

@@ -12,56 +12,13 @@
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/autograd/saving.h"
 #include "device/backend/tensor.h"
-#include "device/record/pacing.h"
-#include "device/record/recorder.h"
-#include "device/record/registrar.h"
-#include "eager/recycled.h"
+#include "device/record/products.h"
 
 namespace wholeop::device {
 namespace {
 
 using at::Tensor;
 using torch::autograd::variable_list;
-
-/// A view that autograd knows nothing of.
-Tensor matrix_in(const Tensor& tensor, std::array<std::int64_t, 2> sizes,
-                 std::array<std::int64_t, 2> strides) {
-  Tensor view = eager::make_tensor(c10::TensorImpl::VIEW, c10::Storage(tensor.storage()),
-                                   tensor.key_set(), tensor.dtype());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(sizes), strides,
-                                                    tensor.storage_offset());
-  return view;
-}
-
-Tensor transposed(const Tensor& matrix) {
-  return matrix_in(matrix, {matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)});
-}
-
-Tensor as_rows(const Tensor& x) {
-  if (x.dim() == 2) return x;
-  const std::int64_t width = x.size(-1);
-  return x.is_contiguous() ? matrix_in(x, {x.numel() / width, width}, {width, 1})
-                           : x.reshape({-1, width});
-}
-
-/// Gives a new matrix the dimensions of `shape`, but for the last.
-Tensor unfolded(Tensor matrix, at::IntArrayRef shape) {
-  if (shape.size() == 2) return matrix;
-  ir::Shape sizes = shape.vec();
-  sizes.back() = matrix.size(1);
-  matrix.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  return matrix;
-}
-
-Tensor product(Tensor left, Tensor right) {
-  static PlanCache& plans = plans_of("mm");
-  return call_directly(plans, {std::move(left), std::move(right)});
-}
-
-Tensor biased_product(const Tensor& bias, Tensor left, Tensor right) {
-  static PlanCache& plans = plans_of("addmm");
-  return call_directly(plans, {bias, std::move(left), std::move(right), 1, 1});
-}
 
 class LinearBackward final : public torch::autograd::Node {
  public:
@@ -89,9 +46,12 @@ class LinearBackward final : public torch::autograd::Node {
     const Tensor weight = weight_.unpack();
     variable_list found(3);
     if (!grads[0].defined()) return found;
-    const auto is_usual = [](const Tensor& each) { return !each.defined() || is_plain(each); };
-    if (at::GradMode::is_enabled() || !is_plain(grads[0]) || !is_usual(input) ||
-        !is_usual(weight)) {
+    // Assigning to `.data` may have changed them.
+    const auto is_usual = [](const Tensor& each, at::IntArrayRef shape) {
+      return !each.defined() || (is_plain(each) && each.sizes() == shape);
+    };
+    if (at::GradMode::is_enabled() || !is_plain(grads[0]) || !is_usual(input, shape_) ||
+        !is_usual(weight, {grads[0].size(-1), shape_.back()})) {
       const Tensor rows = grads[0].reshape({-1, grads[0].size(-1)});
       if (task_should_compute_output(1))
         found[1] = rows.t().mm(with_history(input, next_edge(0)).reshape({-1, shape_.back()}));
@@ -101,10 +61,18 @@ class LinearBackward final : public torch::autograd::Node {
       return found;
     }
     const at::AutoDispatchBelowADInplaceOrView below;
-    const Tensor rows = as_rows(grads[0]);
-    if (task_should_compute_output(0)) found[0] = unfolded(product(rows, weight), shape_);
-    if (task_should_compute_output(1)) found[1] = product(transposed(rows), as_rows(input));
-    if (task_should_compute_output(2)) found[2] = rows.sum(0);
+    const auto folded = [](const Tensor& x) { return x.reshape({-1, x.size(-1)}); };
+    const auto as_rows = [&](const Tensor& x) {
+      return x.dim() == 2 || x.is_contiguous() ? x : folded(x);
+    };
+    const Tensor grad = as_rows(grads[0]);
+    const Matrix rows = Matrix::rows_of(grad);
+    if (task_should_compute_output(0))
+      found[0] = product({}, rows, Matrix::rows_of(weight), shape_);
+    if (task_should_compute_output(1))
+      found[1] =
+          product({}, rows.transposed(), Matrix::rows_of(as_rows(input)), {rows.sizes[1], 0});
+    if (task_should_compute_output(2)) found[2] = folded(grad).sum(0);
     return found;
   }
 
@@ -134,21 +102,8 @@ bool is_one_product(const Tensor& input, const Tensor& weight, const Tensor& bia
 Tensor linear(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& given) {
   const Tensor bias = given.value_or(Tensor());
   if (!is_one_product(input, weight, bias)) return at::native::linear(input, weight, given);
-  locked([&] {
-    static const ops::Entry& entry = ops::entry("mm");
-    const std::array operands{&input, &weight};
-    before_op(entry, operands);
-    for (const Tensor* each : operands)
-      storage_of(each->storage()).is_weight |= each->requires_grad();
-  });
-  Tensor output;
-  {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    const Unwatched unwatched;
-    output = unfolded(bias.defined() ? biased_product(bias, as_rows(input), transposed(weight))
-                                     : product(as_rows(input), transposed(weight)),
-                      input.sizes());
-  }
+  const Tensor output =
+      product(bias, Matrix::rows_of(input), Matrix::rows_of(weight).transposed(), input.sizes());
   if (torch::autograd::compute_requires_grad(input, weight, bias))
     torch::autograd::set_history(output, make_node<LinearBackward>(input, weight, bias));
   return output;

@@ -17,8 +17,6 @@
 namespace wholeop::device {
 namespace {
 
-using eager::kScalarTypes;
-
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 /// PyTorch conjugates and negates by setting a bit in a view. Each undoes itself.
@@ -37,6 +35,11 @@ constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 trace::ValueRef with_lazy_bits(const at::Tensor& tensor, trace::ValueRef value) {
   return tensor.is_conj() || tensor.is_neg() ? apply_lazy_bits(tensor, std::move(value))
                                              : std::move(value);
+}
+
+at::Tensor with_storage(size_t bytes, caffe2::TypeMeta type) {
+  return eager::make_tensor(eager::make_storage(bytes, allocator()->allocate(bytes), allocator()),
+                            kKeys, type);
 }
 
 trace::Storage& storage_at(TensorAddress address) {
@@ -60,23 +63,12 @@ bool is_plain(const at::Tensor& tensor) {
              c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
 }
 
-void require_ours(const at::Tensor& tensor) {
-  TORCH_CHECK(is_ours(tensor), "Expected all tensors to be on the same device, but found ", kDevice,
-              " and ", tensor.device(), ". Move them with .to(\"wholeop\").");
+void refuse_device(const at::Tensor& tensor) {
+  TORCH_CHECK(false, "Expected all tensors to be on the same device, but found ", kDevice, " and ",
+              tensor.device(), ". Move them with .to(\"wholeop\").");
 }
 
-std::optional<ir::DType> supported_dtype(at::ScalarType type) {
-  static constexpr auto kDtypes = [] {
-    std::array<std::optional<ir::DType>, c10::NumScalarTypes> all{};
-    for (size_t i = 0; i < kScalarTypes.size(); ++i)
-      all.at(static_cast<size_t>(kScalarTypes.at(i))) = static_cast<ir::DType>(i);
-    return all;
-  }();
-  return kDtypes.at(static_cast<size_t>(type));
-}
-
-ir::DType dtype_of(at::ScalarType type) {
-  if (const auto dtype = supported_dtype(type)) return *dtype;
+void refuse_dtype(at::ScalarType type) {
   C10_THROW_ERROR(TypeError, c10::str("wholeop cannot hold tensors of dtype ", type));
 }
 
@@ -106,9 +98,8 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::Sca
   dtype_of(type);
   at::detail::check_size_nonnegative(sizes);
   const caffe2::TypeMeta meta = c10::scalarTypeToTypeMeta(type);
-  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, meta.itemsize());
-  at::Tensor tensor = eager::make_tensor(
-      eager::make_storage(bytes, allocator()->allocate(bytes), allocator()), kKeys, meta);
+  at::Tensor tensor =
+      with_storage(at::detail::computeStorageNbytes(sizes, strides, meta.itemsize()), meta);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }
@@ -116,7 +107,13 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::Sca
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type,
                  std::optional<at::MemoryFormat> format) {
   dtype_of(type);
-  return at::detail::empty_generic(sizes, allocator(), kKeys, type, format);
+  if (format) return at::detail::empty_generic(sizes, allocator(), kKeys, type, format);
+  at::detail::check_size_nonnegative(sizes);
+  const caffe2::TypeMeta meta = c10::scalarTypeToTypeMeta(type);
+  at::Tensor tensor =
+      with_storage(at::detail::computeStorageNbytesContiguous(sizes, meta.itemsize()), meta);
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return tensor;
 }
 
 void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> targets) {
@@ -162,7 +159,9 @@ void write(const at::Tensor& tensor, trace::ValueRef value) {
   notice_backward();
   trace::Storage& storage = storage_of(tensor.storage());
   storage.is_weight |= tensor.requires_grad();
-  storage.write(layout, with_lazy_bits(tensor, trace::convert(std::move(value), layout.type())));
+  if (value->number || value->type != layout.type())
+    value = trace::copy_of(std::move(value), layout.type());
+  storage.write(layout, with_lazy_bits(tensor, std::move(value)));
 }
 
 at::Tensor tensor_at(TensorAddress address) {

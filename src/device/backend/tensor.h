@@ -24,11 +24,29 @@ bool has_tangent(const at::Tensor& tensor);
 /// own skips, with no dispatch mode that should see the call.
 bool is_plain(const at::Tensor& tensor);
 /// Throws PyTorch's usual error for mixed devices.
-void require_ours(const at::Tensor& tensor);
+[[noreturn]] void refuse_device(const at::Tensor& tensor);
+inline void require_ours(const at::Tensor& tensor) {
+  if (!is_ours(tensor)) refuse_device(tensor);
+}
 
-std::optional<ir::DType> supported_dtype(at::ScalarType type);
+inline std::optional<ir::DType> supported_dtype(at::ScalarType type) {
+  static constexpr auto kDtypes = [] {
+    std::array<std::optional<ir::DType>, c10::NumScalarTypes> all{};
+    for (size_t i = 0; i < eager::kScalarTypes.size(); ++i)
+      all.at(static_cast<size_t>(eager::kScalarTypes.at(i))) = static_cast<ir::DType>(i);
+    return all;
+  }();
+  return kDtypes.at(static_cast<size_t>(type));
+}
+
+[[noreturn]] void refuse_dtype(at::ScalarType type);
 /// Throws for a dtype that the device cannot hold.
-ir::DType dtype_of(at::ScalarType type);
+inline ir::DType dtype_of(at::ScalarType type) {
+  const std::optional<ir::DType> dtype = supported_dtype(type);
+  if (!dtype) refuse_dtype(type);
+  return *dtype;
+}
+
 using eager::scalar_type_of;
 ir::Type type_of(const at::Tensor& tensor);
 

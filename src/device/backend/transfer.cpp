@@ -1,5 +1,6 @@
 #include "device/backend/transfer.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
@@ -31,7 +32,7 @@ bool is_ready(const at::Tensor& host, const at::Tensor& tensor) {
 
 at::Tensor fetch(const trace::ValueRef& value) {
   trace::prepare_read(value);
-  at::Tensor host = at::empty(value->type.shape, at::dtype(scalar_type_of(value->type.dtype)));
+  at::Tensor host = at::detail::empty_cpu(value->type.shape, scalar_type_of(value->type.dtype));
   trace::download(value, host.mutable_data_ptr());
   return host;
 }

@@ -68,11 +68,11 @@ class Watcher final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
-    std::optional<Step> step;
-    if (is_for_inference_ == c10::InferenceMode::is_enabled() && !Unwatched::is_on() &&
-        !trace::in_optimizer() && !is_in_own_formula()) {
-      step = locked([&] { return describe(torch::jit::last(*stack, schema.arguments().size())); });
-    }
+    if (is_for_inference_ != c10::InferenceMode::is_enabled() || Unwatched::is_on() ||
+        trace::in_optimizer() || is_in_own_formula())
+      return kernel_(op, keys, stack);
+    std::optional<Step> step =
+        locked([&] { return describe(torch::jit::last(*stack, schema.arguments().size())); });
     // The kernel takes them off the stack.
     c10::SmallVector<c10::IValue, 5> arguments;
     if (step && step->scope.tracks_gradients) {

@@ -1,8 +1,5 @@
 #include "device/record/recorder.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/record_function.h>
-
 #include <utility>
 
 #include "device/aten/sync_points.h"
@@ -73,26 +70,6 @@ void record_into(const Binding& binding, const Plan& plan, Arguments arguments,
   });
 }
 
-Tensors results_of(const Plan& plan) {
-  Tensors made;
-  for (const auto& result : plan.results) {
-    if (result) made.push_back(empty_strided(result->sizes, result->strides, result->dtype));
-  }
-  return made;
-}
-
-/// Whether the dispatcher would go straight to the device, with no mode, cast or profiler between.
-bool is_unobserved(Arguments arguments) {
-  const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
-  c10::DispatchKeySet keys = local.included_;
-  for (const c10::IValue& argument : arguments) {
-    if (argument.isTensor()) keys = keys | argument.toTensor().key_set();
-  }
-  return (keys - local.excluded_).remove(c10::DispatchKey::BackendSelect) ==
-             c10::DispatchKeySet(c10::DispatchKey::PrivateUse1) &&
-         !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
-}
-
 /// The arguments of a factory, from those of its `out=` variant.
 torch::jit::Stack with_options(const c10::FunctionSchema& factory, Arguments given) {
   torch::jit::Stack stack;
@@ -156,7 +133,9 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
 
   Tensors targets;
   if (variant_ == Variant::Functional) {
-    targets = results_of(*plan);
+    for (const auto& result : plan->results) {
+      if (result) targets.push_back(empty_strided(result->sizes, result->strides, result->dtype));
+    }
   } else {
     const bool is_out = variant_ == Variant::Out;
     for (const c10::IValue& target : is_out ? all.slice(count) : all.slice(0, 1))
@@ -181,20 +160,6 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*k
   auto* target = targets.begin();
   for (size_t i = 0; i < returns_; ++i)
     stack->emplace_back(plan->results[i] ? std::move(*target++) : at::Tensor());
-}
-
-at::Tensor call_directly(PlanCache& plans, Arguments arguments) {
-  const at::AutoDispatchBelowADInplaceOrView below;
-  const Binding& binding = plans.binding();
-  const auto plan = is_unobserved(arguments) ? plans.plan_for(arguments) : nullptr;
-  if (!plan || !plan->call) {
-    torch::jit::Stack stack = arguments.vec();
-    binding.op.callBoxed(stack);
-    return std::move(stack.front()).toTensor();
-  }
-  Tensors targets = results_of(*plan);
-  record_into(binding, *plan, arguments, targets);
-  return std::move(targets.front());
 }
 
 }  // namespace wholeop::device

@@ -44,8 +44,4 @@ class Recorder final : public c10::OperatorKernel {
   bool takes_subscript_;
 };
 
-/// Calls a functional op with one result, below autograd, and spares the way through the
-/// dispatcher unless something waits there.
-at::Tensor call_directly(PlanCache& plans, Arguments arguments);
-
 }  // namespace wholeop::device

@@ -1,4 +1,4 @@
-// Float32 reductions of so few elements that setting up an ATen op takes longer than the work.
+// Reductions of so few elements that setting up an ATen op takes longer than the work.
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -40,6 +40,7 @@ std::optional<Lines> lines_of(const ops::Call& call) {
 }
 
 /// In float64, so that it is as exact as ATen's sum in pairs.
+template <bool IsMean>
 void sum(const Lines& lines, const float* x, float* result) {
   std::vector<double> sums(lines.inner);
   for (std::int64_t block = 0; block < lines.outer; ++block) {
@@ -47,30 +48,65 @@ void sum(const Lines& lines, const float* x, float* result) {
     for (std::int64_t step = 0; step < lines.length; ++step) {
       for (double& each : sums) each += *x++;
     }
-    for (const double each : sums) *result++ = static_cast<float>(each);
+    for (const double each : sums)
+      *result++ = static_cast<float>(IsMean ? each / static_cast<double>(lines.length) : each);
   }
 }
+
+template <typename Element>
+struct Line {
+  const Element* first;
+  std::int64_t step;
+  std::int64_t length;
+
+  Element operator[](std::int64_t place) const { return first[place * step]; }
+};
 
 /// The first place of the largest number, or of NaN.
-void argmax(const Lines& lines, const float* x, std::int64_t* result) {
+std::int64_t argmax(Line<float> line) {
+  std::int64_t best = 0;
+  for (std::int64_t place = 1; place < line.length && !std::isnan(line[best]); ++place) {
+    if (!(line[place] <= line[best])) best = place;
+  }
+  return best;
+}
+
+float logsumexp(Line<float> line) {
+  const float largest = line[argmax(line)];
+  if (!std::isfinite(largest)) return largest;
+  double total = 0;
+  for (std::int64_t place = 0; place < line.length; ++place)
+    total += line[place] == largest ? 1 : std::exp(line[place] - largest);
+  return largest + std::log(static_cast<float>(total));
+}
+
+/// Bools are read as bytes, which may have any bits.
+template <bool IsAll>
+bool truth(Line<std::uint8_t> line) {
+  for (std::int64_t place = 0; place < line.length; ++place) {
+    if ((line[place] != 0) != IsAll) return !IsAll;
+  }
+  return IsAll;
+}
+
+template <auto kReduce, typename Element, typename Result>
+void each_line(const Lines& lines, const Element* x, Result* result) {
   for (std::int64_t block = 0; block < lines.outer; ++block, x += lines.length * lines.inner) {
-    for (const float& first : std::span(x, lines.inner)) {
-      const auto at = [&](std::int64_t step) { return (&first)[step * lines.inner]; };
-      std::int64_t best = 0;
-      for (std::int64_t step = 1; step < lines.length && !std::isnan(at(best)); ++step) {
-        if (!(at(step) <= at(best))) best = step;
-      }
-      *result++ = best;
-    }
+    for (const Element& first : std::span(x, lines.inner))
+      *result++ = kReduce({&first, lines.inner, lines.length});
   }
 }
 
-template <typename Result>
-Step reduction(const ops::Call& call, void (*loop)(const Lines&, const float*, Result*),
-               const Lines& lines) {
-  const auto run = [&call, loop, lines](Arrays& operands, Arrays& results, const Wishes&) {
+template <typename Element, typename Result>
+Step reduction(const ops::Call& call, void (*loop)(const Lines&, const Element*, Result*),
+               std::int64_t most_elements = kMostInTurn) {
+  const std::optional<Lines> lines = lines_of(call);
+  // Along the last dimension, each sum waits for the one before.
+  if (!lines || call.operands[0].type.elements() > (lines->inner > 1 ? most_elements : kMostInTurn))
+    return {};
+  const auto run = [&call, loop, lines = *lines](Arrays& operands, Arrays& results, const Wishes&) {
     arrange(operands[0], call.operands[0].type);
-    loop(lines, operands[0].as<float>(),
+    loop(lines, operands[0].as<Element>(),
          results.emplace_back(allocate(call.result())).as<Result>());
   };
   return {.run = run, .kind = Step::Kind::Small};
@@ -79,14 +115,22 @@ Step reduction(const ops::Call& call, void (*loop)(const Lines&, const float*, R
 }  // namespace
 
 Step small_reduction_step(const ops::Call& call) {
-  const bool is_sum = call.entry->name == "sum" && call.result().dtype == ir::DType::F32;
-  if (!is_sum && call.entry->name != "argmax") return {};
-  const ir::Type& type = call.operands[0].type;
-  const std::optional<Lines> lines = lines_of(call);
-  if (!lines || type.dtype != ir::DType::F32 || type.elements() == 0) return {};
-  // Along the last dimension, each sum waits for the one before.
-  if (type.elements() > (is_sum && lines->inner > 1 ? kMostSideBySide : kMostInTurn)) return {};
-  return is_sum ? reduction(call, sum, *lines) : reduction(call, argmax, *lines);
+  if (call.operands.size() != 1 || call.operands[0].type.elements() == 0) return {};
+  const std::string& name = call.entry->name;
+  const ir::DType given = call.operands[0].type.dtype;
+  if (given == ir::DType::F32 && name == "argmax")
+    return reduction(call, each_line<argmax, float, std::int64_t>);
+  if (given != call.result().dtype) return {};
+  if (given == ir::DType::F32) {
+    if (name == "sum") return reduction(call, sum<false>, kMostSideBySide);
+    if (name == "mean") return reduction(call, sum<true>, kMostSideBySide);
+    if (name == "logsumexp") return reduction(call, each_line<logsumexp, float, float>);
+  }
+  // An empty list of dimensions reduces none here.
+  if (given != ir::DType::Bool || call.result().elements() == call.operands[0].type.elements())
+    return {};
+  if (name == "all") return reduction(call, each_line<truth<true>, std::uint8_t, bool>);
+  return name == "any" ? reduction(call, each_line<truth<false>, std::uint8_t, bool>) : Step();
 }
 
 }  // namespace wholeop::interpreter

@@ -25,12 +25,11 @@ Array Sweep::memory_for(const ir::Type& type) {
   return free;
 }
 
-void Sweep::take(Arrays& arrays) {
-  for (; !waiting_.empty() && !arrays.empty(); arrays.pop_back()) {
+void Sweep::keep(Arrays& arrays) {
+  for (; !arrays.empty(); arrays.pop_back()) {
     if (arrays.back().memory && arrays.back().memory.use_count() == 1)
       dead_.push_back(std::move(arrays.back()));
   }
-  arrays.clear();
 }
 
 void Sweep::run() {

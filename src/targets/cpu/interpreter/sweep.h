@@ -19,13 +19,17 @@ class Sweep {
   Array memory_for(const ir::Type& type);
   void add(const kernels::Elementwise& work) { waiting_.push_back(work); }
   /// Empties the list, and keeps what the waiting ops alone still need.
-  void take(Arrays& arrays);
+  void take(Arrays& arrays) {
+    if (!waiting_.empty()) keep(arrays);
+    arrays.clear();
+  }
 
   void finish() {
     if (!waiting_.empty()) run();
   }
 
  private:
+  void keep(Arrays& arrays);
   void run();
 
   std::int64_t count_ = 0;

@@ -88,6 +88,15 @@ void activate(Activation activation, Input input, std::int64_t count, Output out
   if (activation == Activation::Relu) with(simd::Relu{});
 }
 
+/// Whether so few rows, or columns, are best multiplied by the other operand where it lies.
+bool is_streamed(const matrix::Product& product, std::int64_t few, std::int64_t many) {
+  if (few <= 4) return many * product.depth >= (1U << 13U);
+  // With more, arithmetic counts too, and compute_thin has none but float32's.
+  const bool adds_rows = few == product.rows && product.right.column_stride == 1;
+  return product.unit() == matrix::Unit::Float32 &&
+         few <= (adds_rows ? 12 : matrix::kMostThinRows) && is_thin(few, product.depth, many);
+}
+
 void multiply(const Call& call) {
   const auto sizes = call.integers("sizes");
   const auto left = call.integers("left_strides");
@@ -139,17 +148,13 @@ void multiply(const Call& call) {
     activate(activation, segment.target, segment.count, activated + place);
   };
   if (!is_usual || activated) product.finish = std::cref(finish);
-  // With more rows, arithmetic counts too, and compute_thin has none but float32's.
-  const std::int64_t side = std::min(product.rows, product.columns);
-  const std::int64_t most = product.unit() != matrix::Unit::Float32 ? 4
-                            : product.right.column_stride == 1 && side == product.rows
-                                ? 12
-                                : matrix::kMostThinRows;
-  if (is_thin(product.rows, product.depth, product.columns) && side <= most) {
-    if (side == product.rows) return compute_thin(call, product);
-    if (product.holds_sums() && is_deep(product.depth, side)) return compute_narrow(call, product);
-  }
-  if (!compute_as_dots(product) && !compute_without_zeros(call, product)) compute(call, product);
+  if (compute_as_dots(product)) return;
+  if (is_streamed(product, product.rows, product.columns) && product.rows <= product.columns)
+    return compute_thin(call, product);
+  if (is_streamed(product, product.columns, product.rows) && product.holds_sums() &&
+      is_deep(product.depth, product.columns))
+    return compute_narrow(call, product);
+  if (!compute_without_zeros(call, product)) compute(call, product);
 }
 
 const Registration kPlain("mm", {.version = 0, .plan = plan_product<false>, .run = multiply});

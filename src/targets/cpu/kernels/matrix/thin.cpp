@@ -18,6 +18,9 @@ constexpr int kLines = simd::native::kRegisterCount / 2;
 /// In bytes. Asking for much more would take the buffers that the processor's own requests need.
 constexpr std::int64_t kAhead = 256;
 
+/// The elements of a right operand that is worth a second thread.
+constexpr std::int64_t kLeastShared = 1U << 16U;
+
 /// Some columns of one product, over some of its depth.
 struct Part {
   const float* left;
@@ -118,7 +121,9 @@ void multiply_by_columns(const Part& part) {
 /// would have only short runs to read.
 std::int64_t steps_for(const Product& p) {
   constexpr std::int64_t kShortRow = 4096;
-  if (p.right.column_stride != 1 || p.columns >= kShortRow || p.batches > 1) return 1;
+  if (p.right.column_stride != 1 || p.columns >= kShortRow || p.batches > 1 ||
+      p.depth * p.columns < kLeastShared)
+    return 1;
   const std::int64_t shallowest = 32 * std::max<std::int64_t>(p.rows, 4);
   return std::clamp<std::int64_t>(p.depth / shallowest / 2 * 2, 1, 8);
 }
@@ -141,9 +146,10 @@ void compute_thin(const Threads& threads, const Product& product) {
   const bool has_rows = p.right.column_stride == 1;
   const std::int64_t step = round_up(divide_up(p.depth, steps_for(p)), kLines);
   const std::int64_t steps = divide_up(p.depth, step);
+  const bool is_shared = p.batches * p.depth * p.columns >= kLeastShared;
   // A part's sums stay in the first-level cache.
   constexpr std::int64_t kMostSums = 4096;
-  const std::int64_t teams = divide_up(threads.threads(), steps * p.batches);
+  const std::int64_t teams = divide_up(is_shared ? threads.threads() : 1, steps * p.batches);
   const std::int64_t parts = round_up(divide_up(p.columns, kMostSums / p.rows), teams);
   const std::int64_t width = round_up(divide_up(p.columns, parts), 32);
   const std::int64_t across = divide_up(p.columns, width);
