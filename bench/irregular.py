@@ -178,6 +178,35 @@ def policy(contender: Contender) -> Step:
     return training(contender, model, lambda _: [torch.randn(128, 4, 4)], loss_of)
 
 
+def actor(contender: Contender) -> Step:
+    model = nn.Sequential(nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 12))
+
+    def choices(states: Tensor) -> torch.distributions.Normal:
+        mean, spread = model(states).chunk(2, -1)
+        return torch.distributions.Normal(mean, spread.exp())
+
+    def loss_of(states: Tensor) -> Tensor:
+        with torch.no_grad():
+            actions = torch.stack([choices(state).sample().cpu() for state in states])
+        return -choices(states).log_prob(actions.to(states.device)).mean()
+
+    return training(contender, model, lambda _: [torch.randn(32, 8, 17)], loss_of)
+
+
+def bags(contender: Contender) -> Step:
+    table, head = nn.EmbeddingBag(5000, 32), nn.Linear(32, 10)
+
+    def batch(number: int) -> list[Tensor]:
+        offsets = torch.randint(16, (256,)).cumsum(0)
+        indices = torch.randint(5000, (int(offsets[-1]) + number,))
+        return [indices, offsets - offsets[0], torch.randint(10, (256,))]
+
+    def loss_of(indices: Tensor, offsets: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(head(table(indices, offsets)), labels)
+
+    return training(contender, nn.ModuleList([table, head]), batch, loss_of)
+
+
 def perceptron(contender: Contender) -> Step:
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     batch = lambda _: [torch.rand(64, 784), torch.randint(10, (64,))]  # noqa: E731
@@ -208,6 +237,8 @@ WORKLOADS: dict[str, Callable[..., Step]] = {
         padded,
         generate,
         policy,
+        actor,
+        bags,
         perceptron,
         deep,
         mean_loss,

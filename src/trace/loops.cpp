@@ -100,6 +100,9 @@ LoopFinder LoopFinder::next_turn() const {
 
 void LoopFinder::add(const Event& event) {
   if (marks_.size() >= kLongestLog) *this = {};
+  constexpr std::size_t kUsualOps = 128;
+  marks_.reserve(kUsualOps);
+  reads_.reserve(kUsualOps);
   marks_.push_back(now());
   if (event.phase == Phase::Untracked || event.phase == Phase::Tracked)
     marks_.back().token = token_of(event);

@@ -68,6 +68,25 @@ def test_data_that_is_replaced_between_the_passes(shape, create_graph):
     torch.testing.assert_close(run(DEVICE), run("cpu"), rtol=1e-4, atol=1e-3)
 
 
+def test_data_of_another_shape_is_refused_in_the_backward_pass():
+    x, w = (sample(3, 3).to(DEVICE).requires_grad_() for _ in range(2))
+    y = F.linear(x, w).sum()
+    w.data = w.data.new_empty(0)
+    with pytest.raises(RuntimeError):
+        y.backward()
+
+
+def test_a_backward_pass_under_autocast_multiplies_as_eager_does():
+    def run(device):
+        x, w = (each.to(device).requires_grad_() for each in (given.clone(), weight.clone()))
+        y = F.linear(x, w).square().sum()
+        with torch.autocast(device, torch.bfloat16):
+            return [each.cpu() for each in torch.autograd.grad(y, (x, w))]
+
+    given, weight = sample(2, 5, 3), sample(4, 3)
+    torch.testing.assert_close(run(DEVICE), run("cpu"))
+
+
 def test_a_transposed_operand_has_a_transposed_gradient():
     def strides(device):
         x, w = (torch.ones(3, 4, device=device).T.requires_grad_() for _ in range(2))

@@ -72,6 +72,17 @@ def test_operands_in_any_layout_and_results_in_their_place(side):
     assert_parity(compute, sample(side, side), sample(side, side), differentiate=False)
 
 
+def test_a_long_chain_keeps_what_is_read_later():
+    def compute(x, y):
+        kept = []
+        for turn in range(12):
+            x, y = (x * y + turn).tanh(), (y - x * 2) / 3
+            kept += [x] if turn % 5 == 0 else []
+        return [*kept, x + kept[0], (y[1:] * y[:-1]).exp(), y]
+
+    assert_parity(compute, sample(30_001), sample(30_001), rtol=1e-4, atol=1e-4)
+
+
 def test_the_bits_do_not_depend_on_the_threads(set_threads):
     x = (torch.randn(100_003) * 40).to(DEVICE)
     results = []

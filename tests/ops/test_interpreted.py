@@ -76,7 +76,8 @@ def test_noise_and_orders_are_those_of_the_compiled_program(count):
         ]
         whole = [torch.randint(-7, end, (count,), device=x.device) for end in (1000, 2**62 + 9)]
         coins = [x.clone().bernoulli_(p) for p in (0, 0.3, 1)]
-        return *orders, *whole, *coins, x.clone().normal_(3, 0.5), x.clone().uniform_(-2, 5)
+        noise = [x.clone().normal_(3, 0.5), torch.normal(x.expand(2, count) + 3, x + 0.5)]
+        return *orders, *whole, *coins, *noise, x.clone().uniform_(-2, 5)
 
     torch.testing.assert_close(*both_ways(draw, torch.zeros(count)))
 

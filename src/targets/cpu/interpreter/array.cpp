@@ -136,6 +136,8 @@ void copy(const Array& source, const Array& target, const ir::Type& type) {
     copy_rows<std::uint32_t>(source, target, type.shape);
   } else if (elements <= kMostElements && width == 8) {
     copy_rows<std::uint64_t>(source, target, type.shape);
+  } else if (elements <= kMostElements && width == 1) {
+    copy_rows<std::uint8_t>(source, target, type.shape);
   } else if (!copy_transposed(source, target, type)) {
     // As bytes, bools keep any bits that a view of another type may read.
     const at::ScalarType dtype = width == 1 ? at::kByte : eager::scalar_type_of(type.dtype);
@@ -148,6 +150,12 @@ void arrange(Array& array, const ir::Type& type, const Strides& strides) {
   Array arranged = allocate(type, strides);
   copy(array, arranged, type);
   array = std::move(arranged);
+}
+
+void spread(Array& array, const ir::Type& type, const ir::Shape& wider) {
+  if (array.strides.empty() && type.elements() == ir::element_count(wider)) return;
+  array.strides = simplified(wider, broadcast_strides(array, type.shape, wider));
+  arrange(array, {type.dtype, wider});
 }
 
 void make_writable(Array& array, const ir::Type& type, const Strides& strides) {

@@ -60,7 +60,9 @@ bool claim_whole(const Array& array, const ir::Type& type);
 void copy(const Array& source, const Array& target, const ir::Type& type);
 /// Copies it unless it has these strides, which are as for `allocate`.
 void arrange(Array& array, const ir::Type& type, const Strides& strides = {});
-/// The same, and also unless it can be claimed.
+/// Broadcasts it to `wider`, in row-major order.
+void spread(Array& array, const ir::Type& type, const ir::Shape& wider);
+/// As `arrange`, and also unless it can be claimed.
 void make_writable(Array& array, const ir::Type& type, const Strides& strides = {});
 
 at::Tensor tensor_of(const Array& array, const ir::Shape& shape, at::ScalarType dtype);

@@ -90,7 +90,9 @@ Checker checker_for(const ops::Call& call) {
   }
   builder.set_results(emitted);
   if (const stablehlo::RoutineRef routine = routine_for(module)) {
-    checker.run = [&call, routine](const Arrays& operands, std::int64_t* flags) {
+    checker.run = [&call, routine, passes = sampling_test(call)](const Arrays& operands,
+                                                                 std::int64_t* flags) {
+      if (passes && passes(operands)) return;
       for (const at::Tensor& flag : walk(*routine, call, operands))
         flags = std::copy_n(flag.contiguous().const_data_ptr<std::int64_t>(), 2, flags);
     };

@@ -27,6 +27,13 @@ struct Spelling {
   float sign = 1;
 };
 
+/// A square, and the first power that its gradient has.
+std::optional<Spelling> power_spelling(const Array& exponent) {
+  const double number = exponent.number != nullptr ? ir::number_as<double>(*exponent.number) : 0;
+  if (number != 1 && number != 2) return std::nullopt;
+  return Spelling{Formula::Product, {0, number == 1 ? 1U : 0U}};
+}
+
 std::optional<Spelling> spelling_of(const ops::Call& call) {
   static const auto& all = *new std::map<std::string_view, Spelling>{
       {"add", {Formula::Sum}},
@@ -62,12 +69,8 @@ class FormulaRun {
   /// For a small one.
   void operator()(Arrays& operands, Arrays& results, const Wishes& /*wishes*/) const {
     for (std::size_t place = 0; place < operands.size(); ++place) {
-      if (fits(operands, place)) continue;
-      const ir::Type& whole = call_.result();
-      Array& operand = operands[place];
-      operand.strides = simplified(
-          whole.shape, broadcast_strides(operand, call_.operands[place].type.shape, whole.shape));
-      arrange(operand, whole);
+      if (!fits(operands, place))
+        spread(operands[place], call_.operands[place].type, call_.result().shape);
     }
     kernels::active_loops().apply(
         work_for(operands, results, [&] { return allocate(call_.result()); }), 0, count_);
@@ -124,6 +127,26 @@ class FormulaRun {
   float threshold_;
 };
 
+/// The exponent may change from run to run.
+Step power_step(const ops::Call& call) {
+  Step step = original_step(call);
+  if (!step.run) return {};
+  if (call.result().elements() > kMostSmall) {
+    step.defer = [&call](Arrays& operands, Arrays& results, Sweep& sweep) {
+      const std::optional<Spelling> spelling = power_spelling(operands[1]);
+      return spelling && FormulaRun(call, *spelling)(operands, results, sweep);
+    };
+    return step;
+  }
+  step.run = [&call, otherwise = step.run](Arrays& operands, Arrays& results,
+                                           const Wishes& wishes) {
+    const std::optional<Spelling> spelling = power_spelling(operands[1]);
+    spelling ? FormulaRun(call, *spelling)(operands, results, wishes)
+             : otherwise(operands, results, wishes);
+  };
+  return step;
+}
+
 }  // namespace
 
 Step formula_step(const ops::Call& call) {
@@ -134,6 +157,7 @@ Step formula_step(const ops::Call& call) {
   if (type.dtype != ir::DType::F32 || type.elements() == 0 ||
       !std::ranges::all_of(call.operands, fits))
     return {};
+  if (call.entry->name == "pow") return power_step(call);
   const std::optional<Spelling> spelling = spelling_of(call);
   if (!spelling) return {};
   if (type.elements() <= kMostSmall) return {FormulaRun(call, *spelling), Step::Kind::Small};

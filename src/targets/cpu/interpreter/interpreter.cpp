@@ -26,8 +26,8 @@ Step step_for(const ops::Call& call, bool may_use_kernel) {
   if (step.run) return step;
   std::string declined = std::move(step.declined);
   for (const auto make :
-       {moving_step, formula_step, small_product_step, small_reduction_step, row_sums_step,
-        bags_step, sampling_step, ctc_step, original_step, decomposed_step}) {
+       {moving_step, formula_step, tiny_step, small_product_step, small_reduction_step,
+        row_sums_step, bags_step, sampling_step, ctc_step, original_step, decomposed_step}) {
     step = make(call);
     if (step.run) break;
   }

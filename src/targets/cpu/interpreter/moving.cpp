@@ -132,6 +132,9 @@ Array cast(const Array& source, const ir::Type& from, ir::DType dtype) {
 Step convert(const ops::Call& call) {
   const ir::Type& from = call.operands[0].type;
   const ir::Type& to = call.result();
+  if (Step tiny = from.dtype != to.dtype && from.shape == to.shape ? tiny_step(call) : Step();
+      tiny.run)
+    return tiny;
   const auto run = [&from, &to](Arrays& operands, Arrays& results, const Wishes&) {
     Array& result = results.emplace_back(
         from.dtype == to.dtype ? std::move(operands[0]) : cast(operands[0], from, to.dtype));
@@ -165,6 +168,32 @@ Step conjugate(const ops::Call& call) {
   }};
 }
 
+/// For a result too small to share among threads.
+Step small_cat(const ops::Call& call) {
+  constexpr std::int64_t kMostElements = 1U << 15U;
+  const ir::Type& type = call.result();
+  const auto is_usual = [&](const ops::Operand& part) {
+    return part.type.dtype == type.dtype && part.type.elements() > 0;
+  };
+  if (type.elements() > kMostElements || !std::ranges::all_of(call.operands, is_usual)) return {};
+  const std::int64_t dim =
+      (get(call.attributes, "dim").as<std::int64_t>() + type.rank()) % type.rank();
+  const auto run = [&call, &type,
+                    rows = ir::element_count({type.shape.begin(), type.shape.begin() + dim})](
+                       Arrays& operands, Arrays& results, const Wishes&) {
+    std::byte* target = results.emplace_back(allocate(type)).data;
+    const std::int64_t stride = bytes_of(type) / rows;
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      arrange(operands[i], call.operands[i].type);
+      const std::int64_t width = bytes_of(call.operands[i].type) / rows;
+      for (std::int64_t row = 0; row < rows; ++row)
+        std::copy_n(operands[i].data + row * width, width, target + row * stride);
+      target += width;
+    }
+  };
+  return {.run = run, .kind = Step::Kind::Small};
+}
+
 /// As models write it whose input happens to fit.
 bool pads_nothing(const ops::Call& call) {
   return call.entry->name == "constant_pad_nd" &&
@@ -191,6 +220,7 @@ Step moving_step(const ops::Call& call) {
   if (name == "read_view") return read_view(call);
   if (name == "write_view") return write_view(call);
   if (name == "convert") return convert(call);
+  if (name == "cat") return small_cat(call);
   if (name == "arange") return arange(call);
   if (name == "optimization_barrier") return barrier();
   if (pads_nothing(call)) return first_operand();

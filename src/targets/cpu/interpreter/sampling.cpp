@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <numbers>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "eager/dtypes.h"
@@ -69,6 +71,26 @@ Step coins(const ops::Call& call) {
       });
 }
 
+/// From uniform numbers and angles, the two factors of normal numbers, each in place.
+void make_radii_and_cosines(std::span<float> numbers, std::span<float> turns) {
+  constexpr std::size_t kMostOneByOne = 256;
+  if (numbers.size() <= kMostOneByOne) {
+    for (float& each : numbers) each = std::sqrt(-2 * std::log(each));
+    for (float& each : turns) each = std::cos(each);
+    return;
+  }
+  const auto tensor = [](std::span<float> data) {
+    return tensor_of({.data = reinterpret_cast<std::byte*>(data.data())}, {std::ssize(data)},
+                     at::kFloat);
+  };
+  tensor(turns).cos_();
+  const at::Tensor logarithms = tensor(numbers).log_();
+  for (float& each : numbers) each *= -2;
+  logarithms.sqrt_();
+}
+
+constexpr float kFullTurn = 2 * std::numbers::pi_v<float>;
+
 Step normal(const ops::Call& call) {
   const auto mean = static_cast<float>(ir::get(call.attributes, "mean").number());
   const auto spread = static_cast<float>(ir::get(call.attributes, "std").number());
@@ -78,16 +100,47 @@ Step normal(const ops::Call& call) {
         std::vector<float> turns(count);
         for (std::int64_t i = 0; i < count; ++i) numbers[i] = 1 - unit_at(stream, first + i);
         for (std::int64_t i = 0; i < count; ++i)
-          turns[i] = 2 * std::numbers::pi_v<float> * unit_at(stream, total + first + i);
-        const auto tensor = [count](float* data) {
-          return tensor_of({.data = reinterpret_cast<std::byte*>(data)}, {count}, at::kFloat);
-        };
-        tensor(turns.data()).cos_();
-        const at::Tensor logarithms = tensor(numbers).log_();
-        for (std::int64_t i = 0; i < count; ++i) numbers[i] *= -2;
-        logarithms.sqrt_();
+          turns[i] = kFullTurn * unit_at(stream, total + first + i);
+        make_radii_and_cosines({numbers, turns.size()}, turns);
         for (std::int64_t i = 0; i < count; ++i) numbers[i] = mean + spread * numbers[i] * turns[i];
       });
+}
+
+/// In (0, 1).
+float open_unit_at(RandomStream stream, std::int64_t index) {
+  return std::min(
+      (static_cast<float>(stream.at(static_cast<std::uint32_t>(index))) + 0.5F) * 0x1p-32F,
+      1 - 0x1p-24F);
+}
+
+/// With a mean and a deviation for each element, as a policy has them.
+Step shifted_normal(const ops::Call& call) {
+  const Step standard = in_chunks(
+      call, [](RandomStream stream, std::int64_t first, std::int64_t count, float* numbers) {
+        std::vector<float> turns(count);
+        const RandomStream radii = stream.split(0);
+        const RandomStream angles = stream.split(1);
+        for (std::int64_t i = 0; i < count; ++i) numbers[i] = open_unit_at(radii, first + i);
+        for (std::int64_t i = 0; i < count; ++i)
+          turns[i] = kFullTurn * open_unit_at(angles, first + i);
+        make_radii_and_cosines({numbers, turns.size()}, turns);
+        for (std::int64_t i = 0; i < count; ++i) numbers[i] *= turns[i];
+      });
+  const auto is_float = [&](std::size_t place) {
+    return call.operands[place].type.dtype == ir::DType::F32;
+  };
+  if (!standard.run || !is_float(0) || !is_float(1) || call.result().elements() == 0) return {};
+  const auto run = [&call, draw = standard.run](Arrays& operands, Arrays& results,
+                                                const Wishes& wishes) {
+    draw(operands, results, wishes);
+    for (const std::size_t place : {0, 1})
+      spread(operands[place], call.operands[place].type, call.result().shape);
+    const float* mean = operands[0].as<float>();
+    const float* deviation = operands[1].as<float>();
+    for (float& each : std::span(results[0].as<float>(), call.result().elements()))
+      each = *mean++ + *deviation++ * each;
+  };
+  return {.run = run, .kind = Step::Kind::Pointwise};
 }
 
 Step permutation(const ops::Call& call) {
@@ -144,8 +197,32 @@ Step sampling_step(const ops::Call& call) {
   if (name == "uniform") return uniform(call);
   if (name == "bernoulli") return coins(call);
   if (name == "normal") return normal(call);
+  if (name == "normal_tensors") return shifted_normal(call);
   if (name == "randperm") return permutation(call);
   return name == "multinomial" ? categories(call) : Step();
+}
+
+std::function<bool(const Arrays&)> sampling_test(const ops::Call& call) {
+  const bool has_weights = call.entry->name == "multinomial";
+  if (!has_weights && call.entry->name != "normal_tensors") return nullptr;
+  const std::size_t place = has_weights ? 0 : 1;
+  const ir::Type& type = call.operands[place].type;
+  if (type.dtype != ir::DType::F32 || type.elements() == 0) return nullptr;
+  const std::int64_t width = has_weights ? type.shape.back() : type.elements();
+  return [&type, place, width, has_weights](const Arrays& operands) {
+    Array given = operands[place];
+    arrange(given, type);
+    for (std::int64_t start = 0; start < type.elements(); start += width) {
+      int misfits = 0;
+      int positives = 0;
+      for (const float each : std::span(given.as<float>() + start, width)) {
+        misfits |= int{!(each >= 0)} | int{each > std::numeric_limits<float>::max()};
+        positives |= int{each > 0};
+      }
+      if (misfits != 0 || (has_weights && positives == 0)) return false;
+    }
+    return true;
+  };
 }
 
 }  // namespace wholeop::interpreter

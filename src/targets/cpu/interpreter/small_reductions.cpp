@@ -71,8 +71,10 @@ std::int64_t argmax(Line<float> line) {
   return best;
 }
 
+float largest_of(Line<float> line) { return line[argmax(line)]; }
+
 float logsumexp(Line<float> line) {
-  const float largest = line[argmax(line)];
+  const float largest = largest_of(line);
   if (!std::isfinite(largest)) return largest;
   double total = 0;
   for (std::int64_t place = 0; place < line.length; ++place)
@@ -124,10 +126,12 @@ Step small_reduction_step(const ops::Call& call) {
   if (given == ir::DType::F32) {
     if (name == "sum") return reduction(call, sum<false>, kMostSideBySide);
     if (name == "mean") return reduction(call, sum<true>, kMostSideBySide);
+    if (name == "amax") return reduction(call, each_line<largest_of, float, float>);
     if (name == "logsumexp") return reduction(call, each_line<logsumexp, float, float>);
   }
-  // An empty list of dimensions reduces none here.
-  if (given != ir::DType::Bool || call.result().elements() == call.operands[0].type.elements())
+  // Here an empty list of dimensions reduces none.
+  if (given != ir::DType::Bool || (call.result().elements() == call.operands[0].type.elements() &&
+                                   call.result().elements() > 1))
     return {};
   if (name == "all") return reduction(call, each_line<truth<true>, std::uint8_t, bool>);
   return name == "any" ? reduction(call, each_line<truth<false>, std::uint8_t, bool>) : Step();

@@ -53,6 +53,7 @@ Step kernel_step(const ops::Call& call);
 /// Views, copies and counting.
 Step moving_step(const ops::Call& call);
 Step formula_step(const ops::Call& call);
+Step tiny_step(const ops::Call& call);
 Step small_product_step(const ops::Call& call);
 Step small_reduction_step(const ops::Call& call);
 Step row_sums_step(const ops::Call& call);
@@ -66,11 +67,15 @@ Step decomposed_step(const ops::Call& call);
 /// Tests a call's operands for values that eager refuses.
 struct Checker {
   std::vector<ops::Check> checks;
-  /// Writes a flag for each, as ops::EmittedCheck describes it. Empty if only XLA can.
+  /// Sets a flag for each, as ops::EmittedCheck describes it. They start as zeros. Empty if only
+  /// XLA can.
   std::function<void(const Arrays& operands, std::int64_t* flags)> run;
 };
 
 Checker checker_for(const ops::Call& call);
+/// For a random op: whether its operands pass all checks. It is empty for others, and may deny that
+/// of some that do.
+std::function<bool(const Arrays&)> sampling_test(const ops::Call& call);
 
 /// Whether each of these attributes that the call has is 1.
 bool has_factors_of_one(const ops::Call& call, std::initializer_list<const char*> names);
