@@ -108,3 +108,17 @@ def test_workers_that_can_use_the_device_give_batches_and_lose_only_a_bad_one(tm
     (tmp_path / "script.py").write_text(SCRIPT)
     result = run_python(tmp_path / "script.py")
     assert result.stdout == "wholeop [[5]]\nrefused\nwholeop [[7]]\n" * 2, result.stderr
+
+
+def test_a_child_forked_after_eagers_threads_runs_what_eager_runs_on_one():
+    script = """
+import os, signal, torch, wholeop
+torch.set_num_threads(2)
+torch.ones(1 << 20).add_(1)
+if os.fork() == 0:
+    signal.alarm(60)
+    x = torch.ones(30_000).to("wholeop")
+    os._exit(int((x * 2 + 1 - x * 3 + x).cpu()[-1]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python("-c", script).stdout.split() == ["1"]

@@ -90,3 +90,8 @@ def test_counting_integers_needs_no_float64(dtype, settings):
     counts = torch.histc(x.to(DEVICE), *settings)
     assert "f64>" not in wholeop.stablehlo(counts)
     assert counts.cpu().equal(torch.histc(x.double(), *settings).to(dtype))
+
+
+def test_a_copy_on_the_host_has_not_been_changed():
+    x = torch.ones(4, 4, device=DEVICE)
+    assert [each.cpu()._version for each in (x, x[1], x.view(16))] == [0, 0, 0]

@@ -54,7 +54,7 @@ def test_arm_binaries_need_only_neon():
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_is_reachable_only_through_its_entry_point(name):
     exported = output_of("nm", "--dynamic", "--defined-only", library(name))
-    assert [line.split()[-1] for line in exported.splitlines()] == ["wholeop_kernel_definitions"]
+    assert [line.split()[-1] for line in exported.splitlines()] == ["wholeop_kernel_exports"]
     assert library(name).name not in output_of("objdump", "--private-headers", EXTENSION)
 
 

@@ -1,6 +1,7 @@
 // Moves a plain tensor to the host or from it. PyTorch would call the dispatcher three more times,
 // which takes longer than copying a small tensor does.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/to_native.h>
 #include <torch/library.h>
@@ -31,6 +32,7 @@ at::Tensor to(const at::Tensor& self, optional<at::ScalarType> dtype, optional<a
       (self.requires_grad() && at::GradMode::is_enabled()) ||
       !changes_nothing_else(self, dtype, layout, pins, format))
     return at::native::to(self, dtype, layout, device, pins, non_blocking, copies, format);
+  const at::AutoDispatchBelowADInplaceOrView below;
   const at::Tensor host =
       at::detail::empty_strided_cpu(self.sizes(), self.strides(), self.scalar_type());
   copy_to_host(host, self);

@@ -96,7 +96,7 @@ std::shared_ptr<const Plan> PlanCache::plan_for(Arguments arguments) {
     if (const auto found = plans_.find(signature.view()); found != plans_.end())
       return found->second;
   }
-  // Planning may call Python, so no lock is held.
+  // Planning may call Python, so the mutex is not held.
   const Span span = profiled("plan");
   auto plan = std::make_shared<const Plan>(make_plan(binding_, arguments));
   if (plan->call) runtime::note_new_call(plan->call);

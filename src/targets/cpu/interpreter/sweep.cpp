@@ -36,11 +36,15 @@ void Sweep::run() {
   constexpr std::int64_t kBlock = 1024;
   constexpr std::int64_t kLeastShare = 16384;
   const auto apply = kernels::active_loops().apply;
-  std::int64_t passes = 0;
-  for (const kernels::Elementwise& work : waiting_) passes += has_exponential(work.formula) ? 3 : 1;
+  // ATen shares ops from the same sizes on. A forked child whose parent had used threads would wait
+  // for them for ever, and must get as far as it does in eager.
+  const bool is_long =
+      std::ranges::any_of(waiting_, kernels::has_exponential, &kernels::Elementwise::formula);
+  const std::int64_t most = !is_long && count_ < 2 * kLeastShare
+                                ? 1
+                                : count_ * (std::ssize(waiting_) + (is_long ? 2 : 0)) / kLeastShare;
   // With equal shares, each thread tends to read what it wrote in the sweep before.
-  const auto shares =
-      std::clamp<std::int64_t>(count_ * passes / kLeastShare, 1, at::get_num_threads());
+  const auto shares = std::clamp<std::int64_t>(most, 1, at::get_num_threads());
   for_each_chunk(count_, kernels::round_up(kernels::divide_up(count_, shares), kBlock),
                  [&](std::int64_t begin, std::int64_t end) {
                    for (; begin < end; begin += kBlock) {

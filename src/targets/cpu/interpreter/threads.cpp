@@ -8,6 +8,7 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "targets/cpu/kernels/float_mode.h"
 #include "targets/cpu/kernels/loops.h"
 #include "targets/cpu/kernels/variants.h"
 
@@ -36,7 +37,8 @@ void on_threads(std::int64_t count, const std::function<void()>& work) {
 void for_each_chunk(std::int64_t count, std::int64_t grain,
                     const std::function<void(std::int64_t, std::int64_t)>& body) {
   std::atomic<std::int64_t> claimed = 0;
-  const auto work = [&] {
+  const auto work = [&, mode = kernels::float_mode()] {
+    const kernels::InFloatMode callers(mode);
     for (auto begin = claimed.fetch_add(grain); begin < count; begin = claimed.fetch_add(grain))
       body(begin, std::min(count, begin + grain));
   };

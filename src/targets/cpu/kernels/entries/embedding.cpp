@@ -61,7 +61,7 @@ void embedding_backward(const Call& call) {
   const Output table = call.output("table");
 
   call.parallel_for(sizes[1], 8 * grain_for(width), [&](std::int64_t begin, std::int64_t end) {
-    if (!adds) simd::fill(table + begin * width, (end - begin) * width, 0);
+    if (!adds) simd::stream(begin * width, end * width, [=](auto at) { at.store(table, 0.0F); });
     auto first = std::ranges::lower_bound(uses, Use{begin, 0});
     while (first != uses.end() && first->first < end) {
       const auto last = std::ranges::lower_bound(first, uses.end(), Use{first->first + 1, 0});

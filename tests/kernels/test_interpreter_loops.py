@@ -92,6 +92,18 @@ def test_the_bits_do_not_depend_on_the_threads(set_threads):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_the_callers_flushing_of_denormals_holds_on_all_threads(set_threads):
+    set_threads(2)
+    x = torch.full((1 << 20,), 1e-30).add_(0).to(DEVICE)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush denormals")
+    try:
+        results = [(x * 1e-10 * 1e10).cpu() for _ in range(5)]
+    finally:
+        torch.set_flush_denormal(False)
+    assert not torch.stack(results).any()
+
+
 def test_small_products_are_exact_in_any_layout():
     def products(a, b, bias):
         results = []
