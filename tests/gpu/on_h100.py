@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import current_layers as layers
 import wholeop
 from gpu import figures, h100, simulated
-from support import DEVICE
+from support import DEVICE, rotating
 from wholeop.engine import mlir
 
 FORWARD, BACKWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
@@ -136,7 +136,7 @@ LONG = {
 }
 
 
-@pytest.mark.parametrize("name", LONG)
+@pytest.mark.parametrize("name", rotating(LONG, "long"))
 def test_current_layers_take_linear_memory(name):
     """Beyond a fixed amount, a token may take 64 KiB. All its scores or logits would take more."""
     short, long = (LONG[name](n).memory.temp_size_in_bytes for n in (4096, 32_768))

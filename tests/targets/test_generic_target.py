@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
-from support import ROOT, run_python
+from support import ROOT, rotating, run_python
 
-FILES = [ROOT / "tests/targets/on_generic.py", *sorted(ROOT.glob("tests/models/test_*.py"))]
+MODELS = rotating(sorted(ROOT.glob("tests/models/test_*.py")), "generic")
+FILES = [ROOT / "tests/targets/on_generic.py", *MODELS]
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
