@@ -74,7 +74,7 @@ struct Type {
   [[nodiscard]] std::int64_t elements() const { return element_count(shape); }
   bool operator==(const Type& other) const {
     // With a predicate, this does not call memcmp for its few numbers.
-    return dtype == other.dtype &&
+    return dtype == other.dtype &&  // NOLINTNEXTLINE(modernize-use-ranges)
            std::equal(shape.begin(), shape.end(), other.shape.begin(), other.shape.end(),
                       [](auto a, auto b) { return a == b; });
   }

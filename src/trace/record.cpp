@@ -58,7 +58,7 @@ std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> ope
   node->options = state.options;
   node->optimizer = stepping_optimizer();
   node->needs_floats = is_float(real_type(call->result().dtype));
-  node->is_backward = state.in_backward != nullptr && state.in_backward();
+  node->is_backward = state.in_backward();
   node->is_recomputed = node->is_backward && state.tracks_gradients();
   if (const auto running = node->is_backward ? own.backward.lock() : nullptr)
     node->pass = running->pass;

@@ -16,10 +16,11 @@ struct Lane;
 struct Recording {
   std::shared_ptr<const compiler::Options> options = std::make_shared<compiler::Options>();
   /// Tells whether the calling thread is in a backward pass.
-  bool (*in_backward)() = nullptr;
-  bool (*tracks_gradients)() = nullptr;
+  bool (*in_backward)() = [] { return false; };
+  bool (*tracks_gradients)() = [] { return false; };
   /// Takes the calling thread's own lane, and gives that of the thread that it works for.
-  Lane& (*lane_for)(const std::shared_ptr<Lane>& own) = nullptr;
+  Lane& (*lane_for)(const std::shared_ptr<Lane>& own) =
+      [](const std::shared_ptr<Lane>& own) -> Lane& { return *own; };
   /// Mixed into the seed of each mask, so that ranks draw different ones.
   std::uint64_t mask_salt = 0;
   /// Whether a collective has been recorded.

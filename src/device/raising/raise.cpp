@@ -80,7 +80,7 @@ std::optional<Found> find(const at::Tensor& result) {
   const Use use{.tensor = Snapshot(result)};
   const Step* const last = step_of(use.tensor.id);
   const auto may_end = [&](const Spelling& each) { return each.may_end(*last); };
-  if (last == nullptr || std::ranges::none_of(spellings(), may_end)) return std::nullopt;
+  if (last == nullptr) return std::nullopt;
   const auto& chosen = trace::recording().options->raising;
   // Without gradients, an op in place leaves its tensor with an earlier op's node.
   const auto edge = at::GradMode::is_enabled()

@@ -146,6 +146,15 @@ const std::vector<Spelling>& spellings() {
   return all;
 }
 
+bool may_end_any(Ops ancestry) {
+  static const Ops signs = [] {
+    Ops all = 0;
+    for (const Spelling& each : spellings()) all |= each.signs != 0 ? each.signs : ~Ops{0};
+    return all;
+  }();
+  return (signs & ancestry) != 0;
+}
+
 }  // namespace raising
 
 std::set<std::string> idioms() {

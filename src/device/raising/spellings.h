@@ -27,5 +27,7 @@ struct Spelling {
 
 /// In the order in which they are tried.
 const std::vector<Spelling>& spellings();
+/// Whether a step with this ancestry may end any of them.
+bool may_end_any(Ops ancestry);
 
 }  // namespace wholeop::device::raising

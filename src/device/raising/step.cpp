@@ -154,14 +154,16 @@ void Step::set_result(const at::Tensor& tensor) {
   node_number = tensor.grad_fn()->sequence_nr();
 }
 
-void remember(Step&& step) {
+Ops remember(Step&& step) {
   step.ancestry |= bit_of(step.op);
   for (const Use& operand : step.operands) {
     const Step* const source = step_of(operand.tensor.id);
     if (source != nullptr && source->op != Op::Matmul && source->op != Op::AddMatmul)
       step.ancestry |= source->ancestry;
   }
+  const Ops ancestry = step.ancestry;
   recent.add(step.result.lock()->id, std::move(step));
+  return ancestry;
 }
 
 const Step* step_of(std::uint64_t id) { return recent.find(id); }

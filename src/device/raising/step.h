@@ -145,8 +145,8 @@ struct Step {
   void set_result(const at::Tensor& tensor);
 };
 
-/// Remembers it for the calling thread, and forgets the oldest.
-void remember(Step&& step);
+/// Remembers it for the calling thread, and forgets the oldest. Gives its ancestry.
+Ops remember(Step&& step);
 /// The step that gave the value with this id, or null.
 const Step* step_of(std::uint64_t id);
 

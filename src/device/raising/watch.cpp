@@ -14,6 +14,7 @@
 #include "device/raising/describe.h"
 #include "device/raising/kept.h"
 #include "device/raising/raise.h"
+#include "device/raising/spellings.h"
 #include "device/record/arguments.h"
 #include "device/record/pacing.h"
 #include "trace/record.h"
@@ -84,18 +85,16 @@ class Watcher final : public c10::OperatorKernel {
 
     c10::IValue& result = torch::jit::peek(*stack, 0, schema.returns().size());
     const bool can_end = can_end_idiom(step->op);
-    const bool is_remembered = locked([&] {
+    const bool may_end = locked([&] {
       if (!complete(*step, result.toTensor())) return false;
       if (step->node != nullptr) {
         step->kept =
             kept_by(*result.toTensor().grad_fn(),
                     {schema, arguments, torch::jit::last(*stack, schema.returns().size())});
       }
-      remember(std::move(*step));
-      return true;
+      return may_end_any(remember(std::move(*step)));
     });
-    if (is_remembered && can_end)
-      result = raise(result.toTensor(), is_written(schema.arguments()[0]));
+    if (may_end && can_end) result = raise(result.toTensor(), is_written(schema.arguments()[0]));
   }
 
  private:

@@ -213,11 +213,11 @@ std::function<bool(const Arrays&)> sampling_test(const ops::Call& call) {
     Array given = operands[place];
     arrange(given, type);
     for (std::int64_t start = 0; start < type.elements(); start += width) {
-      int misfits = 0;
-      int positives = 0;
+      unsigned misfits = 0;
+      unsigned positives = 0;
       for (const float each : std::span(given.as<float>() + start, width)) {
-        misfits |= int{!(each >= 0)} | int{each > std::numeric_limits<float>::max()};
-        positives |= int{each > 0};
+        misfits |= unsigned{!(each >= 0)} | unsigned{each > std::numeric_limits<float>::max()};
+        positives |= unsigned{each > 0};
       }
       if (misfits != 0 || (has_weights && positives == 0)) return false;
     }

@@ -87,6 +87,7 @@ template <int Registers = 4, typename Body>
 
 /// A cursor that asks for what it will load soon.
 struct Streaming : Full<4> {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): bodies know the cursor's type.
   [[nodiscard]] Value load(Input array) const {
     constexpr std::int64_t kAhead = 512;
     constexpr std::int64_t kLine = 64;
