@@ -51,3 +51,36 @@ def test_promotion(name):
     torch.testing.assert_close(
         found, outcomes(OPS[name], "cpu"), check_device=False, equal_nan=True
     )
+
+
+UNSIGNED = {
+    "add": operator.add,
+    "subtracted_from": lambda x, n: n - x,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "remainder": operator.mod,
+    "less": operator.lt,
+    "xor": operator.xor,
+    "clamp": lambda x, n: x.clamp(max=n),
+    "masked_fill": lambda x, n: x.masked_fill(x == 0, n),
+    "alpha": lambda x, n: x.add(x, alpha=n),
+    "host_tensor": lambda x, n: x * torch.tensor(n, dtype=torch.uint64),
+}
+
+
+@pytest.mark.both_ways
+@pytest.mark.parametrize("name", UNSIGNED)
+def test_integers_that_no_int64_holds(name):
+    dtypes = [torch.float32, torch.float64, torch.int64, torch.uint64]
+    compared = 0
+    for dtype, number in itertools.product(dtypes, [2**63, 2**64 - 3]):
+        x = torch.tensor([-3, 0, 1, 7]).to(dtype)
+        try:
+            expected = UNSIGNED[name](x, number)
+        except RuntimeError:
+            continue
+        with wholeop.options(strict=True):
+            actual = UNSIGNED[name](x.to(DEVICE), number).cpu()
+        torch.testing.assert_close(actual, expected, rtol=2e-7, atol=0)
+        compared += 1
+    assert compared >= 2

@@ -90,7 +90,9 @@ ir::DType scalar_dtype(ir::DType given, ir::DType target) {
   if (given == ir::DType::Bool) return given;
   const bool is_single = real_type(widened(target)) == ir::DType::F32;
   if (is_complex(given)) return is_single ? ir::DType::C64 : ir::DType::C128;
-  if (!is_float(given)) return ir::DType::I64;
+  // No int64 holds 2^63. For an op on integers, eager wraps it too.
+  if (!is_float(given) && (given != ir::DType::U64 || !is_float(real_type(target))))
+    return ir::DType::I64;
   return is_single ? ir::DType::F32 : ir::DType::F64;
 }
 
@@ -151,7 +153,9 @@ trace::ValueRef scalar_value(const at::Scalar& scalar, ir::DType dtype) {
   }
   if (scalar.isBoolean()) return trace::scalar(scalar.toBool(), dtype);
   if (scalar.isFloatingPoint()) return trace::scalar(scalar.toDouble(), dtype);
-  return trace::scalar(scalar.toLong(), dtype);
+  if (scalar.type() != at::kUInt64) return trace::scalar(scalar.toLong(), dtype);
+  if (is_float(dtype)) return trace::scalar(scalar.toDouble(), dtype);
+  return trace::scalar(static_cast<std::int64_t>(scalar.toUInt64()), dtype);
 }
 
 void write(const at::Tensor& tensor, trace::ValueRef value) {

@@ -127,16 +127,27 @@ class Planner {
     ops::Operand operand{.name = name, .position = source.element};
     if (value.isTensor()) {
       const at::Tensor& tensor = value.toTensor();
-      promotion_ = at::native::update_result_type_state(tensor, promotion_);
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
+          tensor.scalar_type() == at::kUInt64) {
+        promote_with(tensor.item());
+      } else {
+        promotion_ = at::native::update_result_type_state(tensor, promotion_);
+      }
       operand.type = {lowerable(tensor.scalar_type()), tensor.sizes().vec()};
       operand.is_scalar = is_host_scalar(tensor);
     } else {
-      promotion_ = at::native::update_result_type_state(value.toScalar(), promotion_);
+      promote_with(value.toScalar());
       operand.type = {lowerable(value.toScalar().type()), {}};
       operand.is_scalar = true;
     }
     call_.operands.push_back(std::move(operand));
     plan_.sources.push_back(source);
+  }
+
+  /// PyTorch cannot promote an integer from 2^63 on with another, such as `alpha`.
+  void promote_with(const at::Scalar& number) {
+    promotion_ = at::native::update_result_type_state(
+        number.type() == at::kUInt64 ? at::Scalar(1) : number, promotion_);
   }
 
   void add_results() {

@@ -34,10 +34,10 @@ void add_scalar_operand(ir::ByteKey& key, const at::Scalar& scalar) {
   const c10::complex<double> value = scalar.toComplexDouble();
   key.add('s', scalar.type(), magnitude_class(value.real()), magnitude_class(value.imag()));
   // A divisor of integers is refused if it is zero in their width.
-  if (scalar.isIntegral(/*includeBool=*/true) && std::abs(value.real()) < 0x1p63) {
-    key.add(std::bit_floor(static_cast<unsigned>(
-                std::countr_zero(static_cast<std::uint64_t>(scalar.toLong())))) /
-            8);
+  if (scalar.isIntegral(/*includeBool=*/true)) {
+    const auto bits = scalar.type() == at::kUInt64 ? scalar.toUInt64()
+                                                   : static_cast<std::uint64_t>(scalar.toLong());
+    key.add(std::bit_floor(static_cast<unsigned>(std::countr_zero(bits))) / 8);
   }
 }
 

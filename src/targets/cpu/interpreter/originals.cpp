@@ -22,7 +22,10 @@ c10::IValue argument_for(const Array& operand, const ir::Type& type,
           ? std::visit([](auto number) { return at::Scalar(number); }, *operand.number)
           : tensor_of(operand, type).item();
   if (place.form == Form::Number) return scalar;
-  at::Tensor tensor = at::detail::scalar_tensor_static(scalar, place.dtype, at::kCPU);
+  // An unsigned number has been rounded for an op on floats, perhaps up to 2^64.
+  const bool is_rounded = place.dtype == at::kUInt64 && scalar.isFloatingPoint();
+  at::Tensor tensor =
+      at::detail::scalar_tensor_static(scalar, is_rounded ? at::kDouble : place.dtype, at::kCPU);
   tensor.unsafeGetTensorImpl()->set_wrapped_number(place.form == Form::WrappedNumber);
   return tensor;
 }
