@@ -13,6 +13,8 @@ bool has_time_between(const std::vector<Time>& sorted, Time after, Time last) {
   return next != sorted.end() && *next <= last;
 }
 
+bool is_from_backward(const Value& value) { return value.node && value.node->is_backward; }
+
 /// What an undo holds may run Python as it dies, so it must first be out of the list.
 template <typename Item>
 std::vector<Item> take_if(std::vector<Item>& items, const auto& is_taken) {
@@ -25,11 +27,21 @@ std::vector<Item> take_if(std::vector<Item>& items, const auto& is_taken) {
 }  // namespace
 
 void Journal::list(Storage& storage) {
-  if (storage.journal_ == this) return;
-  commit_if_long();
-  storage.journal_ = this;
-  storage.listed_at_ = take_id();
-  storages_.push_back({storage.weak_from_this(), storage.listed_at_});
+  may_have_backward_values_ = may_have_backward_values_ || is_from_backward(*storage.value_);
+  if (storage.journal_ != this) {
+    commit_if_long();
+    storage.journal_ = this;
+    storage.listed_at_ = take_id();
+    storages_.push_back({storage.weak_from_this(), storage.listed_at_});
+  }
+  if (storage.history_.empty() || storage.history_listed_at_ == storage.listed_at_) return;
+  storage.history_listed_at_ = storage.listed_at_;
+  with_history_.push_back({storage.weak_from_this(), storage.listed_at_});
+}
+
+bool Journal::is_empty() {
+  drop_computed();
+  return storages_.empty();
 }
 
 std::vector<ValueRef> Journal::pending_values() const {
@@ -40,6 +52,16 @@ std::vector<ValueRef> Journal::pending_values() const {
       values.push_back(storage.value_);
   });
   return values;
+}
+
+bool Journal::has_backward_values() {
+  const auto holds_one = [](const Listing& listing) {
+    const auto storage = listing.lock();
+    return storage && is_from_backward(*storage->value_);
+  };
+  may_have_backward_values_ =
+      may_have_backward_values_ && std::ranges::any_of(storages_, holds_one);
+  return may_have_backward_values_;
 }
 
 void Journal::add_undo(Time time, std::weak_ptr<const void> work, std::function<void()> undo) {
@@ -62,19 +84,21 @@ bool Journal::has_savepoints() {
 std::vector<const Value*> Journal::superseded(const std::function<bool(const Value&)>& is_run) {
   const std::vector<Time> times = savepoint_times();
   std::vector<const Value*> found;
-  for_each_storage([&](const Storage& storage) {
-    for (const Storage::Version& version : storage.versions_before(is_run)) {
+  for (const Listing& listing : with_history_) {
+    const auto storage = listing.lock();
+    if (!storage) continue;
+    for (const Storage::Version& version : storage->versions_before(is_run)) {
       if (!has_time_between(times, version.written_at, version.replaced_at))
         found.push_back(version.value.get());
     }
-  });
+  }
   return found;
 }
 
 void Journal::commit() {
   const std::vector<Time> times = savepoint_times();
   const auto is_computed = [](const Value& value) { return !value.node; };
-  std::erase_if(storages_, [&](const Listing& listing) {
+  std::erase_if(with_history_, [&](const Listing& listing) {
     const auto storage = listing.lock();
     if (!storage) return true;
     auto& history = storage->history_;
@@ -83,13 +107,24 @@ void Journal::commit() {
       return !has_time_between(times, version.written_at, version.replaced_at);
     });
     history.erase(unneeded.begin(), unneeded.end());
-    if (history.empty() && !storage->value_->node) storage->journal_ = nullptr;
-    return storage->journal_ == nullptr;
+    if (history.empty()) storage->history_listed_at_ = 0;
+    return history.empty();
   });
+  if (storages_.size() >= drop_at_) drop_computed();
   take_if(undos_, [&](const Undo& undo) {
     return undo.work.expired() && !has_time_between(times, 0, undo.time);
   });
   commit_at_ = 2 * (storages_.size() + undos_.size()) + 4096;
+}
+
+void Journal::drop_computed() {
+  std::erase_if(storages_, [](const Listing& listing) {
+    const auto storage = listing.lock();
+    if (!storage) return true;
+    if (storage->history_.empty() && !storage->value_->node) storage->journal_ = nullptr;
+    return storage->journal_ == nullptr;
+  });
+  drop_at_ = 2 * storages_.size();
 }
 
 std::vector<ValueRef> Journal::new_state() const {
@@ -136,6 +171,7 @@ std::vector<Journal::Change> Journal::changes(
 }
 
 void Journal::roll_back(Time time) {
+  may_have_backward_values_ = true;
   for_each_storage([&](Storage& storage) {
     if (storage.written_at_ < time || storage.is_irreversible) return;
     if (const Storage::Version* const version = storage.version_at(time)) {

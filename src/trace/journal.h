@@ -34,9 +34,12 @@ class Journal {
   Journal& operator=(const Journal&) = delete;
 
   void list(Storage& storage);
-  [[nodiscard]] bool is_empty() const { return storages_.empty(); }
+  /// Whether no storage is pending or has a history.
+  bool is_empty();
   /// The values of living storages that are still to be computed, and are not shelved or abandoned.
   [[nodiscard]] std::vector<ValueRef> pending_values() const;
+  /// Whether an op of a backward pass is still to compute what one of them holds.
+  bool has_backward_values();
 
   /// For a change outside the storages. It is kept while `work` lives, or a savepoint lies before
   /// it.
@@ -82,13 +85,19 @@ class Journal {
   /// Sorted.
   std::vector<Time> savepoint_times();
   void commit_if_long();
+  void drop_computed();
 
   /// Includes each storage that this thread wrote last, and that is pending or has a history.
   std::vector<Listing> storages_;
+  /// Those of them that have a history. A run looks at no others, since a loop that reads may leave
+  /// more pending in each turn.
+  std::vector<Listing> with_history_;
   std::vector<Undo> undos_;
   std::vector<std::weak_ptr<const Time>> savepoints_;
   Time latest_savepoint_ = 0;
   std::size_t commit_at_ = 0;
+  std::size_t drop_at_ = 0;
+  bool may_have_backward_values_ = false;
 };
 
 /// When the node's work begins, for one who undoes it.

@@ -1,13 +1,12 @@
 #include "trace/storage.h"
 
 #include <algorithm>
-#include <array>
 #include <string>
-#include <tuple>
 #include <utility>
 
 #include "ops/catalogue.h"
 #include "trace/lane.h"
+#include "trace/recent.h"
 #include "trace/record.h"
 #include "trace/sink.h"
 
@@ -18,38 +17,21 @@ Layout flat_cover(ir::DType dtype, std::int64_t bytes) {
   return Layout::flat(dtype, (bytes + byte_width(dtype) - 1) / byte_width(dtype));
 }
 
-struct Access {
-  Layout base;
-  Layout view;
-  bool has_offset = false;
-  bool writes = false;
-
-  [[nodiscard]] auto key() const {
-    return std::tuple(base.identity(), view.identity(), has_offset, writes);
-  }
-};
-
-/// `result` follows from the access.
-const ops::CallRef& view_call(Access access, const ir::Type& result) {
-  constexpr unsigned kBits = 11;
-  static auto& recent = *new std::array<std::pair<Access, ops::CallRef>, 1U << kBits>;
-  const std::hash<const void*> address;
-  const std::size_t mixed = 31 * address(access.base.identity()) + address(access.view.identity()) +
-                            size_t{access.has_offset} + 2 * size_t{access.writes};
-  auto& [known, shared] = recent.at(mixed * 0x9E37'79B9'7F4A'7C15 >> (64 - kBits));
-  if (shared && known.key() == access.key()) return shared;
-
-  ops::Call call{.entry = &ops::entry(access.writes ? "write_view" : "read_view"),
-                 .operands = {{"base", access.base.type()}},
-                 .attributes = {{"base_strides", ir::dense_array(access.base.strides())},
-                                {"strides", ir::dense_array(access.view.strides())}},
-                 .results = {{0, result}}};
-  if (access.writes) call.operands.push_back({"update", access.view.type()});
-  if (access.has_offset)
-    call.operands.push_back({.name = "offset", .type = {ir::DType::I64, {}}, .is_scalar = true});
-  shared = ops::intern(std::move(call));
-  known = std::move(access);
-  return shared;
+/// `result` follows from the rest.
+const ops::CallRef& view_call(const Layout& base, const Layout& view, bool has_offset, bool writes,
+                              const ir::Type& result) {
+  static auto& recent = *new Recent<ops::CallRef, 11>;
+  return recent.get(base, view, size_t{has_offset} + 2 * size_t{writes}, [&] {
+    ops::Call call{.entry = &ops::entry(writes ? "write_view" : "read_view"),
+                   .operands = {{"base", base.type()}},
+                   .attributes = {{"base_strides", ir::dense_array(base.strides())},
+                                  {"strides", ir::dense_array(view.strides())}},
+                   .results = {{0, result}}};
+    if (writes) call.operands.push_back({"update", view.type()});
+    if (has_offset)
+      call.operands.push_back({.name = "offset", .type = {ir::DType::I64, {}}, .is_scalar = true});
+    return ops::intern(std::move(call));
+  });
 }
 
 }  // namespace
@@ -216,7 +198,7 @@ void Storage::list() {
 ValueRef Storage::record_view(const Layout& view, ValueRef update, const ir::Type& result) const {
   // As a scalar the offset can become an argument, so a loop over slices keeps its program.
   const bool has_offset = view.offset() > 0 || view.bytes_needed() < layout_.bytes_needed();
-  const ops::CallRef call = view_call({layout_, view, has_offset, update != nullptr}, result);
+  const ops::CallRef call = view_call(layout_, view, has_offset, update != nullptr, result);
   std::vector<ValueRef> operands;
   operands.reserve(call->operands.size());
   operands.push_back(value_);

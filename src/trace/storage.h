@@ -102,6 +102,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
   /// The one that lists it, if any, and since when.
   const Journal* journal_ = nullptr;
   Time listed_at_ = 0;
+  /// The same time, while that one also lists it among those with a history.
+  Time history_listed_at_ = 0;
   std::uint64_t birth_ = next_value_id();
 
   /// The last view that was read at the offset 0, and at each other. Repeated reads of it give one

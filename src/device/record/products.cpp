@@ -3,8 +3,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/record_function.h>
 
-#include <functional>
-#include <tuple>
 #include <utility>
 
 #include "device/backend/tensor.h"
@@ -12,6 +10,7 @@
 #include "device/record/recorder.h"
 #include "device/record/registrar.h"
 #include "eager/recycled.h"
+#include "trace/recent.h"
 #include "trace/record.h"
 
 namespace wholeop::device {
@@ -50,58 +49,35 @@ bool is_observed(c10::DispatchKeySet keys) {
          at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
 }
 
-/// What a plan depends on here.
-struct Signature {
-  trace::Layout left;
-  trace::Layout right;
-  bool has_bias = false;
-  ir::Precision precision = ir::Precision::Highest;
-
-  [[nodiscard]] auto key() const {
-    return std::tuple(left.identity(), right.identity(), has_bias, precision);
-  }
-};
-
 struct Planned {
-  Signature signature;
   /// Null if it is not recorded.
   ops::CallRef call;
   trace::Layout result;
 };
-
-/// The caller holds the Lock.
-const Planned& planned(const Signature& signature, const Tensor& bias, const Matrix& left,
-                       const Matrix& right) {
-  constexpr unsigned kBits = 9;
-  static auto& recent = *new std::array<Planned, 1U << kBits>;
-  const std::hash<const void*> address;
-  const std::size_t mixed = 31 * address(signature.left.identity()) +
-                            address(signature.right.identity()) + std::size_t{signature.has_bias};
-  Planned& slot = recent.at(mixed * 0x9E37'79B9'7F4A'7C15 >> (64 - kBits));
-  if (slot.call && slot.signature.key() == signature.key()) return slot;
-  const at::AutoDispatchBelowADInplaceOrView below;
-  const ops::CallRef call = plans_for(bias).plan_for(arguments_of(bias, left, right))->call;
-  return slot = {signature, call,
-                 call ? trace::Layout::row_major(call->result()) : trace::Layout()};
-}
 
 /// Gives false, having done nothing, if the op has to be called. The caller holds the Lock.
 bool record(const Tensor& result, const Tensor& bias, const Matrix& left, const Matrix& right) {
   const auto layout = [dtype = dtype_of(result.scalar_type())](const Matrix& each) {
     return trace::Layout(dtype, each.sizes, each.strides, each.tensor.storage_offset());
   };
-  const Signature signature{layout(left), layout(right), bias.defined(),
-                            precision_for(plans_for(bias).binding().entry)};
-  const Planned& known = planned(signature, bias, left, right);
-  const ops::CallRef call = known.call;
-  const trace::Layout result_layout = known.result;
+  const trace::Layout left_layout = layout(left);
+  const trace::Layout right_layout = layout(right);
+  PlanCache& plans = plans_for(bias);
+  const size_t rest =
+      size_t{bias.defined()} + 2 * static_cast<size_t>(precision_for(plans.binding().entry));
+  static auto& recent = *new trace::Recent<Planned, 9>;
+  const auto [call, result_layout] = recent.get(left_layout, right_layout, rest, [&] {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    const ops::CallRef made = plans.plan_for(arguments_of(bias, left, right))->call;
+    return Planned{made, made ? trace::Layout::row_major(made->result()) : trace::Layout()};
+  });
   if (!call) return false;
   admit({&bias, &left.tensor, &right.tensor});
   std::vector<trace::ValueRef> operands;
   operands.reserve(3);
   if (bias.defined()) operands.push_back(read(bias));
-  operands.push_back(storage_of(left.tensor.storage()).read(signature.left));
-  operands.push_back(storage_of(right.tensor.storage()).read(signature.right));
+  operands.push_back(storage_of(left.tensor.storage()).read(left_layout));
+  operands.push_back(storage_of(right.tensor.storage()).read(right_layout));
   storage_of(result.storage())
       .write(result_layout, std::move(trace::record(call, std::move(operands)).front()));
   return true;
