@@ -71,3 +71,66 @@ def test_a_bad_parameter_of_a_distribution_is_refused(bad):
     for weights in (spoiled, spoiled.nan_to_num(inf) * inf, good * torch.tensor([[1], [0], [1]])):
         with pytest.raises(RuntimeError, match="probabilit"):
             torch.multinomial(weights.to(DEVICE).T.contiguous().T, 1).cpu()
+
+
+LAYOUTS = {
+    "plain": lambda x: x,
+    "turned": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "repeated": lambda x: x[:1].expand_as(x),
+    "sliced": lambda x: torch.cat([x, x], -1)[..., 1 : x.size(-1) + 1],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lookups_and_their_gradients(layout):
+    def look_up(x, index):
+        x, index = LAYOUTS[layout](x), LAYOUTS[layout](index)
+        results = [torch.nn.functional.embedding(index, x[:, 1]), x[0, 0].gather(0, index[0, 0])]
+        for dim in (0, 1, -1):
+            results += [x.gather(dim, index), x.scatter_add(dim, index, x[:, 1:3, :4])]
+            results += [x.select(dim, 1), x.select(dim, -1)]
+        return results
+
+    assert_parity(look_up, sample(3, 4, 5), torch.randint(3, (3, 2, 4)))
+
+
+@pytest.mark.parametrize("place", [-1, 3])
+def test_a_computed_place_out_of_range_is_refused(place):
+    x = sample(2, 3).to(DEVICE)
+    with pytest.raises(IndexError, match=f"index {place} "):
+        x.gather(1, (x * 0 + place).long().T.contiguous().T).cpu()
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("values", [FLOATS, FLOATS[1:-3]], ids=["extreme", "finite"])
+def test_losses_of_a_regression(values, reduction):
+    def losses(x, y):
+        functional = torch.nn.functional
+        x, y = x[:, None].expand(-1, len(y)), y.expand(len(x), -1)
+        return [
+            functional.mse_loss(x, y, reduction=reduction),
+            functional.smooth_l1_loss(x, y, reduction=reduction, beta=2),
+            functional.huber_loss(x, y, reduction=reduction, delta=0.9),
+        ]
+
+    for index in range(3):
+        assert_parity(lambda x, y, i=index: losses(x, y)[i], values, values)
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_extremes_with_places_and_spreads(dim):
+    x = torch.cat([FLOATS, FLOATS[1:-2], FLOATS[2:7]])[torch.randperm(24)].view(2, 3, 4)
+    assert_same(lambda x: [*x.max(dim), *x.min(dim, keepdim=True), x.masked_fill(x > 0, 2)], x)
+    assert_parity(
+        lambda x: [x.std(dim), x.var(dim), x.std(), x.var(dim, correction=0)], x.clamp(-3, 3)
+    )
+    assert_parity(lambda x: [x.std(dim), x.var()], 1000 + sample(2, 3, 4), differentiate=False)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("bad", [-1e-30, 1.0000001, nan])
+def test_a_bad_probability_is_refused(bad, side):
+    both = torch.rand(2, 3, 4)
+    both[side, 2, 3] = bad
+    with pytest.raises(RuntimeError, match=("input", "target")[side]):
+        torch.nn.functional.binary_cross_entropy(*both.to(DEVICE)).cpu()

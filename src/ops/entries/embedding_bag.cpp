@@ -3,16 +3,14 @@
 
 #include "eager_habits.h"
 #include "ops/catalogue.h"
+#include "ops/formulas/bag_modes.h"
 #include "ops/formulas/floats.h"
 #include "ops/formulas/ordering.h"
 
 namespace wholeop::ops {
 namespace {
 
-// ATen's codes for the `mode` argument.
-constexpr std::int64_t kSum = 0;
-constexpr std::int64_t kMean = 1;
-constexpr std::int64_t kMax = 2;
+using namespace bag_modes;
 
 Value integers(Context& op, std::string_view name) {
   return as_vector(convert(op.raw(name), DType::I64));

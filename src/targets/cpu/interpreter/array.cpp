@@ -118,8 +118,8 @@ bool claim(const Array& array, const ir::Type& type) {
   return true;
 }
 
-bool claim_whole(const Array& array, const ir::Type& type) {
-  return array.memory && array.strides.empty() &&
+bool claim_whole(const Array& array, const ir::Type& type, const Strides& strides) {
+  return array.memory && array.strides == strides &&
          std::cmp_equal(array.memory.nbytes(), bytes_of(type)) &&
          array.data == array.memory.data() && claim(array, type);
 }

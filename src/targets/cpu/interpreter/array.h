@@ -54,9 +54,9 @@ compiler::Uncompiled::Argument* donor_of(const Array& array);
 
 /// Whether nothing else uses its memory, so that the caller may now overwrite it.
 bool claim(const Array& array, const ir::Type& type);
-/// The same for one that is row-major and all of its memory. Part of a larger block would keep the
-/// rest alive.
-bool claim_whole(const Array& array, const ir::Type& type);
+/// The same for one that has these strides and is all of its memory. Part of a larger block would
+/// keep the rest alive.
+bool claim_whole(const Array& array, const ir::Type& type, const Strides& strides = {});
 void copy(const Array& source, const Array& target, const ir::Type& type);
 /// Copies it unless it has these strides, which are as for `allocate`.
 void arrange(Array& array, const ir::Type& type, const Strides& strides = {});

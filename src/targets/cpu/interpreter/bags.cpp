@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/catalogue.h"
+#include "ops/formulas/bag_modes.h"
 #include "targets/cpu/interpreter/row_sums.h"
 #include "targets/cpu/interpreter/step.h"
 
@@ -13,9 +14,7 @@ namespace {
 
 using Integers = std::vector<std::int64_t>;
 
-// ATen's codes for the `mode` argument.
-constexpr std::int64_t kSum = 0;
-constexpr std::int64_t kMean = 1;
+using namespace ops::bag_modes;
 
 std::int64_t integer(const ops::Call& call, const char* name) {
   return ir::get(call.attributes, name).as<std::int64_t>();

@@ -95,8 +95,7 @@ class FormulaRun {
 
   [[nodiscard]] bool repeats(const Arrays& operands, std::size_t place) const {
     const ir::Type& type = call_.operands[place].type;
-    return type.elements() == 1 ||
-           (!operands[place].strides.empty() && is_uniform(operands[place], type.shape));
+    return type.elements() == 1 || is_uniform(operands[place], type.shape);
   }
 
   [[nodiscard]] bool fits(const Arrays& operands, std::size_t place) const {

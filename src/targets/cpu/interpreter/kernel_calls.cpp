@@ -87,12 +87,9 @@ class KernelRun {
       inputs.emplace_back(operands[i].data, type.dtype == ir::DType::BF16);
     }
     for (const auto& [result, operand] : agreed.reusable) {
-      const Array& free = operands[operand];
-      const ir::Type& type = call_.operands[operand].type;
-      // Part of a larger block would keep all of that alive.
-      if (free.memory && std::cmp_equal(free.memory.nbytes(), bytes_of(type)) &&
-          free.strides == variant.result_strides[result] && claim(free, type))
-        results[result] = free;
+      if (claim_whole(operands[operand], call_.operands[operand].type,
+                      variant.result_strides[result]))
+        results[result] = operands[operand];
     }
     c10::SmallVector<kernels::Output, 8> outputs;
     for (size_t i = 0; i < results.size(); ++i) {

@@ -132,9 +132,6 @@ Array cast(const Array& source, const ir::Type& from, ir::DType dtype) {
 Step convert(const ops::Call& call) {
   const ir::Type& from = call.operands[0].type;
   const ir::Type& to = call.result();
-  if (Step tiny = from.dtype != to.dtype && from.shape == to.shape ? tiny_step(call) : Step();
-      tiny.run)
-    return tiny;
   const auto run = [&from, &to](Arrays& operands, Arrays& results, const Wishes&) {
     Array& result = results.emplace_back(
         from.dtype == to.dtype ? std::move(operands[0]) : cast(operands[0], from, to.dtype));
@@ -177,7 +174,7 @@ Step small_cat(const ops::Call& call) {
   };
   if (type.elements() > kMostElements || !std::ranges::all_of(call.operands, is_usual)) return {};
   const std::int64_t dim =
-      (get(call.attributes, "dim").as<std::int64_t>() + type.rank()) % type.rank();
+      ops::wrap_dim(get(call.attributes, "dim").as<std::int64_t>(), type.rank());
   const auto run = [&call, &type,
                     rows = ir::element_count({type.shape.begin(), type.shape.begin() + dim})](
                        Arrays& operands, Arrays& results, const Wishes&) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <limits>
 #include <numbers>
 #include <numeric>
 #include <span>
@@ -200,29 +199,6 @@ Step sampling_step(const ops::Call& call) {
   if (name == "normal_tensors") return shifted_normal(call);
   if (name == "randperm") return permutation(call);
   return name == "multinomial" ? categories(call) : Step();
-}
-
-std::function<bool(const Arrays&)> sampling_test(const ops::Call& call) {
-  const bool has_weights = call.entry->name == "multinomial";
-  if (!has_weights && call.entry->name != "normal_tensors") return nullptr;
-  const std::size_t place = has_weights ? 0 : 1;
-  const ir::Type& type = call.operands[place].type;
-  if (type.dtype != ir::DType::F32 || type.elements() == 0) return nullptr;
-  const std::int64_t width = has_weights ? type.shape.back() : type.elements();
-  return [&type, place, width, has_weights](const Arrays& operands) {
-    Array given = operands[place];
-    arrange(given, type);
-    for (std::int64_t start = 0; start < type.elements(); start += width) {
-      unsigned misfits = 0;
-      unsigned positives = 0;
-      for (const float each : std::span(given.as<float>() + start, width)) {
-        misfits |= unsigned{!(each >= 0)} | unsigned{each > std::numeric_limits<float>::max()};
-        positives |= unsigned{each > 0};
-      }
-      if (misfits != 0 || (has_weights && positives == 0)) return false;
-    }
-    return true;
-  };
 }
 
 }  // namespace wholeop::interpreter

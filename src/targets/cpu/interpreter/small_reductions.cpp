@@ -30,7 +30,7 @@ std::optional<Lines> lines_of(const ops::Call& call) {
   if (given != nullptr && given->as_if<ir::List>() != nullptr) dims = given->integers();
   if (const auto* one = given != nullptr ? given->as_if<std::int64_t>() : nullptr) dims = {*one};
   if (dims.empty() || type.rank() == 0) return Lines{1, type.elements(), 1};
-  for (std::int64_t& dim : dims) dim += dim < 0 ? type.rank() : 0;
+  for (std::int64_t& dim : dims) dim = ops::wrap_dim(dim, type.rank());
   const auto [first, last] = std::ranges::minmax(dims);
   if (last - first + 1 != std::ssize(dims)) return std::nullopt;
   const auto count = [&](std::int64_t begin, std::int64_t end) {
@@ -62,19 +62,36 @@ struct Line {
   Element operator[](std::int64_t place) const { return first[place * step]; }
 };
 
-/// The first place of the largest number, or of NaN.
-std::int64_t argmax(Line<float> line) {
+/// The first place of the largest or the smallest number, or of NaN.
+template <bool IsLargest>
+std::int64_t place_of_extreme(Line<float> line) {
   std::int64_t best = 0;
   for (std::int64_t place = 1; place < line.length && !std::isnan(line[best]); ++place) {
-    if (!(line[place] <= line[best])) best = place;
+    if (!(IsLargest ? line[place] <= line[best] : line[place] >= line[best])) best = place;
   }
   return best;
 }
 
-float largest_of(Line<float> line) { return line[argmax(line)]; }
+template <bool IsLargest>
+float extreme(Line<float> line) {
+  return line[place_of_extreme<IsLargest>(line)];
+}
+
+/// With Bessel's correction, as is the default.
+template <bool IsRoot>
+float spread_of(Line<float> line) {
+  const auto count = static_cast<double>(line.length);
+  double total = 0;
+  for (std::int64_t place = 0; place < line.length; ++place) total += line[place];
+  double squares = 0;
+  for (std::int64_t place = 0; place < line.length; ++place)
+    squares += (line[place] - total / count) * (line[place] - total / count);
+  const double variance = squares / (count - 1);
+  return static_cast<float>(IsRoot ? std::sqrt(variance) : variance);
+}
 
 float logsumexp(Line<float> line) {
-  const float largest = largest_of(line);
+  const float largest = extreme<true>(line);
   if (!std::isfinite(largest)) return largest;
   double total = 0;
   for (std::int64_t place = 0; place < line.length; ++place)
@@ -114,6 +131,21 @@ Step reduction(const ops::Call& call, void (*loop)(const Lines&, const Element*,
   return {.run = run, .kind = Step::Kind::Small};
 }
 
+template <bool IsLargest>
+Step with_places(const ops::Call& call) {
+  Step step = reduction(call, each_line<extreme<IsLargest>, float, float>);
+  const std::optional<Lines> lines = lines_of(call);
+  if (!step.run || !lines) return {};
+  step.run = [&call, values = step.run, lines = *lines](Arrays& operands, Arrays& results,
+                                                        const Wishes& wishes) {
+    values(operands, results, wishes);
+    each_line<place_of_extreme<IsLargest>>(
+        lines, operands[0].as<float>(),
+        results.emplace_back(allocate(call.results[1].type)).as<std::int64_t>());
+  };
+  return step;
+}
+
 }  // namespace
 
 Step small_reduction_step(const ops::Call& call) {
@@ -121,12 +153,18 @@ Step small_reduction_step(const ops::Call& call) {
   const std::string& name = call.entry->name;
   const ir::DType given = call.operands[0].type.dtype;
   if (given == ir::DType::F32 && name == "argmax")
-    return reduction(call, each_line<argmax, float, std::int64_t>);
+    return reduction(call, each_line<place_of_extreme<true>, float, std::int64_t>);
   if (given != call.result().dtype) return {};
   if (given == ir::DType::F32) {
     if (name == "sum") return reduction(call, sum<false>, kMostSideBySide);
     if (name == "mean") return reduction(call, sum<true>, kMostSideBySide);
-    if (name == "amax") return reduction(call, each_line<largest_of, float, float>);
+    if (name == "amax") return reduction(call, each_line<extreme<true>, float, float>);
+    if (name == "max_dim") return with_places<true>(call);
+    if (name == "min_dim") return with_places<false>(call);
+    const ir::Attribute* const correction = ir::find(call.attributes, "correction");
+    if ((name == "std" || name == "var") && (correction == nullptr || correction->number() == 1))
+      return reduction(call, name == "std" ? each_line<spread_of<true>, float, float>
+                                           : each_line<spread_of<false>, float, float>);
     if (name == "logsumexp") return reduction(call, each_line<logsumexp, float, float>);
   }
   // Here an empty list of dimensions reduces none.

@@ -50,12 +50,14 @@ inline constexpr const char* kAddend = "addend";
 
 // They are tried in this order. The step keeps a reference to the call, which must outlive it.
 Step kernel_step(const ops::Call& call);
+Step tiny_step(const ops::Call& call);
 /// Views, copies and counting.
 Step moving_step(const ops::Call& call);
 Step formula_step(const ops::Call& call);
-Step tiny_step(const ops::Call& call);
 Step small_product_step(const ops::Call& call);
 Step small_reduction_step(const ops::Call& call);
+Step small_lookup_step(const ops::Call& call);
+Step small_loss_step(const ops::Call& call);
 Step row_sums_step(const ops::Call& call);
 Step bags_step(const ops::Call& call);
 Step sampling_step(const ops::Call& call);
@@ -73,9 +75,6 @@ struct Checker {
 };
 
 Checker checker_for(const ops::Call& call);
-/// For a random op: whether its operands pass all checks. It is empty for others, and may deny that
-/// of some that do.
-std::function<bool(const Arrays&)> sampling_test(const ops::Call& call);
 
 /// Whether each of these attributes that the call has is 1.
 bool has_factors_of_one(const ops::Call& call, std::initializer_list<const char*> names);

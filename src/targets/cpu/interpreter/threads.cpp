@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <unordered_map>
+#include <utility>
 
 #include "targets/cpu/kernels/float_mode.h"
 #include "targets/cpu/kernels/loops.h"
@@ -15,8 +16,9 @@
 namespace wholeop::interpreter {
 namespace {
 
-/// The most that have worked for the calling thread at once in its last run.
+/// The most that have worked for the calling thread at once, in the runs between its last wakings.
 thread_local std::int64_t recent_threads = 0;
+thread_local bool has_woken = false;
 
 }  // namespace
 
@@ -47,9 +49,12 @@ void for_each_chunk(std::int64_t count, std::int64_t grain,
   on_threads(threads, work);
 }
 
-void forget_threads() { recent_threads = 0; }
+void forget_threads() {
+  if (std::exchange(has_woken, false)) recent_threads = 0;
+}
 
 void wake_threads() {
+  has_woken = true;
   const auto wake = kernels::active_loops().wake;
   recent_threads > 1 ? on_threads(recent_threads, wake) : wake();
 }

@@ -14,7 +14,7 @@ void for_each_chunk(std::int64_t count, std::int64_t grain,
 
 /// At the start of a run.
 void forget_threads();
-/// Readies the cores that the last run worked on, as kernels::Loops::wake describes.
+/// Readies the cores that the last step's runs worked on, as kernels::Loops::wake describes.
 void wake_threads();
 
 }  // namespace wholeop::interpreter

@@ -16,7 +16,7 @@ namespace {
 
 using ir::DType;
 
-constexpr std::int64_t kMostElements = 256;
+constexpr std::int64_t kMostElements = 512;
 
 /// Each op works on floats, or else on integers, of which bools are two.
 template <typename T>
@@ -95,8 +95,8 @@ Formula<T> test_named(const std::string& name) {
   if (name == "le") return test<T, std::less_equal<>>;
   if (name == "gt") return test<T, std::greater<>>;
   if (name == "ge") return test<T, std::greater_equal<>>;
-  if (name == "bitwise_and") return test<T, std::logical_and<>>;
-  if (name == "bitwise_or") return test<T, std::logical_or<>>;
+  if (name == "bitwise_and" || name == "logical_and") return test<T, std::logical_and<>>;
+  if (name == "bitwise_or" || name == "logical_or") return test<T, std::logical_or<>>;
   if (name == "bitwise_not" || name == "logical_not") return test<T, std::equal_to<>>;
   return nullptr;
 }
@@ -112,8 +112,15 @@ template <typename T>
 Formula<T> formula_of(const ops::Call& call) {
   const std::string& name = call.entry->name;
   if (name == "where") return [](T condition, T a, T b) { return condition != 0 ? a : b; };
-  if (name == "convert") return [](T a, T, T) { return a; };
+  if (name == "convert") {
+    // One that keeps the dtype copies nothing. The shapes may also differ without broadcasting.
+    const ir::Type& from = call.operands[0].type;
+    const bool is_cast = from.dtype != call.result().dtype &&
+                         (from.shape == call.result().shape || from.elements() == 1);
+    return is_cast ? [](T a, T, T) { return a; } : Formula<T>();
+  }
   if (call.result().dtype == DType::Bool) return test_named<T>(name);
+  if (name == "masked_fill") return [](T a, T mask, T b) { return mask != 0 ? b : a; };
   const bool clamps = name == "clamp";
   if (clamps && call.operands.size() == 3)
     return [](T a, T low, T high) { return smaller(larger(a, low), high); };
