@@ -1,8 +1,10 @@
 """Who is timed."""
 
 import contextlib
+import runpy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ Run = Callable[[], object]
 
 # wholeop knows how much memory a step will need. A tuned peer gets more than any workload does.
 TUNED_HEAP = 6 * 2**30
+ALLOCATOR = Path(__file__).parents[1] / "python/wholeop/engine/targets/allocator.py"
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,17 @@ class Contender:
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
-        """The plain peers never load wholeop."""
-        if "wholeop" not in (self.device, self.backend) and not self.tuned:
+        """The peers never load wholeop."""
+        if self.tuned:
+            # Importing the package would add its hooks and patches to the peer's steps.
+            allocator = runpy.run_path(str(ALLOCATOR))
+            allocator["keep_freed_memory"]()
+            allocator["expect"](TUNED_HEAP)
+        if "wholeop" not in (self.device, self.backend):
             yield
             return
         import wholeop
-        from wholeop.engine.targets import allocator
 
-        if self.tuned:
-            allocator.keep_freed_memory()
-            allocator.expect(TUNED_HEAP)
         with wholeop.options(**self.options):
             yield
 

@@ -193,6 +193,39 @@ def actor(contender: Contender) -> Step:
     return training(contender, model, lambda _: [torch.randn(32, 8, 17)], loss_of)
 
 
+def reinforce(contender: Contender) -> Step:
+    model = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 2), nn.Softmax(-1))
+
+    def loss_of(states: Tensor, returns: Tensor) -> Tensor:
+        chosen = []
+        for state in states:
+            chances = torch.distributions.Categorical(model(state))
+            action = chances.sample()
+            chosen.append(chances.log_prob(action))
+            action.item()
+        return -(torch.cat(chosen) * returns).sum()
+
+    batch = lambda i: [torch.randn(40 + i, 1, 4), torch.randn(40 + i)]  # noqa: E731
+    return training(contender, model, batch, loss_of)
+
+
+def q_learning(contender: Contender) -> Step:
+    model = nn.Sequential(
+        nn.Linear(8, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 4)
+    )
+
+    def batch(_: int) -> list[Tensor]:
+        return [*torch.randn(2, 128, 8), torch.randint(4, (128, 1)), torch.randn(128)]
+
+    def loss_of(states: Tensor, following: Tensor, actions: Tensor, rewards: Tensor) -> Tensor:
+        with torch.no_grad():
+            model(states[:1]).argmax().item()
+            targets = rewards + 0.99 * model(following).max(1).values
+        return nn.functional.smooth_l1_loss(model(states).gather(1, actions)[:, 0], targets)
+
+    return training(contender, model, batch, loss_of)
+
+
 def bags(contender: Contender) -> Step:
     table, head = nn.EmbeddingBag(5000, 32), nn.Linear(32, 10)
 
@@ -238,6 +271,8 @@ WORKLOADS: dict[str, Callable[..., Step]] = {
         generate,
         policy,
         actor,
+        reinforce,
+        q_learning,
         bags,
         perceptron,
         deep,
