@@ -55,7 +55,7 @@ void record_collective(const std::string& name, const py::dict& attributes, Tens
 /// Runs what the tensor needs.
 trace::ValueRef computed(TensorAddress tensor) {
   const trace::ValueRef value = read(tensor);
-  trace::prepare_read(value);
+  trace::prepare_read({value});
   trace::run({value});
   if (value->error) throw runtime::Error(*value->error);
   return value;

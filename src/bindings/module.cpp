@@ -8,10 +8,12 @@
 #include "bindings/distributed.h"
 #include "bindings/exports.h"
 #include "bindings/modules.h"
+#include "bindings/optimizers.h"
 #include "bindings/python_engine.h"
 #include "bindings/python_host.h"
 #include "bindings/saved_tensor_hooks.h"
 #include "bindings/steps.h"
+#include "bindings/tensors.h"
 #include "bindings/user_kernels.h"
 #include "device/aten/by_address.h"
 #include "device/autograd/observers.h"
@@ -207,6 +209,8 @@ PYBIND11_MODULE(_native, module) {
   define_exports(module);
   define_distributed(module);
   define_steps(module);
+  define_tensors(module);
+  define_optimizers(module);
   module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());

@@ -329,7 +329,7 @@ class PythonEngine final : public runtime::Engine {
     constexpr double kSmallStep = 16 * kHugePage;
     thread_local double largest_small = kHugePage;
     if (admitted_after == forks && bytes <= largest_small && !has_dead_objects()) return;
-    if (bytes <= kSmallStep) largest_small = std::max(largest_small, 2 * bytes);
+    if (bytes <= kSmallStep) largest_small = std::clamp(2 * bytes, largest_small, kSmallStep);
     const py::gil_scoped_acquire gil;
     started().attr("expect")(py::int_(py::float_(bytes)));
     admitted_after = forks;

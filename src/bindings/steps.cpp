@@ -44,7 +44,6 @@ void define_steps(py::module_& module) {
       "begin_step", [](py::object undo) { trace::begin_step(Callback<void>(std::move(undo))); },
       Locked());
   module.def("describe_adam", &describe_adam, Locked());
-  module.def("count_steps", &device::count_steps);
   module.def("is_live", &trace::is_live);
   module.def("end_step", &trace::end_step, Locked());
   module.def("open_steps", &trace::open_steps, Locked());

@@ -54,6 +54,7 @@ bool must_defer_failures() {
 /// With the losses that go with them: one that stayed pending would compute its logits again.
 std::vector<ValueRef> backward_values() {
   std::vector<ValueRef> values;
+  if (!lane().journal.has_backward_values()) return values;
   std::vector<ValueRef> numbers;
   for (ValueRef& value : pending_values()) {
     if (value->node->is_backward || value->type.elements() == 1)
@@ -150,12 +151,15 @@ void run_backward() {
   run(roots, Cause::Sync, own.checked_nodes());
 }
 
-void prepare_read(const ValueRef& value) {
+void prepare_read(const std::vector<ValueRef>& values) {
   require_values();
   if (!is_live()) return;
-  if (value->node || lane().ran_early.gives(*value)) lane().ran_early = {};
-  std::vector<ValueRef> roots = value->node ? backward_values() : std::vector<ValueRef>();
-  roots.push_back(value);
+  const bool is_pending =
+      std::ranges::any_of(values, [](const ValueRef& value) { return value->node != nullptr; });
+  const auto ran_early = [](const ValueRef& value) { return lane().ran_early.gives(*value); };
+  if (is_pending || std::ranges::any_of(values, ran_early)) lane().ran_early = {};
+  std::vector<ValueRef> roots = is_pending ? backward_values() : std::vector<ValueRef>();
+  roots.insert(roots.end(), values.begin(), values.end());
   run(roots, Cause::Read, lane().checked_nodes());
 }
 

@@ -35,8 +35,8 @@ void sync_if_due(const LoopFinder::Event& event);
 void run_checks();
 /// Runs those, and any pending backward pass.
 void run_backward();
-/// Runs the checks, what `value` depends on, and any pending backward pass, which shares that work.
-void prepare_read(const ValueRef& value);
+/// Runs the checks, what these depend on, and any pending backward pass, which shares that work.
+void prepare_read(const std::vector<ValueRef>& values);
 /// Before a value is used: runs the checks behind it that this thread's savepoints do not cover.
 void admit(const ValueRef& value);
 

@@ -5,7 +5,6 @@ Whatever a composite would not do as PyTorch does takes PyTorch's path, with its
 
 import functools
 import importlib
-import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -14,39 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholeop import _patches
+from wholeop import _native, _patches
 from wholeop._device.own_calls import are_plain, record
 
 
-# These leave no generator unfinished, since Ctrl-C is lost while Python closes one.
 def _are_alike(params: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
     """Whether each list that is not empty has a tensor of each parameter's type."""
-    lists = [each for each in others if each]
-    if torch.compiler.is_compiling() or not are_plain(
-        [x for each in (params, *lists) for x in each]
-    ):
-        return False
-    types = [(x.shape, x.dtype) for x in params]
-    return (
-        not _overlap(params)
-        and False not in [x.is_floating_point() and x.numel() > 0 for x in params]
-        and False not in [[(x.shape, x.dtype) for x in each] == types for each in lists]
-    )
-
-
-def _overlap(tensors: Sequence[Tensor]) -> bool:
-    """Whether any two may share an element, which PyTorch would then update twice."""
-    storages = [x.untyped_storage()._cdata for x in tensors]
-    if len(set(storages)) == len(storages):
-        return False
-    spans = []
-    for storage, x in zip(storages, tensors, strict=True):
-        first, width = int(x.storage_offset()), x.element_size()
-        last = first + sum(
-            [(size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)]
-        )
-        spans.append(((storage, first * width), (storage, (last + 1) * width)))
-    return True in [a[1] > b[0] for a, b in itertools.pairwise(sorted(spans))]
+    return not torch.compiler.is_compiling() and _native.are_alike(params, *others)
 
 
 def _are_numbers(*values: Any) -> bool:

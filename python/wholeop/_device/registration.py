@@ -20,6 +20,7 @@ from wholeop._device import (
     autocast,
     batching,
     custom_ops,
+    distributions,  # noqa: F401  (declares its patches)
     steps,
     storages,
     torch_module,

@@ -12,6 +12,8 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import (
     Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -34,19 +36,35 @@ def install() -> None:
 def _add_hooks_and_clean_up(
     add_hooks: _patches.Original, step: Callable[..., Any]
 ) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def described(*arguments: Any, **keywords: Any) -> Any:
+    shortcut = updates.shortcut_for(step)
+
+    def update(*arguments: Any, **keywords: Any) -> Any:
         result = step(*arguments, **keywords)
         _describe_adam(arguments[0])
         return result
 
+    def update_quickly(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if shortcut is None or not shortcut(optimizer):
+            update(optimizer)
+        return loss
+
+    described = functools.wraps(step)(update if shortcut is None else update_quickly)
     plain, hooked = add_hooks(step), add_hooks(described)
 
     @untraced.hidden  # Traced by torch.compile, it would not be one composite.
     def step_on_device(*arguments: Any, **keywords: Any) -> Any:
         outer_steps = _native.open_steps()
         try:
-            return hooked(*arguments, **keywords)
+            if len(arguments) > 1 or keywords or _is_observed(arguments[0]):
+                return hooked(*arguments, **keywords)
+            _begin(arguments[0])
+            result = described(arguments[0])
+            _end()
+            return result
         except BaseException:
             _native.set_optimizer(None)
             _native.abort_steps(outer_steps)
@@ -90,6 +108,27 @@ def _unscale(
     for flag in filter(_is_dense_on_device, flags.values()):
         _native.note_successor(flag._cdata, undo)
     return flags
+
+
+@_patches.around("torch.optim:Optimizer.zero_grad")
+def _zero_grad(zero_grad: _patches.Original, self: Optimizer, set_to_none: bool = True) -> None:
+    is_plain = set_to_none and not torch.compiler.is_compiling() and _is_on_device(self)
+    if not is_plain or _native.is_profiled():
+        zero_grad(self, set_to_none)
+        return
+    for group in self.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def _is_observed(optimizer: Optimizer) -> bool:
+    """Whether a profiler or another's hook waits in PyTorch's wrapper, which is slow to pass."""
+    return bool(
+        len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) != 2
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _native.is_profiled()
+    )
 
 
 # These leave no generator unfinished, since Ctrl-C is lost while Python closes one.
@@ -136,8 +175,12 @@ def _before_step(
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if _is_on_device(optimizer):
-        _native.set_optimizer(None)
-        _native.end_step()
+        _end()
+
+
+def _end() -> None:
+    _native.set_optimizer(None)
+    _native.end_step()
 
 
 def _set_apart(closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:

@@ -3,11 +3,13 @@
 Left to choose, they would spell each out in up to eight, which the compiler would have to find.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
 
 from wholeop import _native, _patches
 
@@ -15,8 +17,32 @@ recorded_whole: set[int] = set()
 """The id of the first parameter in each group that Adam has updated so, until it is taken out."""
 
 _OTHER_PATHS = ("capturable", "differentiable", "has_complex", "has_sparse_grad")
-_ADAM_SETTINGS = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize")
 _LEFT_OPEN = ("foreach", "fused", "grad_scale", "found_inf")
+
+
+def _is_pytorchs(function: Any, kind: type) -> bool:
+    """Whether it is the method of that class, inside none but PyTorch's own decorators."""
+    file = function.__code__.co_filename if inspect.isfunction(function) else None
+    if file == inspect.getfile(Optimizer) and hasattr(function, "__wrapped__"):
+        return _is_pytorchs(function.__wrapped__, kind)
+    return file == inspect.getfile(kind)
+
+
+def shortcut_for(step: Callable[..., Any]) -> Callable[[Optimizer], bool] | None:
+    """For Adam's or SGD's ``step``: does the same in C++, or gives false and does nothing."""
+    kinds: list[Any] = [kind for kind in (Adam, SGD) if _is_pytorchs(step, kind)]
+    if not kinds or not _is_pytorchs(gather := kinds[0]._init_group, kinds[0]):
+        return None
+
+    def update(optimizer: Any) -> bool:
+        return (
+            getattr(optimizer._init_group, "__func__", None) is gather
+            and not optimizer.defaults["differentiable"]
+            and vars(optimizer).keys().isdisjoint(("grad_scale", "found_inf"))
+            and _native.update(kinds[0] is SGD, optimizer.param_groups, optimizer.state)
+        )
+
+    return update
 
 
 def _is_on_device(params: Sequence[Tensor]) -> bool:
@@ -58,12 +84,7 @@ def _adam(adam: _patches.Original, *lists: Any, **given: Any) -> None:
     if len(lists) != 6 or not _can_fuse(*lists[:2], given):
         adam(*lists, **_as_on_the_cpu(lists, given))
         return
-    counts = lists[5]
-    if set(map(type, counts)) == {Tensor} and _native.count_steps([x._cdata for x in counts]):
-        fused = torch._fused_adamw_ if given.get("decoupled_weight_decay") else torch._fused_adam_
-        fused(*lists, **{name: given[name] for name in _ADAM_SETTINGS})
-    else:
-        adam(*lists, **given | {"fused": True})
+    adam(*lists, **given | {"fused": True})
     torch.autograd.graph.increment_version(lists[0])
     recorded_whole.add(id(lists[0][0]))
 

@@ -53,6 +53,10 @@ class Update {
  public:
   explicit Update(std::string_view entry, ir::Attributes attributes = {})
       : entry_(ops::entry(entry)), attributes_(std::move(attributes)) {
+    ir::ByteKey key;
+    key.add(&entry_);
+    ops::add_attributes(key, attributes_);
+    form_ = key.str();
     trace::sync_if_large();
   }
 
@@ -103,28 +107,33 @@ class Update {
   /// The first operand's type decides the others'.
   ops::CallRef current_call() {
     const ir::Type& type = operands_.front()->type;
+    constexpr size_t kMostCalls = 4096;
+    static auto& known = *new ir::KeyMap<ops::CallRef>;
     ir::ByteKey key;
-    key.add(type.dtype);
+    key.add_range(form_);
+    key.add_range(names_);
+    key.add(type.dtype, targets_.size());
     key.add_range(type.shape);
-    ops::CallRef& shared = calls_[key.str()];
-    if (shared) return shared;
+    if (const auto found = known.find(key.view()); found != known.end()) return found->second;
+    if (known.size() >= kMostCalls) known.clear();
     ops::Call call{.entry = &entry_,
                    .attributes = attributes_,
                    .has_optional_operands = !entry_.traits.result_names.empty()};
     for (size_t i = 0; i < names_.size(); ++i)
       call.operands.push_back({names_[i], operands_[i]->type});
     for (const auto& [index, tensor] : targets_) call.results.push_back({index, type_of(tensor)});
-    return shared = intern(std::move(call));
+    return known[key.str()] = intern(std::move(call));
   }
 
   const ops::Entry& entry_;
   ir::Attributes attributes_;
+  /// A key for those two.
+  std::string form_;
   std::vector<const char*> names_;
   std::vector<trace::ValueRef> operands_;
   std::vector<Target> targets_;
   /// The last at each place among the operands.
   std::vector<trace::ValueRef> scalars_;
-  ir::KeyMap<ops::CallRef> calls_;
 };
 
 bool is_single(const c10::IValue& value, at::ScalarType dtype) {

@@ -34,6 +34,8 @@ struct KernelSpan {
 
 }  // namespace
 
+bool is_profiled() { return at::hasCallbacks(); }
+
 Span profiled(std::string_view name) {
   std::optional<at::StepCallbacks> callbacks =
       at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);

@@ -9,6 +9,8 @@ namespace wholeop::device {
 /// An event lasts as long as this lives. It is null if nobody is profiling.
 using Span = std::shared_ptr<void>;
 
+/// Whether anything would see a range that `record_function` marks.
+bool is_profiled();
 /// "wholeop::<name>", on the calling thread.
 Span profiled(std::string_view name);
 /// "wholeop::run". Meanwhile, kernels on any thread report to the calling thread's profiler.

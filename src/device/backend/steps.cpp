@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "device/backend/tensor.h"
-#include "device/record/arguments.h"
 #include "trace/steps.h"
 
 namespace wholeop::device {
@@ -118,21 +117,6 @@ void note_successor(TensorAddress tensor, std::function<void()> undo) {
 
 void make_irreversible(TensorAddress tensor) {
   storage_of(tensor_at(tensor).storage()).is_irreversible = true;
-}
-
-bool count_steps(const TensorAddresses& counts) {
-  const auto is_usual = [](TensorAddress address) {
-    const at::Tensor count = tensor_at(address);
-    return is_host_scalar(count) && is_stored(count) && count.scalar_type() == at::kFloat &&
-           !count.is_inference();
-  };
-  if (!std::ranges::all_of(counts, is_usual)) return false;
-  for (const TensorAddress address : counts) {
-    const at::Tensor count = tensor_at(address);
-    ++*static_cast<float*>(count.mutable_data_ptr());
-    count.unsafeGetTensorImpl()->bump_version();
-  }
-  return true;
 }
 
 void describe_adam(TensorAddress exp_avg, const compiler::AdamSettings& settings) {

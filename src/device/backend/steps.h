@@ -28,10 +28,6 @@ void note_successor(TensorAddress tensor, std::function<void()> undo);
 /// No error will undo a write to it.
 void make_irreversible(TensorAddress tensor);
 
-/// Adds 1 to each of an optimizer's counts, and needs no Lock. Gives false, having done nothing,
-/// unless all are single float32 on the host.
-bool count_steps(const TensorAddresses& counts);
-
 /// Once an optimizer has recorded the new value of this first moment.
 void describe_adam(TensorAddress exp_avg, const compiler::AdamSettings& settings);
 

@@ -31,7 +31,7 @@ bool is_ready(const at::Tensor& host, const at::Tensor& tensor) {
 }
 
 at::Tensor fetch(const trace::ValueRef& value) {
-  trace::prepare_read(value);
+  trace::prepare_read({value});
   at::Tensor host = at::detail::empty_cpu(value->type.shape, scalar_type_of(value->type.dtype));
   trace::download(value, host.mutable_data_ptr());
   return host;
@@ -75,7 +75,7 @@ void copy_to_host(const at::Tensor& target, const at::Tensor& tensor) {
         const trace::ValueRef value = storage.value();
         if (!value || tensor.numel() == 0 || !layout_of(tensor).matches(storage.layout()))
           return false;
-        trace::prepare_read(value);
+        trace::prepare_read({value});
         trace::download(value, target.mutable_data_ptr());
         return true;
       });

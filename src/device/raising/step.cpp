@@ -38,6 +38,10 @@ class Recent {
     } else {
       slot = entries_[forgotten_++].slot;
       steps_[slot] = std::move(step);
+      // The next to go has long left the cache.
+      const auto* const next = reinterpret_cast<const char*>(&steps_[(slot + 1) % kMostSteps]);
+      for (size_t offset = 0; offset < sizeof(Step); offset += 64)
+        __builtin_prefetch(next + offset, 1);
     }
     entries_.insert(std::max(entries_.begin() + (std::to_address(place) - entries_.data()),
                              entries_.begin() + forgotten_),
