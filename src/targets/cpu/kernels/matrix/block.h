@@ -103,9 +103,9 @@ Left as_cached_left(Unit unit, const Matrix& source, std::int64_t rows, std::int
                     float* memory);
 Right as_right(Unit unit, const Matrix& source, std::int64_t depth, std::int64_t columns,
                float* memory);
-/// The operand where it lies, if a product reads it there as fast as from panels.
+/// The operand where it lies, if packing it would not pay for a left one with this many rows.
 std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_t depth,
-                                    std::int64_t columns);
+                                    std::int64_t columns, std::int64_t rows = kStripHeight);
 
 /// Where a product goes.
 struct Sums {

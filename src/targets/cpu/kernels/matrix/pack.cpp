@@ -235,12 +235,14 @@ Right as_right(Unit unit, const Matrix& source, std::int64_t depth, std::int64_t
 }
 
 std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_t depth,
-                                    std::int64_t columns) {
+                                    std::int64_t columns, std::int64_t rows) {
   // The processor foresees no longer stride than this.
   constexpr std::int64_t kLongestStride = 512;
   // A narrower panel takes one cache line from each row, which is slower than packing it.
   if (kPanelWidth < 64) return std::nullopt;
   const std::int64_t stride = source.row_stride;
+  // Long rows are read up to a tenth faster from panels.
+  if (rows > 4 * kStripHeight && stride >= kLongestStride / 2) return std::nullopt;
   const bool has_whole_registers =
       reinterpret_cast<std::uintptr_t>(source.data.data) % sizeof(Floats) == 0 &&
       stride % kLanes == 0 && columns % kLanes == 0;

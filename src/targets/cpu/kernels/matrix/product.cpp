@@ -23,7 +23,8 @@ struct Job : Schedule {
   const Product& product;
   /// The last batch may have less than the others.
   std::int64_t last_depth = product.depth;
-  std::int64_t strip = unit == Unit::Amx ? kStripHeight : kStripHeight / 2;
+  std::int64_t strip =
+      unit == Unit::Amx || product.left.column_stride != 1 ? kStripHeight : kStripHeight / 2;
   std::int64_t down = divide_up(product.rows, height);
   std::int64_t across = divide_up(product.columns, width);
   std::int64_t steps = divide_up(product.depth, step);
@@ -149,7 +150,7 @@ class Task {
     const std::int64_t depth = depth_of(step);
     const Left left = as_left(unit, left_of(step, 0), lead_, depth, memory);
     const Sums sums = sums_of(step, 0, memory);
-    const auto plain = as_plain_right(unit, right_of(step, 0), depth, width_);
+    const auto plain = as_plain_right(unit, right_of(step, 0), depth, width_, height_);
     for (std::int64_t column = 0; column < width_; column += kBand) {
       const std::int64_t width = std::min(kBand, width_ - column);
       const Right band = plain ? plain->from(column)

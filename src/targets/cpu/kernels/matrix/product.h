@@ -70,7 +70,7 @@ class OneThread final : public Threads {
   }
 };
 
-/// Each sum is taken in an order that depends on the depth alone.
+/// Each sum is taken in an order that does not depend on the threads.
 void compute(const Threads& threads, const Product& product);
 
 /// Calls `body(threads, group)` for groups of work of these sizes. A large one has all threads, and

@@ -23,10 +23,19 @@ std::int64_t cached_words() {
   return words;
 }
 
-/// Cuts `depth` into equal parts that suit the first-level cache, and gives their size.
-std::int64_t depth_step(Unit unit, std::int64_t depth) {
-  const std::int64_t most = unit == Unit::Float32 ? kLongestStep : 1024;
-  return std::min(depth, round_up(divide_up(depth, divide_up(depth, most)), 32));
+/// Cuts the depth into equal parts that suit the first-level cache, and gives their size.
+std::int64_t depth_step(Unit unit, const Product& product) {
+  const std::int64_t depth = product.depth;
+  if (unit != Unit::Float32 || product.left.column_stride == 1) {
+    const std::int64_t most = unit == Unit::Float32 ? kLongestStep : 1024;
+    return std::min(depth, round_up(divide_up(depth, divide_up(depth, most)), 32));
+  }
+  // A transposed left operand is packed again for each task. Shorter steps let a task be wider. If
+  // threads share the steps, an even number keeps both of a pair busy.
+  const std::int64_t most =
+      product.columns > kLongestStep / 2 ? kLongestStep / 2 : kLongestStep * 3 / 4;
+  const std::int64_t steps = divide_up(depth, most);
+  return std::min(depth, round_up(divide_up(depth, steps > 2 ? round_up(steps, 2) : steps), 8));
 }
 
 /// Sets the rectangle with which the slowest thread should finish first, and gives that thread's
@@ -70,7 +79,7 @@ Schedule schedule_for(const Product& product, std::int64_t threads) {
   const std::int64_t work = product.batches * work_of(product.rows, product.depth, product.columns);
   Schedule whole{.unit = unit,
                  .threads = std::clamp<std::int64_t>(work / kLeastWork, 1, threads),
-                 .step = depth_step(unit, product.depth)};
+                 .step = depth_step(unit, product)};
   const std::int64_t cost = choose_rectangle(product, product.batches, whole) * product.depth;
 
   // Storing a step's sum, and reading it on another core, costs about this many multiplications.
