@@ -5,6 +5,7 @@
 
 #include "targets/cpu/kernels/entries/attention/division.h"
 #include "targets/cpu/kernels/entries/attention/masking.h"
+#include "targets/cpu/kernels/entries/attention/tasks.h"
 #include "targets/cpu/kernels/float_mode.h"
 #include "targets/cpu/kernels/simd/math.h"
 
@@ -97,8 +98,9 @@ class Backward {
         query_sums_(kQueryBlock * problem.key_width) {}
 
   /// `sums` gets the gradient of each of the part's keys, and then that of each value, in the
-  /// places that they have among all. `next` is where this thread goes on afterwards, if it does.
-  void differentiate(const Part& part, const std::optional<Query>& next, float* sums) {
+  /// places that they have among all. `next` gives where this thread goes on afterwards, if that is
+  /// known.
+  void differentiate(const Part& part, const auto& next, float* sums) {
     const Query key_head{part.first.batch, part.first.head / p_.group, part.keys.begin};
     keys_.take(p_.key.rows(key_head.batch, key_head.head, 0));
     values_.take(p_.value.rows(key_head.batch, key_head.head, 0));
@@ -119,9 +121,9 @@ class Backward {
       }
       if (top.row + p_.block < part.end_row) {
         announce_queries({top.batch, top.head, top.row + p_.block});
-      } else if (next) {
-        announce_queries(*next);
-        p_.announce_keys(m_.ahead, *next);
+      } else if (const std::optional<Query> later = next()) {
+        announce_queries(*later);
+        p_.announce_keys(m_.ahead, *later);
       }
       add_queries(part, sums, value_sums);
     }
@@ -365,18 +367,20 @@ void backward(const Call& call) {
     const std::int64_t head = task / division.parts();
     return division.part({head / task_heads, head % task_heads}, task % division.parts());
   };
-  const std::int64_t tasks = task_batches * task_heads * division.parts();
-  call.parallel_for(tasks, problem.grain(tasks, call.threads()), [&](auto task, auto end) {
+  Tasks::share(call, problem, task_batches * task_heads * division.parts(), [&](Tasks tasks) {
     Backward worker(problem, masking, gradients);
     const Buffer own_sums(shared_sums != nullptr ? 0 : head_size);
-    for (; task < end; ++task) {
-      Part part = part_of(task);
-      const auto after = task + 1 < end ? std::optional(part_of(task + 1).first) : std::nullopt;
+    while (const auto task = tasks.take()) {
+      Part part = part_of(*task);
       auto& [batch, head, row] = part.first;
       for (const std::int64_t first_head = head; batch < problem.batches; batch += task_batches) {
         for (head = first_head; head < problem.heads; head += task_heads) {
           const std::int64_t later = batch + task_batches;
-          const auto next = later < problem.batches ? Query{later, head} : after;
+          const auto next = [&, own = Query{later, head}]() -> std::optional<Query> {
+            if (own.batch < problem.batches) return own;
+            const auto following = tasks.peek();
+            return following ? std::optional(part_of(*following).first) : std::nullopt;
+          };
           if (shared_sums != nullptr) {
             worker.differentiate(part, next,
                                  shared_sums + (batch * problem.heads + head) * head_size);

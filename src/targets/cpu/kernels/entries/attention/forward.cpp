@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "targets/cpu/kernels/entries/attention/masking.h"
+#include "targets/cpu/kernels/entries/attention/tasks.h"
 #include "targets/cpu/kernels/float_mode.h"
 #include "targets/cpu/kernels/simd/math.h"
 
@@ -168,15 +169,18 @@ void forward(const Call& call) {
     return Query{head / problem.heads, head % problem.heads,
                  (shares - 1 - task % shares) * problem.block};
   };
-  const std::int64_t tasks = heads * shares;
-  call.parallel_for(tasks, problem.grain(tasks, call.threads()), [&](auto task, auto end) {
+  Tasks::share(call, problem, heads * shares, [&](Tasks tasks) {
     Forward worker(problem, masking);
-    for (std::optional<Query> next = first_of(task); next;) {
-      const Query top = *next;
-      next->row += shares * problem.block;
-      if (next->row >= problem.queries)
-        next = ++task < end ? std::optional(first_of(task)) : std::nullopt;
-      worker.attend(top, next, output, logsumexp);
+    while (const auto task = tasks.take()) {
+      const std::int64_t step = shares * problem.block;
+      for (Query top = first_of(*task); top.row < problem.queries; top.row += step) {
+        std::optional<Query> next = Query{top.batch, top.head, top.row + step};
+        if (next->row >= problem.queries) {
+          const auto later = tasks.peek();
+          next = later ? std::optional(first_of(*later)) : std::nullopt;
+        }
+        worker.attend(top, next, output, logsumexp);
+      }
     }
   });
 }

@@ -137,10 +137,6 @@ struct Problem {
   [[nodiscard]] std::int64_t height_from(std::int64_t row) const {
     return std::min(block, queries - row);
   }
-  /// How many of these tasks a thread takes at once. Within those it can fetch ahead.
-  [[nodiscard]] std::int64_t grain(std::int64_t tasks, std::int64_t threads) const {
-    return std::max(grain_for(queries * (keys + 64)), tasks / (8 * threads));
-  }
   /// Has the first keys and values of that query's head fetched.
   void announce_keys(matrix::Ahead& ahead, const Query& query) const;
 };
