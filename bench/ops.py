@@ -146,6 +146,9 @@ OPS: dict[str, Workload] = {
     "convolution, depthwise": convolution(IMAGES, (64, 1, 3, 3), padding=1, groups=64),
     "max_pool2d": op(lambda x: functional.max_pool2d(x, 3, 2, 1), (16, 64, 56, 56), wanted=1),
     "avg_pool2d": op(lambda x: functional.avg_pool2d(x, 3, 2, 1), (16, 64, 56, 56), wanted=1),
+    "upsample_nearest2d": op(
+        lambda x: functional.interpolate(x, scale_factor=2), (16, 64, 32, 32), wanted=1
+    ),
     "adamw": update(torch.optim.AdamW),
     "adam": update(torch.optim.Adam, weight_decay=0.01, amsgrad=True),
     "sgd": update(torch.optim.SGD, weight_decay=0.01, momentum=0.9),

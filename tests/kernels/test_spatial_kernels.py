@@ -118,6 +118,66 @@ def test_max_pooling_picks_what_eager_picks(rank, shape, settings, dtype, check_
     check_extremes(pool, [choices[torch.randint(len(choices), shape)]], kernels)
 
 
+AVERAGES = [
+    (2, (2, 3, 37, 71), {"kernel_size": 3, "stride": 2, "padding": 1}),
+    (2, (5, 9, 40), {"kernel_size": (2, 5), "stride": 1, "divisor_override": -3}),
+    (2, (1, 2, 10, 65), {"kernel_size": 3, "stride": (2, 4), "padding": 1, "ceil_mode": True}),
+    (
+        2,
+        (1, 2, 6, 8),
+        {"kernel_size": 3, "padding": 1, "ceil_mode": True, "count_include_pad": False},
+    ),
+    (2, (40, 30, 7, 7), {"kernel_size": 7}),
+    (3, (2, 2, 5, 6, 7), {"kernel_size": 2, "padding": 1, "count_include_pad": False}),
+]
+
+
+@pytest.mark.parametrize(
+    ("rank", "shape", "settings", "dtype"),
+    [(*case, torch.float32) for case in AVERAGES]
+    # Eager has no bfloat16 for three dimensions.
+    + [(*case, torch.bfloat16) for case in AVERAGES[:-1]],
+    ids=str,
+)
+def test_average_pooling_is_accurate(rank, shape, settings, dtype, with_gradients, check_accuracy):
+    pool, x = partial(getattr(functional, f"avg_pool{rank}d"), **settings), torch.randn(shape)
+    kernels = {f"avg_pool{rank}d", f"avg_pool{rank}d_backward"}
+    check_accuracy(with_gradients(pool), [torch.randn_like(pool(x)), x], kernels, dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("avg_pool2d", partial(functional.avg_pool2d, kernel_size=3, stride=2, padding=1)),
+        ("upsample_nearest2d", partial(functional.interpolate, scale_factor=2)),
+    ],
+)
+def test_an_extreme_reaches_only_its_own_places(name, function, with_gradients, check_extremes):
+    x = torch.randn(2, 2, 9, 21)
+    gradient = torch.randn_like(function(x))
+    for each in (x, gradient):
+        each[0, 0, 0, 0], each[0, 1, 3, 8], each[1, 0, -1, -1] = inf, nan, -inf
+    check_extremes(with_gradients(function), [gradient, x], {name, f"{name}_backward"})
+
+
+@pytest.mark.parametrize("width", [1, 7, 16, 43])
+def test_doubling_is_accurate(width, dtype, with_gradients, check_accuracy):
+    double = with_gradients(partial(functional.interpolate, size=(6, 2 * width)))
+    inputs = [torch.randn(2, 3, 6, 2 * width), torch.randn(2, 3, 3, width)]
+    check_accuracy(double, inputs, {"upsample_nearest2d", "upsample_nearest2d_backward"}, dtype)
+
+
+@pytest.mark.parametrize("scale", [3, (2, 1), 2.2])
+def test_other_scales_are_declined(scale, on_device):
+    x = torch.randn(1, 2, 4, 4)
+    found = on_device(
+        lambda x: [functional.max_pool2d(functional.interpolate(x, scale_factor=scale), 1)],
+        [x],
+        {"max_pool2d"},
+    )
+    assert torch.equal(found[0], functional.interpolate(x, scale_factor=scale))
+
+
 @pytest.mark.parametrize("shape", [(5, 3, 7), (3, 20, 9, 11), (2, 2, 70, 71)], ids=str)
 def test_batch_norm_is_accurate(shape, dtype, with_gradients, check_accuracy):
     def normalize(gradient, x, weight, bias, mean, variance):

@@ -15,15 +15,9 @@ namespace native = simd::native;
 
 template <int Rank>
 void plan_planes(Plan& plan, const ir::Shape& input, const ir::Shape& output) {
-  require(input.size() >= Rank && input.size() == output.size() &&
-              std::equal(input.begin(), input.end() - Rank, output.begin()),
-          "the shapes do not fit together");
-  const ir::Shape plane(input.end() - Rank, input.end());
-  require(ir::element_count(plane) <= std::numeric_limits<std::int32_t>::max(),
+  require(Windows::plan_pooling(plan, Rank, input, output).input_plane() <=
+              std::numeric_limits<std::int32_t>::max(),
           "a plane has over 2^31 elements");
-  Windows::plan(plan, plane, {output.end() - Rank, output.end()},
-                plan.attribute("kernel_size").integers());
-  plan.set("planes", ir::element_count({input.begin(), input.end() - Rank}));
 }
 
 template <int Rank>

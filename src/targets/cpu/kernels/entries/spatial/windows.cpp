@@ -34,10 +34,17 @@ template <typename Element>
   target[count - 1] = source[(count - 1) * step];
 }
 
+Windows windows_from(std::span<const std::int64_t> all) {
+  const auto triple = [&](std::size_t index) {
+    return Windows::Triple{all[3 * index], all[3 * index + 1], all[3 * index + 2]};
+  };
+  return {triple(0), triple(1), triple(2), triple(3), triple(4), triple(5)};
+}
+
 }  // namespace
 
-void Windows::plan(Plan& plan, const ir::Shape& input, const ir::Shape& output,
-                   const ir::Shape& size) {
+Windows Windows::plan(Plan& plan, const ir::Shape& input, const ir::Shape& output,
+                      const ir::Shape& size) {
   const std::size_t rank = input.size();
   require(rank >= 1 && rank <= 3, "a window must have one to three dimensions");
   ir::Dims all;
@@ -55,15 +62,20 @@ void Windows::plan(Plan& plan, const ir::Shape& input, const ir::Shape& output,
   const ir::Attribute* dilation = ir::find(plan.signature().attributes, "dilation");
   add(dilation != nullptr ? dilation->integers() : ir::Dims{1}, 1);
   plan.set("windows", ir::dense_array(all));
+  return windows_from(all);
 }
 
-Windows Windows::of(const Call& call) {
-  const auto all = call.integers("windows");
-  const auto triple = [&](std::size_t index) {
-    return Triple{all[3 * index], all[3 * index + 1], all[3 * index + 2]};
-  };
-  return {triple(0), triple(1), triple(2), triple(3), triple(4), triple(5)};
+Windows Windows::plan_pooling(Plan& plan, int rank, const ir::Shape& input,
+                              const ir::Shape& output) {
+  require(std::ssize(input) >= rank && input.size() == output.size() &&
+              std::equal(input.begin(), input.end() - rank, output.begin()),
+          "the shapes do not fit together");
+  plan.set("planes", ir::element_count({input.begin(), input.end() - rank}));
+  return Windows::plan(plan, {input.end() - rank, input.end()}, {output.end() - rank, output.end()},
+                       plan.attribute("kernel_size").integers());
 }
+
+Windows Windows::of(const Call& call) { return windows_from(call.integers("windows")); }
 
 void Taps::cover(std::int64_t first, std::int64_t count) {
   const Windows& w = windows_;

@@ -22,8 +22,11 @@ struct Windows {
   Triple dilation;
 
   /// The shapes have only the dimensions of a plane. The rest comes from the attributes.
-  static void plan(Plan& plan, const ir::Shape& input, const ir::Shape& output,
-                   const ir::Shape& size);
+  static Windows plan(Plan& plan, const ir::Shape& input, const ir::Shape& output,
+                      const ir::Shape& size);
+  /// For whole tensors, whose last `rank` dimensions are the plane. It also sets "planes".
+  static Windows plan_pooling(Plan& plan, int rank, const ir::Shape& input,
+                              const ir::Shape& output);
   static Windows of(const Call& call);
 
   [[nodiscard]] std::int64_t input_plane() const { return input[0] * input[1] * input[2]; }
