@@ -18,11 +18,6 @@ bool takes_addend(const ops::Call& call) {
          (name == "mm" || name == "addmm");
 }
 
-bool is_plain_sum(const ops::Call& /*first*/, const ops::Call& call, std::size_t side) {
-  return call.entry->name == "add" && call.operands.size() == 3 && side < 2 &&
-         call.operands[0].type == call.result() && call.operands[1].type == call.result();
-}
-
 /// The last operands are the addend and the sum's `alpha`, which may differ in each run.
 Step join(const Pair& pair) {
   if (pair.first->step.kind != Step::Kind::Kernel) return {};
@@ -31,10 +26,7 @@ Step join(const Pair& pair) {
   Step step = kernel_step(*adding);
   step.run = [adding, pair, at_once = step.run](Arrays& operands, Arrays& results,
                                                 const Wishes& wishes) {
-    const ir::Number* const alpha = operands.back().number;
-    if (alpha == nullptr || ir::number_as<double>(*alpha) != 1 ||
-        !operands[operands.size() - 2].strides.empty())
-      return pair.run_apart(operands, results, wishes);
+    if (!adds_plainly(operands)) return pair.run_apart(operands, results, wishes);
     operands.pop_back();
     at_once(operands, results, {});
   };

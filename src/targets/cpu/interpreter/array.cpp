@@ -23,12 +23,6 @@ c10::Storage storage_at(void* data, std::int64_t bytes, void* context, c10::Dele
   return eager::make_storage(bytes, {data, context, release, c10::kCPU});
 }
 
-bool is_dense(const Array& array, const ir::Shape& shape) {
-  if (array.strides.empty()) return true;
-  const ops::Layout layout{{ir::DType::U8, shape}, {array.strides.begin(), array.strides.end()}};
-  return layout.covers(layout.bytes_needed());
-}
-
 template <typename Element>
 void copy_rows(const Array& source, const Array& target, const ir::Shape& shape) {
   const std::array strides{strides_of(source, shape), strides_of(target, shape)};
@@ -110,6 +104,12 @@ Array donated(compiler::Uncompiled::Argument& argument, const ir::Type& type) {
 compiler::Uncompiled::Argument* donor_of(const Array& array) {
   if (!array.memory) return nullptr;
   return array.memory.data_ptr().cast_context<compiler::Uncompiled::Argument>(&leave);
+}
+
+bool is_dense(const Array& array, const ir::Shape& shape) {
+  if (array.strides.empty()) return true;
+  const ops::Layout layout{{ir::DType::U8, shape}, {array.strides.begin(), array.strides.end()}};
+  return layout.covers(layout.bytes_needed());
 }
 
 bool claim(const Array& array, const ir::Type& type) {

@@ -23,6 +23,8 @@ struct Array {
   Strides strides;
   /// Set for a scalar, which has more digits here than `data` may hold.
   const ir::Number* number = nullptr;
+  /// A step sets it on its first operand if it had to copy that. Later readers may have the copy.
+  bool is_offered = false;
 
   template <typename T>
   [[nodiscard]] T* as() const {
@@ -52,6 +54,8 @@ Array donated(compiler::Uncompiled::Argument& argument, const ir::Type& type);
 /// The argument that it lies in, if that was donated.
 compiler::Uncompiled::Argument* donor_of(const Array& array);
 
+/// Whether its elements leave no gaps, and none is repeated.
+bool is_dense(const Array& array, const ir::Shape& shape);
 /// Whether nothing else uses its memory, so that the caller may now overwrite it.
 bool claim(const Array& array, const ir::Type& type);
 /// The same for one that has these strides and is all of its memory. Part of a larger block would

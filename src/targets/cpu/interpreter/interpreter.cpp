@@ -25,7 +25,7 @@ Step step_for(const ops::Call& call, bool may_use_kernel) {
   Step step = may_use_kernel ? kernel_step(call) : Step();
   if (step.run) return step;
   std::string declined = std::move(step.declined);
-  for (const auto make : {tiny_step, moving_step, formula_step, small_product_step,
+  for (const auto make : {tiny_step, moving_step, padding_step, formula_step, small_product_step,
                           small_reduction_step, small_lookup_step, small_loss_step, row_sums_step,
                           bags_step, sampling_step, ctc_step, original_step, decomposed_step}) {
     step = make(call);

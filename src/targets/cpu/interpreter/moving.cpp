@@ -2,7 +2,6 @@
 #include <ATen/ops/conj_physical.h>
 
 #include <algorithm>
-#include <functional>
 #include <new>
 #include <utility>
 
@@ -11,6 +10,7 @@
 #include "ops/layout.h"
 #include "targets/cpu/interpreter/memory.h"
 #include "targets/cpu/interpreter/step.h"
+#include "targets/cpu/interpreter/views.h"
 
 namespace wholeop::interpreter {
 namespace {
@@ -40,8 +40,20 @@ struct View {
 
   /// `storage` lies as `base_strides` say.
   [[nodiscard]] Array in(Array storage, const Arrays& operands) const {
-    const std::int64_t offset = has_offset ? integer_in(operands.back()) : 0;
-    return {std::move(storage.memory), storage.data + offset * byte_width(type.dtype), strides};
+    return {std::move(storage.memory), storage.data + offset(operands) * byte_width(type.dtype),
+            strides};
+  }
+
+  /// For a storage that lies in another way.
+  [[nodiscard]] std::optional<Placement> moved_to(const Array& storage,
+                                                  const Arrays& operands) const {
+    return moved({strides_of({.strides = strides}, type.shape), offset(operands)}, type.shape,
+                 base.shape, strides_of({.strides = base_strides}, base.shape),
+                 strides_of(storage, base.shape));
+  }
+
+  [[nodiscard]] std::int64_t offset(const Arrays& operands) const {
+    return has_offset ? integer_in(operands.back()) : 0;
   }
 
   [[nodiscard]] ir::Dims base_order() const {
@@ -56,39 +68,21 @@ struct View {
   bool has_offset;
 };
 
-/// For a view that only reorders or repeats the dimensions of its base: the one that each of its
-/// own is, or -1. Such a view needs no copy, however the base lies.
-std::optional<ir::Dims> dimensions_shown(const ops::Call& call) {
-  const ir::Type& base = call.operands[0].type;
-  const ir::Type& view = call.result();
-  if (call.operands.size() > 1 || base.dtype != view.dtype) return std::nullopt;
-  const ir::Dims& base_strides = strides_named(call, "base_strides");
-  const ir::Dims& strides = strides_named(call, "strides");
-  ir::Dims shown(view.rank(), -1);
-  for (std::int64_t dim = 0; dim < view.rank(); ++dim) {
-    if (view.shape[dim] == 1 || strides[dim] == 0) continue;
-    for (std::int64_t each = 0; each < base.rank(); ++each) {
-      if (base.shape[each] == view.shape[dim] && base_strides[each] == strides[dim])
-        shown[dim] = each;
-    }
-    if (shown[dim] < 0) return std::nullopt;
-  }
-  return shown;
-}
-
 Step read_view(const ops::Call& call) {
   const View view(call, call.result());
-  const auto run = [view, shown = dimensions_shown(call)](Arrays& operands, Arrays& results,
-                                                          const Wishes&) {
+  const auto run = [view](Arrays& operands, Arrays& results, const Wishes&) {
     Array& base = operands[0];
     const bool is_same_type = view.base.dtype == view.type.dtype;
-    if (base.strides != view.base_strides && is_same_type &&
-        (shown || is_uniform(base, view.base.shape))) {
-      const Strides own = strides_of(base, view.base.shape);
-      Strides strides(view.type.rank(), 0);
-      for (size_t dim = 0; shown && dim < strides.size(); ++dim)
-        strides[dim] = (*shown)[dim] < 0 ? 0 : own[(*shown)[dim]];
-      results.push_back({std::move(base.memory), base.data, simplified(view.type.shape, strides)});
+    if (base.strides != view.base_strides && is_same_type) {
+      if (const std::optional<Placement> there = view.moved_to(base, operands)) {
+        results.push_back({std::move(base.memory),
+                           base.data + there->offset * byte_width(view.type.dtype),
+                           simplified(view.type.shape, there->strides)});
+        return;
+      }
+      arrange(base, view.base, view.base_strides);
+      base.is_offered = true;
+      results.push_back(view.in(base, operands));
       return;
     }
     arrange(base, view.base, view.base_strides);
@@ -191,18 +185,6 @@ Step small_cat(const ops::Call& call) {
   return {.run = run, .kind = Step::Kind::Small};
 }
 
-/// As models write it whose input happens to fit.
-bool pads_nothing(const ops::Call& call) {
-  return call.entry->name == "constant_pad_nd" &&
-         std::ranges::all_of(get(call.attributes, "pad").integers(), std::logical_not());
-}
-
-Step first_operand() {
-  return {[](Arrays& operands, Arrays& results, const Wishes&) {
-    results.push_back(std::move(operands[0]));
-  }};
-}
-
 /// Calls run in the order of recording, so there is nothing to hold back.
 Step barrier() {
   return {[](Arrays& operands, Arrays& results, const Wishes&) {
@@ -220,7 +202,6 @@ Step moving_step(const ops::Call& call) {
   if (name == "cat") return small_cat(call);
   if (name == "arange") return arange(call);
   if (name == "optimization_barrier") return barrier();
-  if (pads_nothing(call)) return first_operand();
   return name == "conjugate_view" ? conjugate(call) : Step();
 }
 

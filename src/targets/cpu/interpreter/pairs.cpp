@@ -38,7 +38,7 @@ std::shared_ptr<Prepared> joined(const Pairing& pairing, const Pair& pair) {
 bool is_plain(const Node& node) { return node.checked_at == nullptr && node.results.size() == 1; }
 
 const Pairing* pairing_from(const Node& node) {
-  for (const Pairing* each : {&kAddends, &kMessages}) {
+  for (const Pairing* each : {&kAddends, &kMessages, &kSliceSums}) {
     if (is_plain(node) && each->starts(*node.call)) return each;
   }
   return nullptr;
@@ -56,6 +56,17 @@ bool is_reshape(const ops::Call& call) {
 }
 
 }  // namespace
+
+bool is_plain_sum(const ops::Call& /*first*/, const ops::Call& reader, std::size_t side) {
+  return reader.entry->name == "add" && reader.operands.size() == 3 && side < 2 &&
+         reader.operands[0].type == reader.result() && reader.operands[1].type == reader.result();
+}
+
+bool adds_plainly(const Arrays& operands) {
+  const ir::Number* const alpha = operands.back().number;
+  return alpha != nullptr && ir::number_as<double>(*alpha) == 1 &&
+         operands[operands.size() - 2].strides.empty();
+}
 
 void Pair::run_apart(Arrays& operands, Arrays& results, const Wishes& wishes) const {
   const std::size_t own = first->call->operands.size();

@@ -35,6 +35,12 @@ struct Pairing {
 
 extern const Pairing kAddends;
 extern const Pairing kMessages;
+extern const Pairing kSliceSums;
+
+/// Ends a pair with a sum of two tensors of one type.
+bool is_plain_sum(const ops::Call& first, const ops::Call& reader, std::size_t side);
+/// For such a pair's operands: whether the other tensor is row-major, and `alpha` is 1 in this run.
+bool adds_plainly(const Arrays& operands);
 
 struct Joined {
   compiler::Graph graph;

@@ -71,6 +71,7 @@ class Run {
     static const Wishes kNone;
     const Prepared& prepared = *instruction.prepared;
     const ops::Call& call = *prepared.call;
+    const Program::Link* const first_link = link_;
     bool is_tainted = false;
     for (size_t i = 0; i < call.operands.size(); ++i) {
       is_tainted = is_tainted || (!tainted_.empty() && tainted_[link_->slot]);
@@ -89,6 +90,8 @@ class Run {
     } else if (!is_deferred) {
       prepared.step.run(operands_, results_, instruction.wishes ? *instruction.wishes : kNone);
     }
+    if (!operands_.empty() && operands_[0].is_offered && !first_link->is_last)
+      take_copy(slots_[first_link->slot], call.operands[0].type);
     sweep_.take(operands_);
     for (Array& result : results_) {
       const auto [slot, is_last] = *link_++;
@@ -97,6 +100,15 @@ class Run {
       if (!tainted_.empty()) tainted_[slot] = is_tainted;
     }
     sweep_.take(results_);
+  }
+
+  /// It takes the original's place if that frees as much memory, and it is in the usual order.
+  void take_copy(Array& original, const ir::Type& type) {
+    Array& copy = operands_[0];
+    copy.is_offered = false;
+    if (copy.strides.empty() && original.memory && original.memory.use_count() == 1 &&
+        is_dense(original, type.shape))
+      original = copy;
   }
 
   bool fails(const Checker& checker, bool is_tainted) {

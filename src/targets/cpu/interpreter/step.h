@@ -53,6 +53,7 @@ Step kernel_step(const ops::Call& call);
 Step tiny_step(const ops::Call& call);
 /// Views, copies and counting.
 Step moving_step(const ops::Call& call);
+Step padding_step(const ops::Call& call);
 Step formula_step(const ops::Call& call);
 Step small_product_step(const ops::Call& call);
 Step small_reduction_step(const ops::Call& call);
