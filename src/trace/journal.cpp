@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <ranges>
+#include <span>
 #include <utility>
 
 namespace wholeop::trace {
@@ -32,7 +33,12 @@ void Journal::list(Storage& storage) {
     commit_if_long();
     storage.journal_ = this;
     storage.listed_at_ = take_id();
-    storages_.push_back({storage.weak_from_this(), storage.listed_at_});
+    // Most die within a few ops. A listing would keep their memory from reuse while it is cached.
+    const std::span last = std::span(storages_).last(std::min<size_t>(storages_.size(), 4));
+    const auto dead =
+        std::ranges::find_if(last, [](const Listing& each) { return each.storage.expired(); });
+    (dead != last.end() ? *dead : storages_.emplace_back()) = {storage.weak_from_this(),
+                                                               storage.listed_at_};
   }
   if (storage.history_.empty() || storage.history_listed_at_ == storage.listed_at_) return;
   storage.history_listed_at_ = storage.listed_at_;

@@ -72,7 +72,7 @@ class Journal {
     [[nodiscard]] std::shared_ptr<Storage> lock() const;
 
     std::weak_ptr<Storage> storage;
-    Time time;
+    Time time = 0;
   };
 
   struct Undo {
