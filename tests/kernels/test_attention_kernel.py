@@ -51,6 +51,42 @@ def test_a_bias_that_is_the_same_for_all_keys_changes_nothing(with_gradients, ch
     check_extremes(with_gradients(attention), [*random_inputs(), torch.randn(2, 1, 37, 1)], KERNELS)
 
 
+def with_idle_queries():
+    """In blocks of queries, the zeros lie at the start, at the end, within, and all over."""
+    inputs = random_inputs(key_heads=2, queries=290, keys=70, value_width=7)
+    inputs[0][0, :, 1:], inputs[0][1, 0, :151], inputs[0][1, 1, 20:80], inputs[0][1, 2] = 0, 0, 0, 0
+    return inputs
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_queries_whose_gradient_is_zero(is_causal, dtype, with_gradients, check_accuracy):
+    function = with_gradients(lambda *x: attention(*x, is_causal=is_causal, enable_gqa=True))
+    bias = [] if is_causal else [torch.randn(1, 4, 290, 70)]
+    check_accuracy(function, [*with_idle_queries(), *bias], KERNELS, dtype)
+
+
+@pytest.mark.parametrize("place", [1, 2, 3, 4], ids=["query", "key", "value", "mask"])
+def test_a_gradient_of_zeros_still_meets_nan(place, with_gradients, check_extremes):
+    inputs = [*with_idle_queries(), torch.zeros(2, 1, 290, 70)]
+    inputs[place][0, 0, -1, 3] = nan
+    function = with_gradients(lambda *x: attention(*x, enable_gqa=True), (0, 1, 2))
+    check_extremes(function, inputs, KERNELS)
+
+
+def test_idle_queries_keep_the_others_dropout_on_any_threads(
+    with_gradients, on_device, set_threads
+):
+    def dropping(*inputs):
+        torch.manual_seed(5)
+        return attention(*inputs, dropout_p=0.3, enable_gqa=True)
+
+    inputs, function = with_idle_queries(), with_gradients(dropping)
+    found = on_device(function, inputs, KERNELS)
+    torch.testing.assert_close(found, on_device(function, inputs, set()))
+    set_threads(32)
+    torch.testing.assert_close(on_device(function, inputs, KERNELS), found, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,)], ids=str)
 def test_only_some_gradients(wanted, with_gradients, check_accuracy):
     check_accuracy(with_gradients(attention, wanted), random_inputs(), KERNELS)

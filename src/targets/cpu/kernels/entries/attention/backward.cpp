@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "targets/cpu/kernels/entries/attention/division.h"
+#include "targets/cpu/kernels/entries/attention/gradients.h"
 #include "targets/cpu/kernels/entries/attention/masking.h"
 #include "targets/cpu/kernels/entries/attention/tasks.h"
 #include "targets/cpu/kernels/float_mode.h"
@@ -49,21 +50,6 @@ void plan_backward(Plan& plan) {
   plan.reserve_scratch(head_sums + mask_sums);
 }
 
-/// The arguments that only the backward pass has. Gradients that are not wanted are null.
-struct Gradients {
-  Heads<Input> upstream;
-  Heads<Input> output;
-  Input logsumexp;
-  Heads<Output> query;
-  Heads<Output> key;
-  Heads<Output> value;
-  /// Float32 sums, whose strides are 0 where the mask is broadcast.
-  Heads<Output> mask;
-  Output sinks;
-  /// Whether this is one of the cases in which the decomposition makes the weights sum to 1.
-  bool normalizes = false;
-};
-
 /// Of a logsumexp.
 bool is_huge(float shift) { return std::abs(shift) > 128; }
 
@@ -108,6 +94,7 @@ class Backward {
     if (p_.is_spelled_out)
       value_size_ =
           size_of(p_.value.rows(key_head.batch, key_head.head, 0), p_.keys, p_.value_width);
+    IdleQueries idle(p_, g_);
     float* const value_sums = sums + p_.keys * p_.key_width;
     simd::fill(sums + part.keys.begin * p_.key_width, part.keys.size() * p_.key_width, 0);
     simd::fill(value_sums + part.keys.begin * p_.value_width, part.keys.size() * p_.value_width, 0);
@@ -125,7 +112,8 @@ class Backward {
         announce_queries(*later);
         p_.announce_keys(m_.ahead, *later);
       }
-      add_queries(part, sums, value_sums);
+      idle.leave_out(m_, part.gives_queries);
+      if (m_.height > 0) add_queries(part, sums, value_sums);
     }
   }
 

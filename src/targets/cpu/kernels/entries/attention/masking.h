@@ -95,6 +95,11 @@ class Meeting {
   Meeting(const Problem& problem, const Masking& masking) : p_(problem), masking_(masking) {}
 
   void take_queries(const Query& top);
+  /// Leaves out the others.
+  void keep_lines(const Span& lines) {
+    top_.row += lines.begin;
+    height = lines.size();
+  }
   /// Calls `body()` for each block of keys of which any counts. Gives whether there was one.
   bool for_each_block(const auto& body) { return for_each_block({0, p_.keys}, body); }
   /// The same for some of the keys, which start at a multiple of kKeyTile.
