@@ -30,7 +30,7 @@ void apply(const Call& call) {
   const Input gradient = call.input("gradient");
   const Output result = call.output("result");
   call.parallel_for(call.integer("elements"), grain_for(1), [=](auto begin, auto end) {
-    simd::for_each(begin, end, [=](auto at) {
+    simd::stream(begin, end, [=](auto at) {
       if constexpr (IsBackward) {
         at.store(result, Activation::slope(at.load(input)) * at.load(gradient));
       } else {
