@@ -226,6 +226,26 @@ def test_a_large_residual_takes_no_pass_of_its_own():
     assert wholeop.metrics().kernels == {"mm": 1}
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(210, 900, 201), (4100, 300, 9), (8, 40, 4100)]
+)
+def test_a_widened_product_keeps_its_rounding(rows, depth, columns):
+    # Whole numbers, so that every order of a sum gives the same before it is rounded.
+    a, b = (torch.randint(-9, 10, shape).bfloat16() for shape in ((rows, depth), (depth, columns)))
+    a[rows // 2 :] = 0
+    exact = a.float() @ b.float()
+    assert not torch.equal(exact.bfloat16().float(), exact)
+    x, y = a.to(DEVICE), b.to(DEVICE)
+    with torch.profiler.profile() as profile:
+        found = [(x @ y).float(), (x.T.contiguous().T @ y).view(1, rows, columns).float()]
+        wholeop.sync()
+    for each in found:
+        assert torch.equal(each.cpu().view_as(exact), exact.bfloat16().float())
+    inside = [e for e in profile.events() if e.cpu_parent and e.cpu_parent.name.endswith("run")]
+    assert "aten::to" not in [e.name for e in inside]
+    assert wholeop.metrics().kernels == {"mm": 2}
+
+
 def with_zero_rows(rows, columns, kept):
     """Small whole numbers, so that every order of a sum gives the same."""
     values = torch.randint(-1, 2, (rows, columns)).float()

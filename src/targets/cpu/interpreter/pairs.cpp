@@ -38,7 +38,7 @@ std::shared_ptr<Prepared> joined(const Pairing& pairing, const Pair& pair) {
 bool is_plain(const Node& node) { return node.checked_at == nullptr && node.results.size() == 1; }
 
 const Pairing* pairing_from(const Node& node) {
-  for (const Pairing* each : {&kAddends, &kMessages, &kSliceSums}) {
+  for (const Pairing* each : {&kAddends, &kMessages, &kSliceSums, &kWidenedProducts}) {
     if (is_plain(node) && each->starts(*node.call)) return each;
   }
   return nullptr;

@@ -36,6 +36,7 @@ struct Pairing {
 extern const Pairing kAddends;
 extern const Pairing kMessages;
 extern const Pairing kSliceSums;
+extern const Pairing kWidenedProducts;
 
 /// Ends a pair with a sum of two tensors of one type.
 bool is_plain_sum(const ops::Call& first, const ops::Call& reader, std::size_t side);

@@ -76,6 +76,9 @@ void plan_product(Plan& plan) {
   plan.set("activation", static_cast<std::int64_t>(activation));
   if (activation != Activation::None) plan.take_activation();
   plan.take_addend();
+  // The interpreter asks for it in place of a cast that follows.
+  if (ir::find(plan.signature().attributes, "rounds_to_bfloat16") != nullptr)
+    plan.set("rounds", true);
 }
 
 void activate(Activation activation, Input input, std::int64_t count, Output output) {
@@ -129,6 +132,7 @@ void multiply(const Call& call) {
   }
   const Output activated = call.output("activated");
   const auto activation = static_cast<Activation>(call.integer("activation"));
+  const bool rounds = call.has("rounds");
   const auto finish = [=](const matrix::Segment& segment) {
     const std::int64_t place = (segment.batch * sizes[1] + segment.row) * sizes[3] + segment.column;
     const Input bias = biases + (segment.batch * strides[0] + segment.row * strides[1] +
@@ -142,12 +146,16 @@ void multiply(const Call& call) {
         if (addend) value = value + at.load(addend);
         at.store(segment.target, value);
       });
+    } else if (rounds) {
+      simd::for_each(0, segment.count, [=](auto at) {
+        at.store(segment.target, simd::rounded_to_half(at.load(segment.sums)));
+      });
     } else if (segment.sums != segment.target.data) {
       simd::copy(segment.sums, segment.count, segment.target);
     }
     activate(activation, segment.target, segment.count, activated + place);
   };
-  if (!is_usual || activated) product.finish = std::cref(finish);
+  if (!is_usual || activated || rounds) product.finish = std::cref(finish);
   if (compute_as_dots(product)) return;
   if (is_streamed(product, product.rows, product.columns) && product.rows <= product.columns)
     return compute_thin(call, product);
