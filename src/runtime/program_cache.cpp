@@ -138,9 +138,9 @@ Program compile(const compiler::Graph& graph, const std::function<std::string()>
 }
 
 bool may_interpret(const compiler::Graph& graph, const Family& family) {
-  if (interpreting() == Interpreting::Never) return false;
-  return engine().target().is_host() ||
-         (family.variants() >= kCompiledVariants && std::ranges::all_of(graph.nodes, is_light));
+  return may_interpret_all() ||
+         (interpreting() != Interpreting::Never && family.variants() >= kCompiledVariants &&
+          std::ranges::all_of(graph.nodes, is_light));
 }
 
 Program first_program(const compiler::Graph& graph, const std::optional<ScalarChange>& change) {
@@ -218,6 +218,10 @@ void remember(const Trace& trace, const compiler::Graph& graph, Cached& cached) 
 Interpreting& interpreting() {
   static Interpreting mode = Interpreting::UntilEarned;
   return mode;
+}
+
+bool may_interpret_all() {
+  return interpreting() != Interpreting::Never && engine().target().is_host();
 }
 
 std::shared_ptr<const Program> recall(const Trace& trace) {

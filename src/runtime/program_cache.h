@@ -21,6 +21,8 @@ namespace wholeop::runtime {
 enum class Interpreting : std::uint8_t { Never, UntilEarned, Always };
 
 Interpreting& interpreting();
+/// Whether a new program starts with no compile, however heavy it is.
+bool may_interpret_all();
 
 /// Recorded ops as they are before fusing, by which a program that recurs is found with no graph.
 struct Trace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "ops/catalogue.h"
@@ -11,6 +12,7 @@
 #include "trace/cut.h"
 #include "trace/deferral.h"
 #include "trace/parts.h"
+#include "trace/pieces.h"
 #include "trace/record.h"
 
 namespace wholeop::trace {
@@ -195,7 +197,20 @@ struct Outcome {
   std::exception_ptr interruption;
   /// If there are any, nothing has run, and these are to be computed first, one after the other.
   std::vector<std::vector<ValueRef>> parts;
+  /// The start of the last backward pass among those, which is undone whole if one fails.
+  Savepoint pass;
 };
+
+Outcome divided(const Cut& cut, const compiler::Graph& graph) {
+  Outcome outcome{.parts = pieces_of(cut, graph)};
+  if (outcome.parts.empty()) return {.parts = parts_of(cut, graph)};
+  for (const auto& node : std::views::reverse(cut.nodes)) {
+    if (!node->pass || node->owner != lane().nodes) continue;
+    outcome.pass = lane().journal.savepoint(node->pass->start);
+    break;
+  }
+  return outcome;
+}
 
 Outcome run_cut(Cut given, Cause cause, bool may_divide) {
   if (given.nodes.empty()) return {};
@@ -210,9 +225,10 @@ Outcome run_cut(Cut given, Cause cause, bool may_divide) {
     if (!program) {
       const runtime::Span span = runtime::host().profiled("fuse");
       work.graph = cut.graph();
-      if (auto parts = may_divide ? parts_of(cut, *work.graph) : Outcome().parts; !parts.empty()) {
+      if (Outcome apart = may_divide ? divided(cut, *work.graph) : Outcome();
+          !apart.parts.empty()) {
         cut.spare();
-        return {.parts = std::move(parts)};
+        return apart;
       }
     }
     const Unlocked unlocked;
@@ -258,10 +274,13 @@ std::optional<Failure> attempt(std::vector<ValueRef> roots, const Nodes& more, C
     span.reset();
     outcome = run_cut(std::move(cut), cause, may_divide);
   }
-  auto& [failure, interruption, parts] = outcome;
+  auto& [failure, interruption, parts, pass] = outcome;
   for (std::vector<ValueRef>& part : parts) {
-    if (auto failed = attempt(std::exchange(part, {}), {}, cause, false)) return failed;
+    failure = attempt(std::exchange(part, {}), {}, cause, false);
+    if (failure && pass) failure->from = pass;
+    if (failure) return failure;
   }
+  pass.reset();
   if (!parts.empty()) return attempt(std::move(roots), more, cause, false);
   if (failure && !failure->unrun.empty()) return failure;
   // Those that depend on a discarded value were left out.
