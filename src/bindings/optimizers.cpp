@@ -1,6 +1,7 @@
 #include "bindings/optimizers.h"
 
 #include <optional>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -122,26 +123,35 @@ bool are_alike(const py::object& params, const py::args& others) {
   return device::are_alike(first, lists);
 }
 
-/// Pairs each dictionary, list and tensor on the host that the value reaches with what it holds.
-void note_contents(py::handle value, py::list& pairs) {
-  const auto add = [&](const py::object& held) { pairs.append(py::make_tuple(value, held)); };
-  if (py::isinstance<py::dict>(value)) {
-    const py::dict copy;
-    if (PyDict_Update(copy.ptr(), value.ptr()) != 0) throw py::error_already_set();
-    add(copy);
-    for (const auto& [key, each] : copy) note_contents(each, pairs);
-  } else if (py::isinstance<py::list>(value)) {
-    const py::tuple copy(py::reinterpret_borrow<py::object>(value));
-    add(copy);
-    for (const py::handle each : copy) note_contents(each, pairs);
-  } else if (is_tensor(value)) {
-    const device::TensorAddress address = address_of(value);
-    if (const std::optional<double> count = device::count_at(address)) {
-      add(py::float_(*count));
-    } else if (device::is_on_host(address)) {
-      add(value.attr("detach")().attr("clone")());
+/// Pairs each dictionary, list and tensor on the host that the values reach with what it holds.
+py::list contents_on_host(const py::list& values) {
+  py::list pairs;
+  std::vector<py::handle> waiting(values.begin(), values.end());
+  // They may hold each other.
+  std::unordered_set<PyObject*> seen;
+  while (!waiting.empty()) {
+    const py::handle value = waiting.back();
+    waiting.pop_back();
+    const auto add = [&](const py::object& held) { pairs.append(py::make_tuple(value, held)); };
+    if (py::isinstance<py::dict>(value) && seen.insert(value.ptr()).second) {
+      const py::dict copy;
+      if (PyDict_Update(copy.ptr(), value.ptr()) != 0) throw py::error_already_set();
+      add(copy);
+      for (const auto& [key, each] : copy) waiting.push_back(each);
+    } else if (py::isinstance<py::list>(value) && seen.insert(value.ptr()).second) {
+      const py::tuple copy(py::reinterpret_borrow<py::object>(value));
+      add(copy);
+      for (const py::handle each : copy) waiting.push_back(each);
+    } else if (is_tensor(value)) {
+      const device::TensorAddress address = address_of(value);
+      if (const std::optional<double> count = device::count_at(address)) {
+        add(py::float_(*count));
+      } else if (device::is_on_host(address)) {
+        add(value.attr("detach")().attr("clone")());
+      }
     }
   }
+  return pairs;
 }
 
 }  // namespace
@@ -150,11 +160,7 @@ void define_optimizers(py::module_& module) {
   module.def("update", &update);
   module.def("are_alike", &are_alike);
   module.def("is_profiled", &device::is_profiled);
-  module.def("contents_on_host", [](const py::list& values) {
-    py::list pairs;
-    for (const py::handle value : values) note_contents(value, pairs);
-    return pairs;
-  });
+  module.def("contents_on_host", &contents_on_host);
 }
 
 }  // namespace wholeop::bindings

@@ -1,5 +1,7 @@
 #include "bindings/tensors.h"
 
+#include <pybind11/stl.h>
+
 #include <utility>
 #include <vector>
 
@@ -15,13 +17,11 @@ PyTypeObject* tensor_type = nullptr;
 PyTypeObject* parameter_type = nullptr;
 PyObject* address_name = nullptr;
 
-bool are_within(const py::dict& values, const py::tuple& named_limits) {
+bool are_within(const std::vector<std::pair<py::handle, device::Limits>>& given) {
   std::vector<std::pair<device::TensorAddress, device::Limits>> pairs;
-  for (const py::handle each : named_limits) {
-    const auto named = py::reinterpret_borrow<py::tuple>(each);
-    const py::object value = values[named[0]];
+  for (const auto& [value, limits] : given) {
     if (!is_plain_tensor(value)) return false;
-    pairs.emplace_back(address_of(value), named[1].cast<const device::Limits&>());
+    pairs.emplace_back(address_of(value), limits);
   }
   return device::are_within(pairs);
 }

@@ -107,6 +107,8 @@ def test_constraints_of_a_subclass_hold():
         arg_constraints = {"scale": dist.constraints.interval(0.1, 1)}  # noqa: RUF012
 
     class Odd(dist.constraints.greater_than):
+        __hash__ = None
+
         def check(self, value):
             return value % 2 == 1
 
@@ -114,6 +116,14 @@ def test_constraints_of_a_subclass_hold():
     Narrow(x, x)
     with pytest.raises(ValueError, match="scale"):
         Narrow(x, 2 * x)
+    Narrow.arg_constraints = {"scale": dist.constraints.interval(0, 2)}
+    Narrow(x, 2 * x)
+    Narrow.arg_constraints["scale"].upper_bound = 1
+    with pytest.raises(ValueError, match="scale"):
+        Narrow(x, 2 * x)
+    Narrow.arg_constraints = {"scale": dist.constraints.integer_interval(0, INF)}
+    with pytest.raises(ValueError, match="scale"):
+        Narrow(x, x * INF)
     Narrow.arg_constraints = {"scale": Odd(0)}
     with pytest.raises(ValueError, match="scale"):
         Narrow(x, x)

@@ -1,6 +1,8 @@
 """Adam's and SGD's usual step skips PyTorch's Python. Nothing but the time may tell."""
 
+import cProfile
 import functools
+import sys
 from unittest import mock
 
 import numpy as np
@@ -49,14 +51,28 @@ def test_groups_and_missing_gradients(name):
     assert check(MAKERS[name]) == [5, 6, 4]
 
 
+@pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.parametrize("name", ["adam", "nesterov"])
 def test_only_steps_that_make_state_take_pytorchs_path(name):
-    module = f"torch.optim.{MAKERS[name].func.__name__.lower()}"
-    functional = __import__(module, fromlist=["_"])
-    name_there = module.rpartition(".")[2]
-    with mock.patch.object(functional, name_there, wraps=getattr(functional, name_there)) as seen:
+    # Its first use wraps the optimizers' methods.
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))
+    with cProfile.Profile() as profile:
         train(DEVICE, MAKERS[name])
-    assert seen.call_count == 2 * 2
+    calls = [
+        x.callcount for x in profile.getstats() if getattr(x.code, "co_name", "") == "_init_group"
+    ]
+    assert calls == [2 * 2]
+
+
+def test_a_replaced_function_is_called():
+    module = sys.modules["torch.optim.sgd"]
+    with mock.patch.object(module, "sgd", wraps=module.sgd) as replaced:
+        train(DEVICE, SGD)
+    assert replaced.call_count == 6 * 2
+
+
+def test_groups_may_hold_each_other():
+    check(SGD, lambda optimizer, _: optimizer.param_groups[0].update(all=optimizer.param_groups))
 
 
 @pytest.mark.parametrize("rate", [np.float32(0.5), np.float64(0.5), 1, torch.tensor(0.5)], ids=type)

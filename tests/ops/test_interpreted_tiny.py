@@ -117,6 +117,12 @@ def test_losses_of_a_regression(values, reduction):
         assert_parity(lambda x, y, i=index: losses(x, y)[i], values, values)
 
 
+def test_the_gradient_of_a_mean_square_overflows_no_sooner_than_eagers():
+    x = torch.tensor([3e38, 1, 1, 1], device=DEVICE, requires_grad=True)
+    torch.nn.functional.mse_loss(x, torch.zeros_like(x)).backward()
+    assert torch.equal(x.grad.cpu(), x.detach().cpu() / 2)
+
+
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_extremes_with_places_and_spreads(dim):
     x = torch.cat([FLOATS, FLOATS[1:-2], FLOATS[2:7]])[torch.randperm(24)].view(2, 3, 4)

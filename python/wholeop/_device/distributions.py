@@ -6,7 +6,6 @@ does not pass here, and so raises its own error.
 
 import functools
 import math
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
 from wholeop import _native, _patches
-
-_NamedLimits = tuple[tuple[str, _native.Limits], ...]
 
 _FIXED_BOUNDS = {
     type(constraints.real): (-math.inf, math.inf),
@@ -59,27 +56,20 @@ def _limits_of(constraint: Any) -> _native.Limits | None:
     return _limits(kind, low, high, constraint.event_dim)
 
 
-@functools.lru_cache(maxsize=256)
-def _limits_of_arguments(
-    kind: type, wanted: Collection[tuple[str, Any]], given: Collection[str]
-) -> _NamedLimits:
-    """Empty if PyTorch has to check."""
-    found = []
-    for name, constraint in wanted:
-        if name in given and (limits := _limits_of(constraint)):
-            found.append((name, limits))
-        elif name in given or not isinstance(getattr(kind, name, None), lazy_property):
-            return ()
-    return () if "arg_constraints" in given else tuple(found)
-
-
 def _has_valid_arguments(distribution: Distribution) -> bool:
-    kind: Any = type(distribution)
-    own, wanted = vars(distribution), kind.arg_constraints
-    if type(wanted) is not dict:
+    kind, own = type(distribution), vars(distribution)
+    wanted: object = kind.arg_constraints
+    if type(wanted) is not dict or "arg_constraints" in own:
         return False
-    limits = _limits_of_arguments(kind, tuple(wanted.items()), tuple(own))
-    return bool(limits) and _native.are_within(own, limits)
+    found = []
+    for name, constraint in wanted.items():
+        if name not in own and isinstance(getattr(kind, name, None), lazy_property):
+            continue
+        value = own.get(name)
+        if not isinstance(value, Tensor) or value.is_cpu or not (limits := _limits_of(constraint)):
+            return False
+        found.append((value, limits))
+    return bool(found) and _native.are_within(found)
 
 
 @_patches.around("torch.distributions.distribution:Distribution.__init__")
@@ -110,7 +100,7 @@ def _is_valid_sample(distribution: Distribution, value: Tensor) -> bool:
         limits = _limits_of(distribution.support)
     except NotImplementedError:
         return False
-    return limits is not None and _native.are_within({"value": value}, (("value", limits),))
+    return limits is not None and _native.are_within([(value, limits)])
 
 
 @_patches.around("torch.distributions.distribution:Distribution._validate_sample")

@@ -3,7 +3,9 @@
 Left to choose, they would spell each out in up to eight, which the compiler would have to find.
 """
 
+import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,26 +22,37 @@ _OTHER_PATHS = ("capturable", "differentiable", "has_complex", "has_sparse_grad"
 _LEFT_OPEN = ("foreach", "fused", "grad_scale", "found_inf")
 
 
-def _is_pytorchs(function: Any, kind: type) -> bool:
-    """Whether it is the method of that class, inside none but PyTorch's own decorators."""
-    file = function.__code__.co_filename if inspect.isfunction(function) else None
-    if file == inspect.getfile(Optimizer) and hasattr(function, "__wrapped__"):
-        return _is_pytorchs(function.__wrapped__, kind)
-    return file == inspect.getfile(kind)
+_DECORATING = (torch.__path__[0], _patches.__file__)
+
+
+def _is_pytorchs(function: object, kind: type) -> bool:
+    """Whether it comes from that class's file, inside no decorator but PyTorch's and wholeop's."""
+    return inspect.isfunction(function) and _comes_from(function, kind.__module__)
+
+
+@functools.cache
+def _comes_from(function: Any, module: str) -> bool:
+    file, inner = function.__code__.co_filename, getattr(function, "__wrapped__", None)
+    if inspect.isfunction(inner) and file.startswith(_DECORATING):
+        return _comes_from(inner, module)
+    return bool(file == sys.modules[module].__file__)
 
 
 def shortcut_for(step: Callable[..., Any]) -> Callable[[Optimizer], bool] | None:
     """For Adam's or SGD's ``step``: does the same in C++, or gives false and does nothing."""
-    kinds: list[Any] = [kind for kind in (Adam, SGD) if _is_pytorchs(step, kind)]
-    if not kinds or not _is_pytorchs(gather := kinds[0]._init_group, kinds[0]):
+    kinds = [kind for kind in (Adam, SGD) if _is_pytorchs(step, kind)]
+    if not kinds:
         return None
+    kind = kinds[0]
+    module, name = sys.modules[kind.__module__], kind.__name__.lower()
 
     def update(optimizer: Any) -> bool:
         return (
-            getattr(optimizer._init_group, "__func__", None) is gather
+            _is_pytorchs(getattr(optimizer._init_group, "__func__", None), kind)
+            and _is_pytorchs(getattr(module, name), kind)
             and not optimizer.defaults["differentiable"]
             and vars(optimizer).keys().isdisjoint(("grad_scale", "found_inf"))
-            and _native.update(kinds[0] is SGD, optimizer.param_groups, optimizer.state)
+            and _native.update(kind is SGD, optimizer.param_groups, optimizer.state)
         )
 
     return update

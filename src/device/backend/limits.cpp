@@ -42,7 +42,7 @@ bool is_within(const trace::Layout& view, const trace::ValueRef& stored, const L
     for (std::int64_t column = 0; column < width; ++column) {
       const auto each = static_cast<double>(elements[place + column * step]);
       const bool is_between = limits.lowest <= each && each <= limits.highest;
-      if (!is_between || (limits.are_whole && each != std::trunc(each))) return false;
+      if (!is_between || (limits.are_whole && each - std::trunc(each) != 0)) return false;
       sum += each;
     }
     if (limits.sum_to_one && std::abs(sum - 1) >= 1e-6) return false;

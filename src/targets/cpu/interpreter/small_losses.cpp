@@ -21,11 +21,13 @@ struct Loss {
   const char* name;
   const char* bend;
   Formula value;
+  /// Divided by `steepness`, so that it cannot overflow before a mean has shrunk it.
   Formula slope;
+  double steepness = 1;
 };
 
 constexpr std::array<Loss, 3> kLosses{{
-    {"mse_loss", "", [](float e, float) { return e * e; }, [](float e, float) { return 2 * e; }},
+    {"mse_loss", "", [](float e, float) { return e * e; }, [](float e, float) { return e; }, 2},
     {"smooth_l1_loss", "beta",
      [](float e, float b) { return std::abs(e) < b ? 0.5F * e * e / b : std::abs(e) - 0.5F * b; },
      [](float e, float b) { return std::abs(e) >= b ? std::copysign(1.0F, e) : e / b; }},
@@ -52,7 +54,7 @@ Step step_for(const ops::Call& call, const Loss& loss, bool is_gradient) {
     const float* const x = operands[operands.size() - 2].as<float>();
     const float* const target = operands.back().as<float>();
     auto* const result = results.emplace_back(allocate(call.result())).as<float>();
-    const auto share = static_cast<float>(1 / divisor);
+    const auto share = static_cast<float>(loss.steepness / divisor);
     double total = 0;
     for (std::int64_t i = 0; i < count; ++i) {
       const float each = (is_gradient ? loss.slope : loss.value)(x[i] - target[i], bend);

@@ -159,7 +159,7 @@ void multiply(const Call& call) {
   if (compute_as_dots(product)) return;
   if (is_streamed(product, product.rows, product.columns) && product.rows <= product.columns)
     return compute_thin(call, product);
-  if (is_streamed(product, product.columns, product.rows) && product.holds_sums() &&
+  if (is_streamed(product, product.columns, product.rows) && product.holds_sums() && !rounds &&
       is_deep(product.depth, product.columns))
     return compute_narrow(call, product);
   if (!compute_without_zeros(call, product)) compute(call, product);
