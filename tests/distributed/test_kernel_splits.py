@@ -108,6 +108,8 @@ CASES = {
     "baddbmm": Case(torch.baddbmm, ["1 a24 c32", "d2 a24 28", "d2 28 c32"], "baddbmm mm"),
     "max_pool2d": Case(lambda x: F.max_pool2d(x, 3, 1), ["a2 b4 6 6"], "max_pool2d+"),
     "max_pool3d": Case(lambda x: F.max_pool3d(x, 2), ["a2 b2 4 4 4"], "max_pool3d+"),
+    "avg_pool2d": Case(lambda x: F.avg_pool2d(x, 3, 1), ["a2 b4 6 6"], "avg_pool2d+"),
+    "avg_pool3d": Case(lambda x: F.avg_pool3d(x, 2), ["a2 b2 4 4 4"], "avg_pool3d+"),
     "attention": Case(
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
         ["a2 b4 6 8", "a2 b2 6 8", "a2 b2 6 8"],
@@ -273,6 +275,8 @@ def test_every_kernel_has_a_case_and_a_rule_if_it_can():
     with_kernels = [entry for entry in signatures.entries() if entry["kernels"]]
     # Dropout's mask follows the index in the whole tensor, and the others need sums over all of it.
     whole = {"dropout", "adafactor", "muon", "clip_grad_norm", "grouped_mm"}
+    # The gradient names the whole shape in an attribute.
+    whole |= twins("upsample_nearest2d+")
     assert {entry["name"] for entry in with_kernels if not entry["splits"]} == whole
     covered = set().union(*map(kernels_of, CASES.values()), twins("dropout+"), whole)
     assert {entry["name"] for entry in with_kernels} - covered == set()

@@ -105,16 +105,20 @@ divisor_override: The divisor, in place of that count.
 rank(self) in (3, 4)
 len(kernel_size) == len(stride) == len(padding) == 2
 )");
-WHOLEOP_COMPOSITE(avg_pool2d, 2) { return avg_pool(op, 2); }
-WHOLEOP_COMPOSITE(avg_pool3d, 1) { return avg_pool(op, 3); }
+WHOLEOP_COMPOSITE(avg_pool2d, 2, .splits = by_plane<2>) { return avg_pool(op, 2); }
+WHOLEOP_COMPOSITE(avg_pool3d, 1, .splits = by_plane<3>) { return avg_pool(op, 3); }
 
 WHOLEOP_SPECIFY(avg_pool2d_backward, R"(
 The gradient of `avg_pool2d`. Only the shape of `self` counts.
 
 grad_input = gradients("self")
 )");
-WHOLEOP_COMPOSITE(avg_pool2d_backward, 2) { return avg_pool_backward(op, 2); }
-WHOLEOP_COMPOSITE(avg_pool3d_backward, 1) { return avg_pool_backward(op, 3); }
+WHOLEOP_COMPOSITE(avg_pool2d_backward, 2, .splits = by_plane<2>) {
+  return avg_pool_backward(op, 2);
+}
+WHOLEOP_COMPOSITE(avg_pool3d_backward, 1, .splits = by_plane<3>) {
+  return avg_pool_backward(op, 3);
+}
 
 WHOLEOP_COMPOSITE(adaptive_avg_pool2d, 1, .aten = {"_adaptive_avg_pool2d"}) {
   return adaptive_avg_pool(op, 2);

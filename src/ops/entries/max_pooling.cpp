@@ -167,11 +167,6 @@ Values fractional_max_pool(Context& op, std::int64_t rank) {
   return max_at(op.tensor("self"), coordinates);
 }
 
-template <std::int64_t kDims>
-Splits by_plane(const Call& call) {
-  return split_rows(call, kDims);
-}
-
 void with_room_to_pool(Sizes& sizes) {
   std::fill(sizes["self"].end() - 3, sizes["self"].end(), 3);
   sizes["random_samples"] = {sizes["self"].size() == 5 ? 2 : 1, 2, 3};

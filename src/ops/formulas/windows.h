@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "ops/context.h"
+#include "ops/splits.h"
 
 namespace wholeop::ops {
 
@@ -56,5 +57,11 @@ using Combine = std::function<Values(const Values& a, const Values& b)>;
 /// Reduces each window of all operands together. `identities` have rank 0 and are the padding too.
 Values reduce_windows(const Values& operands, const Values& identities, const Windows& windows,
                       const Combine& combine);
+
+/// For pooling, which takes each plane of the last `kDims` dimensions alone.
+template <std::int64_t kDims>
+Splits by_plane(const Call& call) {
+  return split_rows(call, kDims);
+}
 
 }  // namespace wholeop::ops
