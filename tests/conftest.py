@@ -28,7 +28,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 import wholeop  # noqa: E402
-from support import interpreting, legalize  # noqa: E402
+from support import interpreting, legalize, rotating  # noqa: E402
 from wholeop import _native, engine  # noqa: E402
 from wholeop.engine import cache  # noqa: E402
 
@@ -45,6 +45,16 @@ def pytest_generate_tests(metafunc):
     if "both_ways" in marks and "compiled" not in marks and not platform:
         metafunc.fixturenames.append("way")
         metafunc.parametrize("way", ["compiled", "interpreted"])
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is asked for by its name or its file always runs."""
+    if config.args_source == pytest.Config.ArgsSource.ARGS or config.option.keyword:
+        return
+    long = [item for item in items if item.get_closest_marker("in_turns")]
+    left_out = set(long) - set(rotating(long, "in_turns"))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)

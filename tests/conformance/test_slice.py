@@ -65,6 +65,7 @@ def test_the_comparison_notices_a_difference(change, status):
     assert caught.value.status == status
 
 
+@pytest.mark.in_turns
 def test_a_run_resumes(tmp_path):
     results = tmp_path / "results.jsonl"
 

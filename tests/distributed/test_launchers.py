@@ -15,6 +15,7 @@ def launch(*command, cwd, **environment):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.in_turns
 def test_trainer_under_torchrun(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(jobs.INTEGRATIONS)
     import hub_models

@@ -27,6 +27,7 @@ def test_ranks_that_read_a_sharded_tensor_alone(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.in_turns
 def test_training_and_resuming_on_fewer_ranks(tmp_path):
     # A group of PyTorch's Gloo would otherwise listen at the host's name.
     variables = {"WHOLEOP_HOST_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}

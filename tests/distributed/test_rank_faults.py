@@ -48,12 +48,14 @@ def test_a_killed_rank_that_holds_the_store(tmp_path):
     assert_all_say(ended, "(another rank has ended|the store is gone)")
 
 
+@pytest.mark.in_turns
 def test_a_killed_rank_of_a_mesh(tmp_path):
     ended = run("mesh_kill1", tmp_path)
     assert ended.pop(1).status == -signal.SIGKILL
     assert_all_say(ended, "another rank has ended or cannot be reached")
 
 
+@pytest.mark.in_turns
 def test_a_stalled_rank(tmp_path):
     ended = run("stop1", tmp_path, seconds=10, stalled=[1])
     assert_all_say(ended, "for over 10 s, the timeout of init_process_group")

@@ -27,12 +27,14 @@ wholeop.sync()
     ("file", "platform"),
     [("on_cuda", "simulated"), ("on_faulty_card", "simulated"), ("on_h100", "h100")],
 )
+@pytest.mark.in_turns
 def test_on_a_stand_in(file, platform):
     options = ["-q", "-p", "no:cacheprovider", HERE / f"{file}.py"]
     result = run_python("-m", "pytest", *options, cwd=ROOT, TESTS_PLATFORM=platform)
     assert result.returncode == 0, result.stdout[-8000:]
 
 
+@pytest.mark.in_turns
 def test_each_card_gets_a_rank(tmp_path):
     (tmp_path / "dev").mkdir()
     for card in range(8):
