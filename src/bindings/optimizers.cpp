@@ -112,10 +112,15 @@ bool are_alike(const py::object& params, const py::args& others) {
   std::vector<device::TensorAddresses> lists;
   const auto add = [&](py::handle list) {
     lists.emplace_back();
-    return std::all_of(list.begin(), list.end(),
-                       [&](py::handle each) { return add_tensor(lists.back(), each); });
+    // NOLINTNEXTLINE(readability-use-anyofallof): pybind11's iterators make no range.
+    for (const py::handle each : list) {
+      if (!add_tensor(lists.back(), each)) return false;
+    }
+    return true;
   };
-  if (!std::all_of(others.begin(), others.end(), add)) return false;
+  for (const py::handle list : others) {
+    if (!add(list)) return false;
+  }
   std::erase(lists, device::TensorAddresses());
   if (!add(params)) return false;
   const device::TensorAddresses first = std::move(lists.back());

@@ -38,7 +38,7 @@ constexpr std::array<Loss, 3> kLosses{{
 
 Step step_for(const ops::Call& call, const Loss& loss, bool is_gradient) {
   const ir::Type& type = call.type("self");
-  const std::string& reduction = get(call.attributes, "reduction").as<std::string>();
+  const auto& reduction = get(call.attributes, "reduction").as<std::string>();
   const ir::Type losses{ir::DType::F32, reduction == "none" ? type.shape : ir::Shape()};
   const ir::Attribute* const given = ir::find(call.attributes, loss.bend);
   const auto bend = static_cast<float>(given != nullptr ? given->number() : 1);
