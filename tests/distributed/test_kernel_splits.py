@@ -276,7 +276,7 @@ def test_every_kernel_has_a_case_and_a_rule_if_it_can():
     # Dropout's mask follows the index in the whole tensor, and the others need sums over all of it.
     whole = {"dropout", "adafactor", "muon", "clip_grad_norm", "grouped_mm"}
     # The gradient names the whole shape in an attribute.
-    whole |= twins("upsample_nearest2d+")
+    whole.update(twins("upsample_nearest2d+"))
     assert {entry["name"] for entry in with_kernels if not entry["splits"]} == whole
     covered = set().union(*map(kernels_of, CASES.values()), twins("dropout+"), whole)
     assert {entry["name"] for entry in with_kernels} - covered == set()
