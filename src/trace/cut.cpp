@@ -245,8 +245,9 @@ runtime::Trace Cut::trace() const {
   }
   key.add_range(links);
   for (const ValueRef& value : values) {
-    if (value && value->sharding != nullptr) return {};
-    key.add(value && value->number);
+    const bool has_sharding = value && value->sharding != nullptr;
+    key.add(static_cast<std::uint8_t>(has_sharding ? 2 : int{value && value->number}));
+    if (has_sharding) key.add(value->sharding);
   }
   key.add_range(outputs);
   key.add_range(donations);

@@ -133,8 +133,8 @@ void Journal::drop_computed() {
   drop_at_ = 2 * storages_.size();
 }
 
-std::vector<ValueRef> Journal::new_state() const {
-  std::vector<ValueRef> found;
+std::vector<Journal::NewState> Journal::new_state() const {
+  std::vector<NewState> found;
   const auto is_update = [](const ValueRef& value) {
     return value->node && value->node->optimizer != compiler::Optimizer::None;
   };
@@ -142,7 +142,7 @@ std::vector<ValueRef> Journal::new_state() const {
     const auto& history = storage.history_;
     if (!history.empty() && is_constant(*history.front().value) && is_update(storage.value_) &&
         std::ranges::all_of(history | std::views::drop(1), is_update, &Storage::Version::value))
-      found.push_back(history.front().value);
+      found.push_back({history.front().value, storage.value_});
   });
   return found;
 }

@@ -55,8 +55,12 @@ class Journal {
   /// Forgets what has become so. Call it after each run, which may have donated those values.
   void commit();
 
-  /// The constants that an optimizer has made as state, and has since updated.
-  [[nodiscard]] std::vector<ValueRef> new_state() const;
+  /// A constant that an optimizer has made as state, and has since updated.
+  struct NewState {
+    ValueRef first;
+    ValueRef updated;
+  };
+  [[nodiscard]] std::vector<NewState> new_state() const;
   /// Lets each update of those take over its buffer, once they are computed.
   void follow_new_state();
 

@@ -1,6 +1,7 @@
 #include "trace/steps.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "trace/collectives.h"
@@ -15,12 +16,26 @@
 namespace wholeop::trace {
 namespace {
 
+/// Splits the state as its parameter is split. Gives false if its update names none of that shape.
+bool follow_parameter(const Journal::NewState& state) {
+  const Node& update = *state.updated->node;
+  const std::optional<std::size_t> place = update.call->find("param");
+  if (!place || update.operands[*place]->type.shape != state.first->type.shape) return false;
+  if (state.first->sharding == nullptr && state.updated->sharding == nullptr)
+    state.first->sharding = state.updated->sharding = update.operands[*place]->sharding;
+  return true;
+}
+
 /// Left as constants, an optimizer's new state would give the first step a program of its own.
 void fill_new_state(Lane& own) {
-  const std::vector<ValueRef> state = own.journal.new_state();
-  // With a mesh, only the step's own program can tell how its state is to be split.
-  if (state.empty() || std::ranges::any_of(pending_values(), ir::is_split, &Value::sharding))
-    return;
+  std::vector<Journal::NewState> all = own.journal.new_state();
+  // How other state is to be split, only the step's own program can tell.
+  if (!all.empty() && std::ranges::any_of(pending_values(), ir::is_split, &Value::sharding))
+    std::erase_if(all, std::not_fn(follow_parameter));
+  if (all.empty()) return;
+  std::vector<ValueRef> state(all.size());
+  std::ranges::transform(all, state.begin(), &Journal::NewState::first);
+  all.clear();
   const EngineLock engine;
   if (own.failure) return;
   if (std::optional<Failure> failure = attempt(state, {}, Cause::Sync)) {

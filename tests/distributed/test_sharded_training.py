@@ -45,6 +45,18 @@ def test_it_trains_as_eager_with_kernels_on_shards(shape, compiled):
     small_models.assert_like_eager(model, losses)
 
 
+@pytest.mark.parametrize("shape", [{"model": 2}, {"fully": 2, "model": 2}], ids=str)
+def test_the_first_step_has_the_program_of_the_later_ones(shape):
+    model, optimizer, place = sharded(shape)
+    data = small_models.batches(3)
+    small_models.train(model, optimizer, data[:1], place)
+    wholeop.reset_metrics()
+    small_models.train(model, optimizer, data[1:], place)
+    assert wholeop.metrics().compiles + wholeop.metrics().cache_hits == 0
+    for parameter in model.parameters():
+        assert wholeop.spec_of(optimizer.state[parameter]["exp_avg"]) == wholeop.spec_of(parameter)
+
+
 def test_fully_sharded_state_is_split_evenly():
     model, optimizer, place = sharded({"fully": 4})
     small_models.train(model, optimizer, small_models.batches(1), place)
