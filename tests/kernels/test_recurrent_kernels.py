@@ -54,6 +54,26 @@ def test_sequences_of_different_lengths(name, dtype, check_accuracy, with_gradie
     check_accuracy(with_gradients(function), inputs, kernels_of(name), dtype)
 
 
+def projected(lengths):
+    def run(x, h, c, *weights):
+        settings = [(h, c), list(weights), True, 1, 0.0, True, True]
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths)
+        results = torch.lstm(packed.data, packed.batch_sizes, *settings)
+        return torch.cat([each.flatten() for each in results])
+
+    return run
+
+
+@pytest.mark.parametrize(("batch", "hidden", "state"), [(1, 2, 1), (53, 90, 70), (2, 530, 150)])
+def test_projections(batch, hidden, state, dtype, check_accuracy, with_gradients):
+    function = projected(torch.linspace(5, 1, batch).long())
+    shapes = [(4 * hidden, 6), (4 * hidden, state), (4 * hidden,), (4 * hidden,), (state, hidden)]
+    inputs = [sample(5, batch, 6), sample(2, batch, state), sample(2, batch, hidden)]
+    inputs += [sample(*shape) / hidden**0.5 for shape in shapes * 2]
+    inputs.insert(0, sample(*function(*inputs).shape))
+    check_accuracy(with_gradients(function), inputs, kernels_of("lstm"), dtype)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_extremes(name, check_extremes):
     _, x, *others = inputs_for(name, layer(name), 2, 5, 1, 3)

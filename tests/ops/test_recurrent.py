@@ -1,12 +1,14 @@
 """Recurrent layers against eager."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves
 
 import wholeop
 from support import DEVICE, assert_parity, composites, sample
@@ -15,6 +17,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore:LSTM with projections"), pytest
 
 LAYERS = {
     "packed_lstm": lambda: nn.LSTM(3, 4, proj_size=2, bidirectional=True),
+    "projected_lstm": lambda: nn.LSTM(3, 4, 2, bias=False, proj_size=3),
     "lstm_without_bias": lambda: nn.LSTM(3, 4, bias=False),
     # Dropping everything is the one mask that both devices draw alike.
     "gru": lambda: nn.GRU(3, 4, 2, dropout=1.0),
@@ -58,14 +61,24 @@ def test_second_derivatives():
     assert_parity(run, sample(2, 3), sample(12, 3))
 
 
-KINDS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
+KINDS = {
+    "lstm": nn.LSTM,
+    "lstm projected": functools.partial(nn.LSTM, proj_size=2),
+    "gru": nn.GRU,
+    "rnn": nn.RNN,
+}
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_a_layer_is_one_loop_each_way_however_long(name):
+@pytest.mark.parametrize("is_cast", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_layer_is_one_loop_each_way_however_long(kind, is_cast):
+    name = kind.split()[0]
+
     def emitted(length):
-        layer = KINDS[name](3, 4).to(DEVICE)
-        layer(sample(length, 2, 3).to(DEVICE))[0].sum().backward()
+        layer = KINDS[kind](3, 4).to(DEVICE)
+        with torch.autocast(DEVICE, enabled=is_cast):
+            output = layer(sample(length, 2, 3).to(DEVICE))[0]
+        output.sum().backward()
         return wholeop.stablehlo([weight.grad for weight in layer.parameters()])
 
     short, long = emitted(5), emitted(500)
@@ -86,6 +99,41 @@ def test_second_derivatives_of_a_layer_that_is_called_twice(name):
         return torch.autograd.grad(y.data.square().sum(), (x, *weights), create_graph=True)
 
     assert_parity(run, sample(3, 2, 3), *layer.parameters(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_autocast_gives_eagers_types_and_at_most_its_error(kind, packs, dtype):
+    def run(device, is_cast=True):
+        model = copy.deepcopy(layer).to(device)
+        x = given.to(device, dtype if is_cast else torch.float32, copy=True).requires_grad_()
+        packed = pack_padded_sequence(x, torch.tensor([6, 4, 1])) if packs else x
+        with torch.autocast(device, enabled=is_cast), wholeop.options(strict=True):
+            output, state = model(packed)
+        results = [output.data if packs else output, *tree_leaves(state)]
+        sum(each.float().square().sum() for each in results).backward()
+        return [each.cpu() for each in (*results, x.grad, *(p.grad for p in model.parameters()))]
+
+    def error(tensors):
+        return sum((x - y).square().sum() for x, y in zip(tensors, exact, strict=True)).sqrt()
+
+    layer, given = KINDS[kind](3, 4, 2, bidirectional=True), sample(6, 3, 3).bfloat16()
+    exact, eager, found = run("cpu", is_cast=False), run("cpu"), run(DEVICE)
+    assert [each.dtype for each in found] == [each.dtype for each in eager]
+    assert error(found) <= 2 * error(eager)
+
+
+def test_second_derivatives_under_autocast():
+    def run(device):
+        x = given.to(device, copy=True).requires_grad_()
+        with torch.autocast(device):
+            output = copy.deepcopy(layer).to(device)(x)[0]
+        torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().sum().backward()
+        return x.grad.cpu()
+
+    layer, given = nn.GRU(3, 4), sample(4, 2, 3)
+    torch.testing.assert_close(run(DEVICE), run("cpu"), atol=0.02, rtol=0.05)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gru_cell.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/lstm_cell.h>
 #include <ATen/ops/rnn_relu_cell.h>
 #include <ATen/ops/rnn_tanh_cell.h>
@@ -53,7 +54,17 @@ constexpr Cell kTanh{"rnn", "rnn_backward", 1, 2, "tanh", &at::rnn_tanh_cell};
 constexpr Cell kRelu{"rnn", "rnn_backward", 1, 2, "relu", &at::rnn_relu_cell};
 
 /// The places of a layer's operands. Those that it lacks are undefined.
-enum Operand : std::uint8_t { kInput, kHx, kCx, kWeightIh, kWeightHh, kBiasIh, kBiasHh, kLengths };
+enum Operand : std::uint8_t {
+  kInput,
+  kHx,
+  kCx,
+  kWeightIh,
+  kWeightHh,
+  kBiasIh,
+  kBiasHh,
+  kWeightHr,
+  kLengths
+};
 
 /// One layer in one direction. Its results are the output, hy and an LSTM's cy.
 struct Layer {
@@ -64,15 +75,35 @@ struct Layer {
     return all;
   }
 
-  /// From ops that autograd can differentiate again.
-  [[nodiscard]] Tensors unrolled(const Tensors& x) const {
+  /// Under autocast the states may have other types than the rest. Each result then has the type
+  /// of eager's last op for it.
+  [[nodiscard]] at::ScalarType type_of_cy(const Tensors& x) const {
+    return promoteTypes(x[kInput].scalar_type(), x[cell->has_cx() ? kCx : kHx].scalar_type());
+  }
+  [[nodiscard]] at::ScalarType type_of_hy(const Tensors& x) const {
+    return cell->nonlinearity != nullptr || x[kWeightHr].defined() ? x[kInput].scalar_type()
+                                                                   : type_of_cy(x);
+  }
+
+  /// From ops that autograd can differentiate again, in the widest type.
+  [[nodiscard]] Tensors unrolled(Tensors x) const {
+    const at::ScalarType widest = promoteTypes(type_of_cy(x), x[kHx].scalar_type());
+    for (Tensor& operand : std::span(x).first(kLengths)) {
+      if (operand.defined()) operand = operand.to(widest);
+    }
     Tensors outputs = x[kInput].unbind(0);
     Tensors state{x[kHx]};
     if (cell->has_cx()) state.push_back(x[kCx]);
     for (std::int64_t turn = 0; turn < std::ssize(outputs); ++turn) {
       const std::int64_t time = is_reversed ? std::ssize(outputs) - 1 - turn : turn;
       Tensors next(state.size());
-      if (cell->has_cx()) {
+      if (x[kWeightHr].defined()) {
+        const Tensors gates = (at::linear(outputs[time], x[kWeightIh], x[kBiasIh]) +
+                               at::linear(state[0], x[kWeightHh], x[kBiasHh]))
+                                  .chunk(4, 1);
+        next[1] = gates[1].sigmoid() * state[1] + gates[0].sigmoid() * gates[2].tanh();
+        next[0] = at::linear(gates[3].sigmoid() * next[1].tanh(), x[kWeightHr]);
+      } else if (cell->has_cx()) {
         std::tie(next[0], next[1]) =
             at::lstm_cell(outputs[time], state, x[kWeightIh], x[kWeightHh], x[kBiasIh], x[kBiasHh]);
       } else {
@@ -118,7 +149,8 @@ class LayerBackward final : public torch::autograd::Node {
   [[nodiscard]] Tensor as_saved(const Tensors& x, size_t i) const {
     if (i == kBiasIh || i == kBiasHh) return unshared(x[i]);
     // For these eager has one op too, from oneDNN.
-    if (layer_.cell->has_cx() && !x[kLengths].defined() && x[kInput].scalar_type() == at::kFloat)
+    if (layer_.cell->has_cx() && !x[kLengths].defined() && !x[kWeightHr].defined() &&
+        x[kInput].scalar_type() == at::kFloat)
       return x[i];
     const bool is_unread = (i == kInput && !x[kWeightIh].requires_grad()) ||
                            (i == kWeightIh && !x[kInput].requires_grad()) ||
@@ -139,7 +171,7 @@ class LayerBackward final : public torch::autograd::Node {
     Tensors results;
     for (size_t i = 0; i < kLengths; ++i) {
       if (task_should_compute_output(i)) found[i] = empty(saved[i].sizes(), saved[i].scalar_type());
-      if (i != kCx || layer_.cell->has_cx()) results.push_back(found[i]);
+      if ((i != kCx && i != kWeightHr) || layer_.cell->has_cx()) results.push_back(found[i]);
     }
     grads.resize(3);
     record_own({layer_.cell->backward_entry,
@@ -150,7 +182,8 @@ class LayerBackward final : public torch::autograd::Node {
                  {"weight_ih", saved[kWeightIh]},
                  {"weight_hh", saved[kWeightHh]},
                  {"workspace", saved.back()},
-                 {"lengths", saved[kLengths]}},
+                 {"lengths", saved[kLengths]},
+                 {"weight_hr", saved[kWeightHr]}},
                 layer_.attributes(),
                 std::move(results)});
     return found;
@@ -190,9 +223,9 @@ class LayerBackward final : public torch::autograd::Node {
 Tensors record_layer(const Layer& layer, const Tensors& x) {
   const at::ScalarType dtype = x[kInput].scalar_type();
   std::array shape{x[kInput].size(0), x[kHx].size(0), x[kHx].size(1)};
-  Tensors results{empty(shape, dtype), empty(x[kHx].sizes(), dtype)};
-  if (layer.cell->has_cx()) results.push_back(empty(x[kHx].sizes(), dtype));
-  shape[2] *= layer.cell->saved;
+  Tensors results{empty(shape, layer.type_of_hy(x)), empty(x[kHx].sizes(), layer.type_of_hy(x))};
+  if (layer.cell->has_cx()) results.push_back(empty(x[kCx].sizes(), layer.type_of_cy(x)));
+  shape[2] += (layer.cell->saved - 1) * results.back().size(1);
   const bool is_tracked = torch::autograd::compute_requires_grad(at::TensorList(x));
   const Tensor workspace =
       is_tracked ? empty(shape, scalar_type_of(widened(dtype_of(dtype)))) : Tensor();
@@ -205,13 +238,26 @@ Tensors record_layer(const Layer& layer, const Tensors& x) {
                {"weight_hh", x[kWeightHh]},
                {"bias_ih", x[kBiasIh]},
                {"bias_hh", x[kBiasHh]},
-               {"lengths", x[kLengths]}},
+               {"lengths", x[kLengths]},
+               {"weight_hr", x[kWeightHr]}},
               layer.attributes(),
               results});
   results.pop_back();
   if (is_tracked)
     torch::autograd::set_history(results, make_node<LayerBackward>(layer, x, workspace));
   return results;
+}
+
+/// Whether autocast would change the type in which a product takes it.
+bool is_cast(const Tensor& tensor) {
+  return at::autocast::is_autocast_enabled(kDeviceType) &&
+         at::autocast::is_eligible(tensor, kDeviceType);
+}
+
+Tensor cast(const Tensor& tensor) {
+  if (!is_cast(tensor)) return tensor;
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDeviceType), tensor,
+                                   kDeviceType);
 }
 
 /// A call of all layers, on padded or on packed sequences.
@@ -227,7 +273,10 @@ class Network {
     weights_ = named("params").toTensorVector();
     batch_sizes_ = named("batch_sizes").toOptional<Tensor>().value_or(Tensor());
     is_batch_first_ = named("batch_first").toOptional<bool>().value_or(false);
-    per_layer_ = named("has_biases").toBool() ? 4 : 2;
+    biases_ = named("has_biases").toBool() ? 2 : 0;
+    const auto is_state = [](const Tensor& each) { return each.defined() && each.dim() == 3; };
+    is_projected_ = states_.size() == 2 && std::ranges::all_of(states_, is_state) &&
+                    states_[0].size(2) != states_[1].size(2);
     layers_ = named("num_layers").toInt();
     directions_ = named("bidirectional").toBool() ? 2 : 1;
     dropout_ = named("train").toBool() ? named("dropout").toDouble() : 0;
@@ -236,17 +285,14 @@ class Network {
   /// Anything else takes PyTorch's path, which also raises eager's errors.
   [[nodiscard]] bool is_whole() const {
     const auto is_fit = [&](const Tensor& each) {
-      return is_plain(each) && each.is_floating_point() && each.dtype() == input_.dtype() &&
-             each.numel() > 0;
+      return is_plain(each) && each.is_floating_point() && each.numel() > 0 &&
+             (each.dtype() == input_.dtype() || (is_cast(each) && is_cast(input_)));
     };
     if (!is_fit(input_) || !std::ranges::all_of(states_, is_fit) ||
         !std::ranges::all_of(weights_, is_fit))
       return false;
-    // Under autocast each product has a type of its own. Hooks must see the tensors that eager
-    // saves.
-    if (at::autocast::is_autocast_enabled(kDeviceType) ||
-        (at::GradMode::is_enabled() && hooks_may_change_tensors()))
-      return false;
+    // Hooks must see the tensors that eager saves.
+    if (at::GradMode::is_enabled() && hooks_may_change_tensors()) return false;
     return input_.dim() == (batch_sizes_.defined() ? 2 : 3) && is_well_packed() &&
            has_fitting_shapes();
   }
@@ -265,11 +311,14 @@ class Network {
     std::vector<Tensors> finals(states_.size());
     for (std::int64_t layer = 0; layer < layers_; ++layer) {
       if (layer > 0 && dropout_ != 0) x = at::dropout(x, dropout_, true);
+      x = cast(x);
       Tensors outputs;
       for (std::int64_t index = layer * directions_; index < (layer + 1) * directions_; ++index) {
         Tensors operands{x, states_[0][index], cell_.has_cx() ? states_[1][index] : Tensor()};
-        std::ranges::copy(weights_of(index), std::back_inserter(operands));
-        operands.resize(kLengths);
+        const at::TensorList own = weights_of(index);
+        std::ranges::transform(own.slice(0, 2 + biases_), std::back_inserter(operands), cast);
+        operands.resize(kWeightHr);
+        operands.push_back(is_projected_ ? cast(own.back()) : Tensor());
         operands.push_back(lengths);
         const Tensors results = record_layer({&cell_, index % directions_ == 1}, operands);
         outputs.push_back(results[0]);
@@ -291,8 +340,9 @@ class Network {
     return batch_sizes_.defined() ? packed_sizes()[0] : input_.size(is_batch_first_ ? 0 : 1);
   }
   [[nodiscard]] at::TensorList weights_of(std::int64_t index) const {
-    return at::TensorList(weights_).slice(index * per_layer_, per_layer_);
+    return at::TensorList(weights_).slice(index * per_layer(), per_layer());
   }
+  [[nodiscard]] std::int64_t per_layer() const { return 2 + biases_ + (is_projected_ ? 1 : 0); }
 
   [[nodiscard]] bool is_well_packed() const {
     if (!batch_sizes_.defined()) return true;
@@ -308,23 +358,24 @@ class Network {
   [[nodiscard]] bool has_fitting_shapes() const {
     const std::int64_t count = layers_ * directions_;
     if (states_.size() != (cell_.has_cx() ? 2U : 1U) || states_[0].dim() != 3 ||
-        std::ssize(weights_) != count * per_layer_)
+        std::ssize(weights_) != count * per_layer())
       return false;
-    const std::int64_t hidden = states_[0].size(2);
+    const std::int64_t state = states_[0].size(2);
+    const std::int64_t hidden = is_projected_ ? states_[1].size(2) : state;
     const std::int64_t gates = cell_.gates * hidden;
     const auto has = [](const Tensor& tensor, at::IntArrayRef sizes) {
       return tensor.sizes() == sizes;
     };
     for (std::int64_t index = 0; index < count; ++index) {
       const at::TensorList own = weights_of(index);
-      if (!has(own[0], {gates, index < directions_ ? input_.size(-1) : directions_ * hidden}) ||
-          !has(own[1], {gates, hidden}) ||
-          !std::ranges::all_of(own.slice(2),
+      if (!has(own[0], {gates, index < directions_ ? input_.size(-1) : directions_ * state}) ||
+          !has(own[1], {gates, state}) || (is_projected_ && !has(own.back(), {state, hidden})) ||
+          !std::ranges::all_of(own.slice(2, biases_),
                                [&](const Tensor& bias) { return has(bias, {gates}); }))
         return false;
     }
-    return std::ranges::all_of(
-        states_, [&](const Tensor& state) { return has(state, {count, batch(), hidden}); });
+    return has(states_[0], {count, batch(), state}) &&
+           has(states_.back(), {count, batch(), hidden});
   }
 
   /// The length of each sequence, and where each packed row lies among the padded ones.
@@ -344,7 +395,8 @@ class Network {
   Tensors weights_;
   Tensor batch_sizes_;
   bool is_batch_first_;
-  std::int64_t per_layer_;
+  bool is_projected_;
+  std::int64_t biases_;
   std::int64_t layers_;
   std::int64_t directions_;
   double dropout_;

@@ -4,6 +4,8 @@
 // length on, and its output is zero there. The workspace is [time, batch, blocks * hidden], in the
 // type that is computed in. Its blocks are those of a cell and then cx and hx for an LSTM, those of
 // a cell for a GRU, and hy and hx for a plain RNN.
+//
+// An LSTM with `weight_hr` multiplies its cell's output by that, and so has a narrower hx.
 #include <algorithm>
 #include <array>
 #include <iterator>
@@ -11,6 +13,7 @@
 #include "ir/control.h"
 #include "ops/catalogue.h"
 #include "ops/formulas/cells.h"
+#include "ops/versions.h"
 
 namespace wholeop::ops {
 namespace {
@@ -33,11 +36,22 @@ cells::Stepped step(Cell cell, Value input_gates, Value hidden_gates, Value hx, 
   return {.hy = hy, .workspace = ir::concatenate({hy, hx}, 1)};
 }
 
+/// What an LSTM's workspace says of its cell.
+struct Replayed {
+  Value out;
+  Value cx;
+  Value cy;
+};
+
+Replayed replay(Value saved, std::int64_t width) {
+  const auto [in, forget, fresh, out, cx] = cells::blocks<5>(narrow(saved, 1, 0, 5 * width));
+  return {out, cx, forget * cx + in * fresh};
+}
+
 cells::Gradients step_backward(Cell cell, Value grad_hy, Value grad_cy, Value saved) {
   if (cell == Cell::Gru) return cells::gru_backward(grad_hy, saved);
   if (cell == Cell::Lstm) {
-    const auto [in, forget, fresh, out, cx, hx] = cells::blocks<6>(saved);
-    const Value cy = forget * cx + in * fresh;
+    const auto [out, cx, cy] = replay(saved, grad_cy.size(1));
     return cells::lstm_backward(grad_hy, grad_cy, cx, cy, narrow(saved, 1, 0, 4 * cx.size(1)));
   }
   const Value hy = cells::blocks<2>(saved)[0];
@@ -117,22 +131,25 @@ Results forward(Context& op, Cell cell) {
   const Value input = op.raw("input");
   const Value hx = tensor_if(op, "hx");
   const Shape shape{input.size(0), hx.size(0), hx.size(1)};
+  const std::int64_t width = (cell == Cell::Lstm ? op.raw("cx") : hx).size(1);
+  const std::int64_t saved = (saved_blocks(cell) - 1) * width + hx.size(1);
   Value projected = dot(as_rows(input), 1, op.raw("weight_ih"), 1);
   if (op.has("bias_ih")) projected = projected + tensor_if(op, "bias_ih");
-  std::array state{hx,
-                   tensor_if(op, "cx"),
-                   zeros(op, input.dtype(), shape),
-                   op.gives("workspace")
-                       ? zeros(op, hx.dtype(), {shape[0], shape[1], saved_blocks(cell) * shape[2]})
-                       : Value(),
-                   reshape(projected, {shape[0], shape[1], projected.size(1)}),
-                   tensor_if(op, "weight_hh"),
-                   tensor_if(op, "bias_hh")};
+  std::array state{
+      hx,
+      tensor_if(op, "cx"),
+      zeros(op, op.result().dtype, shape),
+      op.gives("workspace") ? zeros(op, hx.dtype(), {shape[0], shape[1], saved}) : Value(),
+      reshape(projected, {shape[0], shape[1], projected.size(1)}),
+      tensor_if(op, "weight_hh"),
+      tensor_if(op, "bias_hh"),
+      tensor_if(op, "weight_hr")};
   over_time(op, op.flag("reverse"), state, [&](const Moment& now, auto& all) {
-    auto& [h, c, output, workspace, input_gates, weight, bias] = all;
+    auto& [h, c, output, workspace, input_gates, weight, bias, projection] = all;
     Value hidden_gates = dot(h, 1, weight, 1);
     if (bias.builder != nullptr) hidden_gates = hidden_gates + bias;
-    const cells::Stepped next = step(cell, now.of(input_gates), hidden_gates, h, c);
+    cells::Stepped next = step(cell, now.of(input_gates), hidden_gates, h, c);
+    if (projection.builder != nullptr) next.hy = dot(next.hy, 1, projection, 1);
     output = now.put(output, next.hy);
     if (workspace.builder != nullptr) workspace = now.put(workspace, next.workspace);
     h = now.or_else(next.hy, h);
@@ -146,23 +163,32 @@ Results backward(Context& op, Cell cell) {
   const Value input = op.raw("input");
   const Value saved = op.raw("workspace");
   const Value weight_hh = tensor_if(op, "weight_hh");
-  const std::int64_t width = weight_hh.size(1);
-  const auto given = [&](const char* name) {
-    return op.has(name) ? tensor_if(op, name) : zeros(op, saved.dtype(), {input.size(1), width});
+  const bool is_projected = op.has("weight_hr");
+  const std::int64_t narrowed = weight_hh.size(1);
+  const std::int64_t width = is_projected ? op.raw("weight_hr").size(1) : narrowed;
+  const auto given = [&](const char* name, std::int64_t size) {
+    return op.has(name) ? tensor_if(op, name) : zeros(op, saved.dtype(), {input.size(1), size});
   };
-  const auto blank = [&] {
-    return zeros(op, saved.dtype(), {input.size(0), input.size(1), weight_hh.size(0)});
+  const auto blank = [&](std::int64_t size) {
+    return zeros(op, saved.dtype(), {input.size(0), input.size(1), size});
   };
-  std::array state{given("grad_hy"),
-                   cell == Cell::Lstm ? given("grad_cy") : Value(),
-                   blank(),
-                   cell == Cell::Gru ? blank() : Value(),
+  std::array state{given("grad_hy", narrowed),
+                   cell == Cell::Lstm ? given("grad_cy", width) : Value(),
+                   blank(weight_hh.size(0)),
+                   cell == Cell::Gru ? blank(weight_hh.size(0)) : Value(),
+                   is_projected ? blank(narrowed) : Value(),
                    op.optional("grad_output"),
                    saved,
-                   weight_hh};
+                   weight_hh,
+                   tensor_if(op, "weight_hr")};
   over_time(op, !op.flag("reverse"), state, [&](const Moment& now, auto& all) {
-    auto& [h, c, input_gates, hidden_gates, grad_output, workspace, weight] = all;
-    const Value grad_hy = grad_output.builder != nullptr ? h + wide(now.of(grad_output)) : h;
+    auto& [h, c, input_gates, hidden_gates, totals, grad_output, workspace, weight, projection] =
+        all;
+    Value grad_hy = grad_output.builder != nullptr ? h + wide(now.of(grad_output)) : h;
+    if (is_projected) {
+      totals = now.put(totals, grad_hy);
+      grad_hy = dot(grad_hy, 1, projection, 0);
+    }
     const cells::Gradients found = step_backward(cell, grad_hy, c, now.of(workspace));
     input_gates = now.put(input_gates, found.input_gates);
     if (cell == Cell::Gru) hidden_gates = now.put(hidden_gates, found.hidden_gates);
@@ -173,7 +199,7 @@ Results backward(Context& op, Cell cell) {
 
   const Value input_gates = as_rows(state[2]);
   const Value hidden_gates = cell == Cell::Gru ? as_rows(state[3]) : input_gates;
-  const Value states = narrow(as_rows(saved), 1, block_of_hx(cell) * width, width);
+  const Value states = narrow(as_rows(saved), 1, block_of_hx(cell) * width, narrowed);
   Values results{dot(input_gates, 1, tensor_if(op, "weight_ih"), 0),
                  state[0],
                  dot(input_gates, 0, wide(as_rows(input)), 0),
@@ -181,6 +207,10 @@ Results backward(Context& op, Cell cell) {
                  sum(input_gates, {0}),
                  sum(hidden_gates, {0})};
   if (cell == Cell::Lstm) results.insert(results.begin() + 2, state[1]);
+  if (is_projected) {
+    const auto [out, cx, cy] = replay(as_rows(saved), width);
+    results.push_back(dot(as_rows(state[4]), 0, out * tanh(cy), 0));
+  }
   return results;
 }
 
@@ -206,22 +236,26 @@ Splits by_sequence(const Call& call) {
 
 }  // namespace
 
-WHOLEOP_COMPOSITE(lstm, 1,
+[[maybe_unused]] static const bool kAreExtended =
+    extend_by("lstm", 2, {"weight_hr"}) && extend_by("lstm_backward", 2, {"weight_hr"});
+
+WHOLEOP_COMPOSITE(lstm, 2,
                   .signature =
                       "(input, hx, cx, weight_ih, weight_hh, bias_ih?, bias_hh?, "
-                      "lengths?){reverse: bool} -> (output, hy, cy, workspace)",
+                      "lengths?, weight_hr?){reverse: bool} -> (output, hy, cy, workspace)",
                   .result_names = {"output", "hy", "cy", "workspace"}, .multiplies = true,
                   .splits = by_sequence) {
   return forward(op, Cell::Lstm);
 }
 
-WHOLEOP_COMPOSITE(lstm_backward, 1,
+WHOLEOP_COMPOSITE(lstm_backward, 2,
                   .signature =
                       "(grad_output?, grad_hy?, grad_cy?, input, weight_ih, weight_hh, workspace, "
-                      "lengths?){reverse: bool} -> (grad_input, grad_hx, grad_cx, grad_weight_ih, "
-                      "grad_weight_hh, grad_bias_ih, grad_bias_hh)",
+                      "lengths?, weight_hr?){reverse: bool} -> (grad_input, grad_hx, grad_cx, "
+                      "grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh, grad_weight_hr)",
                   .result_names = {"grad_input", "grad_hx", "grad_cx", "grad_weight_ih",
-                                   "grad_weight_hh", "grad_bias_ih", "grad_bias_hh"},
+                                   "grad_weight_hh", "grad_bias_ih", "grad_bias_hh",
+                                   "grad_weight_hr"},
                   .multiplies = true, .splits = by_sequence) {
   return backward(op, Cell::Lstm);
 }

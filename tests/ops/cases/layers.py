@@ -45,7 +45,13 @@ def recurrent_layers(x, h, w, b):
         weights = [w[:gates], w[-gates:].flip(0), b[:gates], b[-gates:] * 2]
         return run(x, state, weights * 2, True, 1, 0.0, True, True, False)
 
-    return [*layer(torch.lstm, 12, (h, -h)), *layer(torch.gru, 9, h), *layer(torch.rnn_tanh, 3, h)]
+    narrow = [w, w[:, :2].flip(0), b, b * 2, w[:2]]
+    return [
+        *layer(torch.lstm, 12, (h, -h)),
+        *layer(torch.gru, 9, h),
+        *layer(torch.rnn_tanh, 3, h),
+        *torch.lstm(x, (h[:1, :, :2], h[1:]), narrow, True, 1, 0.0, True, False, False),
+    ]
 
 
 def pointwise_losses(x, y):

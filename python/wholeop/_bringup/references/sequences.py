@@ -1,5 +1,6 @@
 """The layers that go through a sequence, a token at a time."""
 
+import functools
 from typing import Any
 
 import torch
@@ -74,6 +75,8 @@ def recurrent_layer(use: Use) -> list[Tensor | None]:
         torch, f"rnn_{use.nonlinearity}_cell" if use.name == "rnn" else f"{use.name}_cell"
     )
     weights = use.weight_ih, use.weight_hh, use.bias_ih, use.bias_hh
+    if use.name == "lstm" and use.weight_hr is not None:
+        cell = functools.partial(_projected_lstm, use.weight_hr)
     state, rows = [use.hx, use.cx] if use.name == "lstm" else [use.hx], {}
     for t in range(len(use.input))[:: -1 if use.reverse else 1]:
         is_running = torch.tensor(True) if use.lengths is None else t < use.lengths[:, None]
@@ -82,6 +85,14 @@ def recurrent_layer(use: Use) -> list[Tensor | None]:
         state = [torch.where(is_running, a, b) for a, b in zip(new, state, strict=True)]
         rows[t] = torch.where(is_running, state[0], 0)
     return [torch.stack([rows[t] for t in sorted(rows)]), *state, None]
+
+
+def _projected_lstm(projection: Tensor, x: Tensor, state: Any, *weights: Any) -> Any:
+    """PyTorch has no such cell, so this is a layer over one time step."""
+    given = [weight for weight in (*weights, projection) if weight is not None]
+    settings = len(given) > 3, 1, 0.0, False, False, False
+    _, hy, cy = torch.lstm(x[None], [each[None] for each in state], given, *settings)
+    return hy[0], cy[0]
 
 
 def lstm_cell(use: Use) -> list[Tensor | None]:
