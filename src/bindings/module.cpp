@@ -30,6 +30,7 @@
 #include "runtime/families.h"
 #include "runtime/metrics.h"
 #include "runtime/program_cache.h"
+#include "targets/cpu/interpreter/blocks.h"
 #include "targets/cpu/interpreter/memory.h"
 #include "targets/cpu/kernels/registry.h"
 #include "targets/cpu/kernels/timing.h"
@@ -214,6 +215,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_trial_limit", &device::set_trial_limit);
   module.def("set_options", &set_options, Locked());
   module.def("sync", &sync, Locked());
+  module.def("round_all_tensors", &interpreter::round_all_tensors);
   module.def("can_allocate", &interpreter::can_allocate);
   module.def("metrics", &metrics, EngineLocked());
   module.def("reset_metrics", &reset_metrics, EngineLocked());

@@ -16,6 +16,7 @@
 #include "compiler/interpreted.h"
 #include "device/backend/profiling.h"
 #include "runtime/error.h"
+#include "targets/cpu/interpreter/blocks.h"
 
 namespace wholeop::bindings {
 namespace {
@@ -70,8 +71,8 @@ std::atomic<int> forks = 0;
 std::shared_ptr<void> host_memory(const ir::Type& type) {
   constexpr std::uintptr_t kLine = 64;
   try {
-    const auto block =
-        std::make_shared_for_overwrite<std::byte[]>(bytes_of(type) + kLine);  // NOLINT(*-c-arrays)
+    const std::size_t size = interpreter::block_size(bytes_of(type)) + kLine;
+    const auto block = std::make_shared_for_overwrite<std::byte[]>(size);  // NOLINT(*-c-arrays)
     return {block, block.get() + (kLine - reinterpret_cast<std::uintptr_t>(block.get()) % kLine)};
   } catch (const std::bad_alloc&) {
     throw runtime::Error(

@@ -13,12 +13,35 @@
 namespace wholeop::trace {
 namespace {
 
+std::vector<std::int64_t> elements_of(const ValueRef& integers) {
+  std::vector<std::int64_t> values(integers->type.elements());
+  download(convert(integers, {ir::DType::I64, integers->type.shape}), values.data());
+  return values;
+}
+
+/// Indices are often a view or a copy of a few integers that have been computed, as the last token
+/// is in decoding. Reading those needs no program.
+std::optional<ops::IndexRange> range_from_source(ValueRef value) {
+  constexpr std::int64_t kMostElements = 1U << 16U;
+  const auto moves = [](const Node& node) {
+    return node.call->entry->name == "read_view" || node.call->entry->name == "convert";
+  };
+  while (value->node && value->type.dtype == ir::DType::I64 && moves(*value->node))
+    value = ValueRef(value->node->operands[0]);
+  if (!value->buffer || value->type.dtype != ir::DType::I64 || value->sharding != nullptr ||
+      value->type.elements() > kMostElements)
+    return std::nullopt;
+  ops::IndexRange range;
+  for (const std::int64_t each : elements_of(value)) range.add(each);
+  return value->range = range;
+}
+
 /// Reads the indices, and leaves their exact range with them for later uses.
 void check_now(const ops::Call& call, const ops::Bound& bound, const ValueRef& indices) {
-  std::vector<std::int64_t> values(indices->type.elements());
-  download(convert(indices, {ir::DType::I64, indices->type.shape}), values.data());
+  if (indices->node && !indices->range) indices->range = range_from_source(indices);
+  if (indices->range && indices->range->is_within(bound)) return;
   ops::IndexRange range;
-  for (const std::int64_t index : values) {
+  for (const std::int64_t index : elements_of(indices)) {
     if (!bound.allows(index)) {
       run_checks();  // One that fails came first, and would otherwise cost the next batch too.
       throw failure(call, {.bound = bound}, index);

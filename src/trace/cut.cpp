@@ -1,7 +1,10 @@
 #include "trace/cut.h"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <set>
+#include <span>
 #include <unordered_map>
 #include <utility>
 
@@ -88,6 +91,32 @@ void decide_treatments(compiler::Graph& graph) {
         found != usual.end() ? found->second : treatment(entry, *node.options, *graph.options);
     if (is_usual && found == usual.end()) usual.emplace(&entry, node.treatment);
   }
+}
+
+struct Found {
+  Time sequence;
+  const std::shared_ptr<Node>* node;
+};
+
+/// Ops are recorded at an even pace, so sorting them into bins first leaves few to compare.
+void sort_by_sequence(std::vector<Found>& all) {
+  if (all.size() < 64) return void(std::ranges::sort(all, {}, &Found::sequence));
+  const auto [first, last] = std::ranges::minmax(all, {}, &Found::sequence);
+  const auto shift = std::bit_width((last.sequence - first.sequence) / all.size());
+  const auto bin_of = [&, start = first.sequence](const Found& each) {
+    return (each.sequence - start) >> shift;
+  };
+  std::vector<std::uint32_t> ends(bin_of(last) + 2);
+  for (const Found& each : all) ++ends[bin_of(each) + 1];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::vector<Found> sorted(all.size());
+  for (const Found& each : all) sorted[ends[bin_of(each)]++] = each;
+  for (std::uint32_t begin = 0; const std::uint32_t end : ends) {
+    if (end - begin > 1)
+      std::ranges::sort(std::span(sorted).subspan(begin, end - begin), {}, &Found::sequence);
+    begin = end;
+  }
+  all = std::move(sorted);
 }
 
 class CutBuilder {
@@ -268,10 +297,6 @@ void Cut::spare() const {
 }
 
 Nodes ancestors(const std::vector<ValueRef>& roots, const Nodes& more) {
-  struct Found {
-    Time sequence;
-    const std::shared_ptr<Node>* node;
-  };
   std::vector<Found> found;
   found.reserve(32);
   const auto add = [&, visit = take_id()](const std::shared_ptr<Node>& node) {
@@ -284,7 +309,7 @@ Nodes ancestors(const std::vector<ValueRef>& roots, const Nodes& more) {
   // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `found`.
   for (size_t i = 0; i < found.size(); ++i)
     std::ranges::for_each((*found[i].node)->operands, visit);
-  std::ranges::sort(found, {}, &Found::sequence);
+  sort_by_sequence(found);
   Nodes nodes;
   nodes.reserve(found.size());
   for (const Found& each : found) nodes.push_back(*each.node);

@@ -105,7 +105,7 @@ void sync(Cause cause) {
   const EngineLock engine;
   Lane& own = lane();
   own.depth = 0;
-  own.loops = {};
+  own.loops.clear();
   own.ran_early = {};
   run(pending_values(), cause, own.checked_nodes());
   own.left_by_sync = *own.nodes;
@@ -130,9 +130,9 @@ void sync_if_due(const LoopFinder::Event& event) {
   if (!is_live()) return;
   LoopFinder& loops = lane().loops;
   if (loops.is_turn_over(event)) {
-    LoopFinder next = loops.next_turn();
+    const LoopFinder::Turn found = loops.turn;
     sync(Cause::Loop);
-    loops = std::move(next);
+    loops.turn = found;
   }
   sync_if_large();
   loops.add(event);

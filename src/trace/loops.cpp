@@ -74,9 +74,9 @@ bool LoopFinder::is_turn_over(const Event& event) {
            runtime::engine().target().checkpoints == targets::Checkpoints::Cuts;
   }
   if (event.phase == Phase::Backward || event.phase == Phase::Optimizer) return false;
-  if (turn_length_ > 0 && marks_.size() == turn_length_ && hash_ == turn_hash_) return true;
-  if (marks_.size() < turn_length_) return false;
-  turn_length_ = 0;
+  if (turn.length > 0 && marks_.size() == turn.length && hash_ == turn.hash) return true;
+  if (marks_.size() < turn.length) return false;
+  turn.length = 0;
   // A loop that reads its results never gets further.
   if (marks_.empty() || (backward_end_ == 0 && *lane().nodes < kPendingWithWeights &&
                          lane().uploaded_bytes - marks_.front().uploaded_bytes < kUploadedBytes))
@@ -91,18 +91,17 @@ bool LoopFinder::is_turn_over(const Event& event) {
   return seen && repeats_since(*seen);
 }
 
-LoopFinder LoopFinder::next_turn() const {
+void LoopFinder::clear() {
   LoopFinder next;
-  next.turn_length_ = turn_length_;
-  next.turn_hash_ = turn_hash_;
-  return next;
+  next.marks_ = std::move(marks_);
+  next.reads_ = std::move(reads_);
+  next.marks_.clear();
+  next.reads_.clear();
+  *this = std::move(next);
 }
 
 void LoopFinder::add(const Event& event) {
-  if (marks_.size() >= kLongestLog) *this = {};
-  constexpr std::size_t kUsualOps = 128;
-  marks_.reserve(kUsualOps);
-  reads_.reserve(kUsualOps);
+  if (marks_.size() >= kLongestLog) clear();
   marks_.push_back(now());
   if (event.phase == Phase::Untracked || event.phase == Phase::Tracked)
     marks_.back().token = token_of(event);
@@ -183,8 +182,8 @@ bool LoopFinder::repeats_since(std::size_t start) {
     retry_at_[period] = end + period;
     return false;
   }
-  turn_length_ = length;
-  turn_hash_ = hash_of(end - length, end);
+  turn.length = length;
+  turn.hash = hash_of(end - length, end);
   return true;
 }
 

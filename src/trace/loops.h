@@ -34,9 +34,16 @@ class LoopFinder {
 
   /// Whether to sync before the op.
   bool is_turn_over(const Event& event);
-  /// The state after that sync: an empty log, and the loop that was found.
-  [[nodiscard]] LoopFinder next_turn() const;
   void add(const Event& event);
+  /// After any sync. The log's memory stays, since the next is likely to be as long.
+  void clear();
+
+  /// A loop that was found: a program's length in ops, and their hash.
+  struct Turn {
+    std::size_t length = 0;
+    std::uint64_t hash = 0;
+  };
+  Turn turn;
 
  private:
   /// The state before one op.
@@ -85,10 +92,6 @@ class LoopFinder {
   /// For each period that proved to be a stack of layers, where to try it again.
   std::unordered_map<std::size_t, std::size_t> retry_at_;
   std::size_t backward_end_ = 0;
-
-  /// The loop that was found: a program's length in ops, and their hash.
-  std::size_t turn_length_ = 0;
-  std::uint64_t turn_hash_ = 0;
 };
 
 }  // namespace wholeop::trace

@@ -175,7 +175,9 @@ class Search {
   bool split(const Factors& factors, const Term& left, const Term& right, int steps,
              NextWithCoefficient next) {
     for (unsigned taken = factors.chosen;; taken = (taken - 1) & factors.chosen) {
-      const bool matches = product({factors.all, taken}, left, steps, [&](double first) {
+      // A side that takes no factor has to be a number.
+      const bool may_match = taken != factors.chosen || right.number;
+      const bool matches = may_match && product({factors.all, taken}, left, steps, [&](double first) {
         return product({factors.all, factors.chosen ^ taken}, right, steps,
                        [&](double second) { return next(first * second); });
       });

@@ -50,7 +50,7 @@ void look_for_near_miss(const Use& result, const torch::autograd::Edge& edge) {
   const Step& last = *step_of(result.tensor.id);
   for (const Spelling& spelling : spellings()) {
     if (const char* const reason =
-            spelling.may_end(last) ? reason_for(spelling, result, edge) : nullptr)
+            spelling.may_end(last.ancestry) ? reason_for(spelling, result, edge) : nullptr)
       return report_miss(*spelling.whole, reason);
   }
   if (seems_attention(last)) {

@@ -79,7 +79,7 @@ struct Found {
 std::optional<Found> find(const at::Tensor& result) {
   const Use use{.tensor = Snapshot(result)};
   const Step* const last = step_of(use.tensor.id);
-  const auto may_end = [&](const Spelling& each) { return each.may_end(*last); };
+  const auto may_end = [&](const Spelling& each) { return each.may_end(last->ancestry); };
   if (last == nullptr) return std::nullopt;
   const auto& chosen = trace::recording().options->raising;
   // Without gradients, an op in place leaves its tensor with an earlier op's node.

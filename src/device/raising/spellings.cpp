@@ -1,6 +1,7 @@
 // tests/raising/spellings.py checks each of these against its small ops.
 #include "device/raising/spellings.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -125,6 +126,27 @@ Ops signs_of(const Pattern& pattern, bool is_end) {
   return signs;
 }
 
+Ops needs_of(const Pattern& pattern, bool is_end) {
+  if (pattern->kind == Kind::Either) {
+    Ops shared = ~Ops{0};
+    for (const Pattern& choice : pattern->children) shared &= needs_of(choice, is_end);
+    return shared;
+  }
+  Ops needs = 0;
+  if (pattern->kind == Kind::Operation) {
+    const Op op = pattern->op;
+    if ((op == Op::Matmul || op == Op::AddMatmul) && !is_end) return 0;
+    // A division may stand for the power, and a view is no step.
+    if (op != Op::DropLast && (op != Op::Power || pattern->number != -1)) needs = bit_of(op);
+  }
+  const auto& children = pattern->children;
+  if (pattern->kind == Kind::Product &&
+      std::ranges::adjacent_find(children, std::not_equal_to()) != children.end())
+    needs = bit_of(Op::Multiply);
+  for (const Pattern& child : children) needs |= needs_of(child, false);
+  return needs;
+}
+
 const std::vector<Spelling>& spellings() {
   static const auto& all = *new std::vector<Spelling>{
       {&kTanhGelu, tanh_gelu()},
@@ -147,12 +169,8 @@ const std::vector<Spelling>& spellings() {
 }
 
 bool may_end_any(Ops ancestry) {
-  static const Ops signs = [] {
-    Ops all = 0;
-    for (const Spelling& each : spellings()) all |= each.signs != 0 ? each.signs : ~Ops{0};
-    return all;
-  }();
-  return (signs & ancestry) != 0;
+  return std::ranges::any_of(spellings(),
+                             [&](const Spelling& each) { return each.may_end(ancestry); });
 }
 
 }  // namespace raising

@@ -12,9 +12,12 @@ namespace wholeop::device::raising {
 /// None if there are no such.
 Ops signs_of(const Pattern& pattern, bool is_end);
 
+/// The ops that every match has there.
+Ops needs_of(const Pattern& pattern, bool is_end);
+
 struct Spelling {
-  [[nodiscard]] bool may_end(const Step& last) const {
-    return signs == 0 || (signs & last.ancestry) != 0;
+  [[nodiscard]] bool may_end(Ops ancestry) const {
+    return (signs == 0 || (signs & ancestry) != 0) && (needs & ancestry) == needs;
   }
 
   const Whole* whole;
@@ -23,6 +26,8 @@ struct Spelling {
   bool (*holds)(const Match&) = [](const Match& /*match*/) { return true; };
   /// A step whose ancestry has none of these cannot end it. That spares most searches.
   Ops signs = signs_of(pattern, true);
+  /// Nor can one whose ancestry lacks any of these.
+  Ops needs = needs_of(pattern, true);
 };
 
 /// In the order in which they are tried.

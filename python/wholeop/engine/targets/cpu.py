@@ -105,4 +105,5 @@ def start(settings: generic.Settings) -> Cpu:
     started = Cpu(host.client(host.threads()), settings.host_devices)
     if settings.keeps_freed_memory:
         allocator.keep_freed_memory(settings.uses_huge_pages)
+        _native.round_all_tensors()
     return started

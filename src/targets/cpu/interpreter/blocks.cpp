@@ -2,7 +2,9 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
+#include <pthread.h>
 
+#include <atomic>
 #include <bit>
 #include <cstdint>
 #include <mutex>
@@ -15,6 +17,8 @@ namespace {
 constexpr size_t kLarge = 1U << 18U;
 /// No machine has this much, and rounding must not overflow.
 constexpr size_t kTooLarge = 1UL << 60U;
+
+std::atomic<bool> rounds_all = false;
 
 int& open_scopes() {
   thread_local int count = 0;
@@ -32,7 +36,9 @@ class RoundingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (!is_rounded(bytes) || open_scopes() == 0) return former_->allocate(bytes);
+    // Only PyTorch's own allocator reports to its profiler.
+    if (!is_rounded(bytes) || (open_scopes() == 0 && (!rounds_all || c10::memoryProfilingEnabled())))
+      return former_->allocate(bytes);
     auto* const block =
         static_cast<std::byte*>(::operator new(block_size(bytes) + c10::gAlignment, std::nothrow));
     if (block == nullptr) return former_->allocate(bytes);
@@ -50,7 +56,12 @@ class RoundingAllocator final : public c10::Allocator {
   }
 
  private:
-  RoundingAllocator() { c10::SetCPUAllocator(this); }
+  RoundingAllocator() {
+    c10::SetCPUAllocator(this);
+    // A data loader's worker must not start with the mutex held by a thread that it lacks.
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
 
   /// oneDNN keeps only the address, and brings back those of both allocators.
   static void release(void* data) {
@@ -75,6 +86,11 @@ size_t block_size(size_t bytes) {
   if (!is_rounded(bytes)) return bytes;
   const size_t step = std::bit_floor(bytes) / 8;
   return (bytes + step - 1) & ~(step - 1);
+}
+
+void round_all_tensors() {
+  RoundingAllocator::instance();
+  rounds_all = true;
 }
 
 RoundingScope::RoundingScope() {

@@ -15,6 +15,10 @@ constexpr double kMostRounding = 1.125;
 /// The size to ask malloc for. Large sizes are rounded up, to one of eight in each doubling.
 std::size_t block_size(std::size_t bytes);
 
+/// From now on, every large CPU tensor gets such a block. The batches that a user makes leave the
+/// same holes.
+void round_all_tensors();
+
 /// While one lives, ATen's large tensors on this thread get such blocks too. Other allocations go
 /// to the allocator that PyTorch had.
 class RoundingScope {

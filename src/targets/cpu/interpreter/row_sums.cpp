@@ -9,10 +9,13 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "ops/catalogue.h"
 #include "targets/cpu/interpreter/pairs.h"
+#include "targets/cpu/kernels/loops.h"
+#include "targets/cpu/kernels/variants.h"
 
 namespace wholeop::interpreter {
 namespace {
@@ -91,9 +94,7 @@ std::optional<Rows> rows_in(Array& index, const Lookup& lookup) {
 void add_some(const Rows sources, const Rows targets, std::int64_t turns, std::int64_t width,
               std::int64_t top, std::int64_t bottom) {
   constexpr std::int64_t kBatch = 512;
-  constexpr std::int64_t kAhead = 8;
-  constexpr std::int64_t kLine = 16;
-  std::array<std::pair<const float*, float*>, kBatch> own;
+  std::array<kernels::Addition, kBatch> own;
   for (std::int64_t turn = 0; turn < turns;) {
     // With no branch, since the processor cannot foresee whose a row is.
     std::int64_t found = 0;
@@ -102,16 +103,7 @@ void add_some(const Rows sources, const Rows targets, std::int64_t turns, std::i
       own[found] = {sources.table + sources[turn] * width, targets.table + row * width};
       found += std::int64_t{row >= top} - std::int64_t{row >= bottom};
     }
-    for (std::int64_t i = 0; i < found; ++i) {
-      const auto [next_source, next_target] = own[std::min(i + kAhead, found - 1)];
-      for (std::int64_t column = 0; column < std::min(width, kAhead * kLine); column += kLine) {
-        __builtin_prefetch(next_source + column);
-        __builtin_prefetch(next_target + column, 1);
-      }
-      const auto [source, target] = own[i];
-#pragma GCC unroll 4
-      for (std::int64_t column = 0; column < width; ++column) target[column] += source[column];
-    }
+    kernels::active_loops().add_rows(std::span(own).first(found), width);
   }
 }
 

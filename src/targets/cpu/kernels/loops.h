@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace wholeop::kernels {
 
@@ -59,9 +60,16 @@ struct SmallProduct {
   float* result;
 };
 
+struct Addition {
+  const float* source;
+  float* target;
+};
+
 struct Loops {
   void (*apply)(const Elementwise&, std::int64_t begin, std::int64_t end);
   void (*multiply)(const SmallProduct&);
+  /// Adds each source's row to its target's, in turn. They may lie anywhere in memory.
+  void (*add_rows)(std::span<const Addition>, std::int64_t width);
   /// Multiplies for an instant. After half a millisecond without that, some processors run
   /// products several times slower until they have raised their voltage again.
   void (*wake)();

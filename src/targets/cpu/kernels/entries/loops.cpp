@@ -1,5 +1,6 @@
 #include "targets/cpu/kernels/loops.h"
 
+#include <algorithm>
 #include <array>
 
 #include "targets/cpu/kernels/matrix/dots.h"
@@ -67,6 +68,21 @@ void multiply(const SmallProduct& given) {
   if (!compute_as_dots(product)) compute(matrix::OneThread(), product);
 }
 
+void add_rows(std::span<const Addition> additions, std::int64_t width) {
+  constexpr std::size_t kAhead = 8;
+  constexpr std::int64_t kLine = 16;
+  for (std::size_t i = 0; i < additions.size(); ++i) {
+    const Addition next = additions[std::min(i + kAhead, additions.size() - 1)];
+    for (std::int64_t column = 0; column < std::min(width, 8 * kLine); column += kLine) {
+      __builtin_prefetch(next.source + column);
+      __builtin_prefetch(next.target + column, 1);
+    }
+    simd::for_each<1>(0, width, [now = additions[i]](auto at) {
+      at.store(now.target, at.load(now.target) + at.load(now.source));
+    });
+  }
+}
+
 void wake() {
   constexpr std::int64_t kRows = 6;
   constexpr std::int64_t kDepth = 16;
@@ -82,7 +98,7 @@ void wake() {
 }  // namespace
 
 const Loops& local_loops() {
-  static constexpr Loops kLoops{apply, multiply, wake};
+  static constexpr Loops kLoops{apply, multiply, add_rows, wake};
   return kLoops;
 }
 
