@@ -9,6 +9,7 @@
 
 #include "targets/cpu/kernels/array.h"
 #include "targets/cpu/kernels/simd/halves.h"
+#include "targets/cpu/kernels/simd/memory.h"
 #include "targets/cpu/kernels/simd/vector.h"
 
 namespace wholeop::kernels::simd {
@@ -101,12 +102,13 @@ struct Streaming : Full<4> {
   }
 };
 
-/// For arrays that are not in the cache. It takes the positions in no order: a core gets most from
-/// memory when it follows many runs at once, so it works through four parts side by side.
+/// For arrays that are not in the cache. It takes the positions in no order, since it may work
+/// through four parts side by side.
 template <typename Body>
 [[gnu::flatten]] void stream(std::int64_t begin, std::int64_t end, Body body) {
   constexpr std::int64_t kParts = 4;
   constexpr std::int64_t kStep = std::int64_t{4} * native::kLanes;
+  if (!wants_many_runs()) return for_each<2>(begin, end, body);
   const std::int64_t gap = (end - begin) / (kParts * kStep) * kStep;
   for (std::int64_t offset = begin; offset < begin + gap; offset += kStep) {
     for (std::int64_t part = 0; part < kParts; ++part) body(Streaming{offset + part * gap});
