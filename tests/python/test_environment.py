@@ -138,6 +138,32 @@ def test_huge_pages_can_be_turned_off(variable):
     assert result.stdout.strip() == str(expected), result.stderr
 
 
+# Prints the sixteenths of a MiB that malloc gives to a tensor of just over 1 MiB, and those that
+# the profiler sees.
+LARGE_TENSOR = """
+import ctypes, torch, wholeop
+class Usage(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+usage = ctypes.CDLL(None).mallinfo2
+usage.restype = Usage
+taken = lambda: usage().counts[4] + usage().counts[7]  # Mapped, and in the heap.
+torch.ones(1).to("wholeop").sin().cpu()
+before = taken()
+batch = torch.empty(2**18 + 1)
+print(round((taken() - before) / 2**16))
+with torch.profiler.profile(profile_memory=True) as profile:
+    other = torch.empty(2**18 + 1)
+print(round(max(event.cpu_memory_usage for event in profile.events()) / 2**16))
+"""
+
+
+@pytest.mark.skipif("libasan" in os.environ.get("LD_PRELOAD", ""), reason="needs glibc's heap")
+@pytest.mark.parametrize(("keeps", "sixteenths"), [("1", "18"), ("0", "16")])
+def test_large_cpu_tensors_are_rounded_up_with_the_malloc_settings(keeps, sixteenths):
+    result = run_python("-c", LARGE_TENSOR, WHOLEOP_KEEP_FREED_MEMORY=keeps)
+    assert result.stdout.split() == [sixteenths, "16"], result.stderr
+
+
 def test_untouched_zeros_take_no_memory():
     result = run_python("-c", UNTOUCHED_ZEROS)
     assert int(result.stdout) < 2**17, result.stderr

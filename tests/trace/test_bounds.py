@@ -80,6 +80,19 @@ def test_only_the_indices_that_are_used_count():
     torch.testing.assert_close(found.cpu(), table[[2, 0]])
 
 
+def test_a_view_of_computed_indices_is_checked_with_no_program():
+    table = sample(6, 2).to(DEVICE)
+    tokens = (torch.tensor([[2, 1, 2]]).to(DEVICE) + 0).cumsum(1)
+    wholeop.sync()
+    wholeop.reset_metrics()
+    found = F.embedding(tokens[:, -1:], table)
+    assert wholeop.metrics().executions == 0
+    torch.testing.assert_close(found.cpu(), table.cpu()[None, 5:])
+    with pytest.raises(IndexError, match="index 5 is out of range for a table of 5 rows"):
+        F.embedding(tokens[:, -1:], table[:5])
+    torch.testing.assert_close(F.embedding(tokens[0, :2], table[:5]).cpu(), table.cpu()[2:4])
+
+
 def test_a_step_with_a_check_keeps_its_loss_fused():
     head = torch.nn.Linear(8, 50).to(DEVICE)
     x = sample(6, 8).to(DEVICE)
