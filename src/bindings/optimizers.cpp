@@ -29,6 +29,12 @@ bool add_tensor(device::TensorAddresses& list, py::handle value) {
   return is_plain_tensor(value);
 }
 
+bool read_number(const py::object& value, double& number) {
+  if (!PyFloat_Check(value.ptr()) && !PyLong_Check(value.ptr())) return false;
+  number = value.cast<double>();
+  return true;
+}
+
 class GroupReader {
  public:
   explicit GroupReader(py::handle group) : group_(group) {}
@@ -39,7 +45,8 @@ class GroupReader {
     if (is_chosen("foreach") || is_chosen("fused") || flag("capturable") || flag("differentiable"))
       return std::nullopt;
     made_.maximize = flag("maximize");
-    const bool has_settings = add_number(setting("lr")) && add_number(setting("weight_decay")) &&
+    const bool has_settings = read_number(setting("lr"), made_.lr) &&
+                              read_number(setting("weight_decay"), made_.weight_decay) &&
                               (is_sgd ? read_sgd() : read_adam());
     const py::object params = setting("params");
     if (!has_settings || !py::isinstance<py::list>(params)) return std::nullopt;
@@ -55,7 +62,8 @@ class GroupReader {
     made_.rule = UpdateGroup::Rule::Sgd;
     made_.nesterov = flag("nesterov");
     if (flag("momentum")) state_names_.emplace_back("momentum_buffer");
-    return add_number(setting("momentum")) && add_number(setting("dampening"));
+    return read_number(setting("momentum"), made_.momentum) &&
+           read_number(setting("dampening"), made_.dampening);
   }
 
   bool read_adam() {
@@ -63,8 +71,8 @@ class GroupReader {
     state_names_ = {"exp_avg", "exp_avg_sq"};
     if (flag("amsgrad")) state_names_.emplace_back("max_exp_avg_sq");
     const py::tuple betas(setting("betas"));
-    return betas.size() == 2 && add_number(betas[0]) && add_number(betas[1]) &&
-           add_number(setting("eps"));
+    return betas.size() == 2 && read_number(betas[0], made_.beta1) &&
+           read_number(betas[1], made_.beta2) && read_number(setting("eps"), made_.eps);
   }
 
   bool add_param(py::handle param, py::handle state) {
@@ -83,12 +91,6 @@ class GroupReader {
     return found ? py::reinterpret_borrow<py::object>(found) : py::none();
   }
   [[nodiscard]] bool flag(const char* name) const { return py::bool_(setting(name)); }
-
-  bool add_number(const py::object& value) {
-    if (!PyFloat_Check(value.ptr()) && !PyLong_Check(value.ptr())) return false;
-    made_.numbers.push_back(value.cast<double>());
-    return true;
-  }
 
   py::handle group_;
   py::str grad_{"grad"};
@@ -121,7 +123,6 @@ bool are_alike(const py::object& params, const py::args& others) {
   for (const py::handle list : others) {
     if (!add(list)) return false;
   }
-  std::erase(lists, device::TensorAddresses());
   if (!add(params)) return false;
   const device::TensorAddresses first = std::move(lists.back());
   lists.pop_back();

@@ -26,7 +26,7 @@ bool may_interpret_all();
 
 /// Recorded ops as they are before fusing, by which a program that recurs is found with no graph.
 struct Trace {
-  /// Empty if the ops alone do not tell their program.
+  /// Empty for a graph that was not recorded.
   std::string key;
   /// Gives what must stay alive, since the key holds its addresses.
   std::function<std::vector<std::shared_ptr<const void>>()> referents;

@@ -42,7 +42,7 @@ std::vector<size_t> makers_in(const Cut& cut) {
   if (!cut.fuses_losses()) return {};
   std::vector<size_t> places = makers_of_held_logits(cut.unfused_graph());
   if (known.size() >= kMostKnown) known.clear();
-  if (!trace.key.empty()) known.emplace(std::move(trace.key), Known{places, trace.referents()});
+  known.emplace(std::move(trace.key), Known{places, trace.referents()});
   return places;
 }
 

@@ -27,11 +27,6 @@ std::optional<ops::IndexRange> range_of_result(const Node& node) {
   return range_of_last_result(*node.call, std::move(ranges));
 }
 
-/// As `==`, without a call of memcmp for a few numbers.
-bool is_same(const ir::Type& a, const ir::Type& b) {
-  return a.dtype == b.dtype && std::ranges::equal(a.shape, b.shape, std::equal_to<>());
-}
-
 /// Using a refused value raises. But a running total that took in a refused loss must not make each
 /// later batch fail, so its sums raise only when they are read, or written over a sound tensor.
 ValueRef refused_result(const ops::Call& call, const std::shared_ptr<const Error>& error) {
@@ -47,7 +42,7 @@ ValueRef refused_result(const ops::Call& call, const std::shared_ptr<const Error
 
 std::vector<ValueRef> record(const ops::CallRef& call, std::vector<ValueRef> operands) {
   // A node that cannot be lowered would fail every sync for as long as its result lives.
-  if (!std::ranges::equal(call->operands, operands, is_same, &ops::Operand::type, type_of)) {
+  if (!std::ranges::equal(call->operands, operands, {}, &ops::Operand::type, type_of)) {
     throw Error(call->entry->name + ": an operand changed its shape during the call");
   }
   if (const auto failed = std::ranges::find_if(

@@ -147,3 +147,21 @@ def test_gradients_may_be_zeroed_in_place():
     assert x.grad.tolist() == [0, 0]
     optimizer.zero_grad()
     assert x.grad is None
+
+
+@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("start", [0, 2, 4])
+def test_parameters_that_share_elements_get_both_updates(name, start):
+    def run(device):
+        torch.manual_seed(0)
+        flat = sample(8).to(device)
+        params = [torch.nn.Parameter(flat[:4]), torch.nn.Parameter(flat[start : start + 4])]
+        optimizer = MAKERS[name](params, lr=0.1)
+        for _ in range(3):
+            for param in params:
+                param.grad = sample(4).to(device)
+            optimizer.step()
+        return flat.cpu()
+
+    with wholeop.options(strict=True):
+        torch.testing.assert_close(run(DEVICE), run("cpu"))

@@ -19,7 +19,11 @@ from wholeop._device.own_calls import are_plain, record
 
 def _are_alike(params: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
     """Whether each list that is not empty has a tensor of each parameter's type."""
-    return not torch.compiler.is_compiling() and _native.are_alike(params, *others)
+    return (
+        not torch.compiler.is_compiling()
+        and _native.are_alike(params, *others)
+        and 0 not in map(Tensor.numel, params)
+    )
 
 
 def _are_numbers(*values: Any) -> bool:

@@ -124,7 +124,8 @@ def _zero_grad(zero_grad: _patches.Original, self: Optimizer, set_to_none: bool 
 def _is_observed(optimizer: Optimizer) -> bool:
     """Whether a profiler or another's hook waits in PyTorch's wrapper, which is slow to pass."""
     return bool(
-        len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) != 2
+        [*_global_optimizer_pre_hooks.values()] != [_before_step]
+        or [*_global_optimizer_post_hooks.values()] != [_after_step]
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _native.is_profiled()

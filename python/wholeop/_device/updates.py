@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from wholeop import _native, _patches
@@ -62,16 +62,12 @@ def _is_on_device(params: Sequence[Tensor]) -> bool:
     return bool(params) and params[0].device.type == "wholeop"
 
 
-def _has_repeats(params: Sequence[Tensor]) -> bool:
-    return len(set(map(id, params))) < len(params)
-
-
 def _as_on_the_cpu(lists: Sequence[Any], given: dict[str, Any]) -> dict[str, Any]:
     """An accelerator gets foreach, which refuses betas in tensors and updates repeats otherwise."""
     if not lists or given.get("foreach") is not None or not _is_on_device(lists[0]):
         return given
     has_tensors = Tensor in (type(given.get("beta1")), type(given.get("beta2")))
-    return given | {"foreach": False} if has_tensors or _has_repeats(lists[0]) else given
+    return given | {"foreach": False} if has_tensors or not _native.are_alike(lists[0]) else given
 
 
 # It leaves no generator unfinished, since Ctrl-C is lost while Python closes one.
@@ -80,15 +76,8 @@ def _can_fuse(params: Sequence[Tensor], grads: Sequence[Tensor], given: dict[str
         return False
     if any(map(given.get, _OTHER_PATHS)) or [x for x in _LEFT_OPEN if given.get(x) is not None]:
         return False
-    tensors = [*params, *grads]
-    return (
-        True not in [issubclass(kind, Tensor) for kind in set(map(type, given.values()))]
-        and set(map(type, tensors)) <= {Tensor, nn.Parameter}
-        and {tensor.device for tensor in params} == {params[0].device}
-        and not _has_repeats(params)
-        and (dtypes := [x.dtype for x in params]) == [x.dtype for x in grads]
-        and False not in [dtype.is_floating_point for dtype in set(dtypes)]
-    )
+    has_tensors = True in [issubclass(kind, Tensor) for kind in set(map(type, given.values()))]
+    return not has_tensors and _native.are_alike(params, grads)
 
 
 @_patches.around("torch.optim.adam:adam")

@@ -26,13 +26,9 @@ Tensors tensors_at(const TensorAddresses& addresses) {
 }
 
 bool is_like(const at::Tensor& tensor, const at::Tensor& param) {
-  return tensor.defined() && is_plain(tensor) && tensor.layout() == at::kStrided &&
-         tensor.is_floating_point() && tensor.dtype() == param.dtype() &&
-         tensor.sizes() == param.sizes();
-}
-
-bool is_usual(const at::Tensor& tensor, const at::Tensor& param) {
-  return is_like(tensor, param) && !tensor.is_inference();
+  return tensor.defined() && is_plain(tensor) && !tensor.is_inference() &&
+         tensor.layout() == at::kStrided && tensor.is_floating_point() &&
+         tensor.dtype() == param.dtype() && tensor.sizes() == param.sizes();
 }
 
 /// Whether any two may share an element, which PyTorch would then update twice.
@@ -50,11 +46,11 @@ bool overlap(const Tensors& tensors) {
              spans, [](const auto& a, const auto& b) { return a.second > b.first; }) != spans.end();
 }
 
-/// The fused op would read both before it writes either.
-bool has_repeats(TensorAddresses addresses) {
-  std::ranges::sort(addresses);
-  return std::ranges::adjacent_find(addresses) != addresses.end();
+bool fits(const Tensors& list, const Tensors& params) {
+  return list.empty() || std::ranges::equal(list, params, is_like);
 }
+
+bool can_update_at_once(const Tensors& params) { return fits(params, params) && !overlap(params); }
 
 class Update {
  public:
@@ -66,11 +62,8 @@ class Update {
   }
 
   [[nodiscard]] bool is_possible() const {
-    const auto fits = [&](const Tensors& list) {
-      return list.empty() || std::ranges::equal(list, params_, is_usual);
-    };
-    return fits(params_) && fits(grads_) && std::ranges::all_of(states_, fits) &&
-           !has_repeats(group_->params) &&
+    return can_update_at_once(params_) && fits(grads_, params_) &&
+           std::ranges::all_of(states_, [&](const Tensors& list) { return fits(list, params_); }) &&
            std::ranges::all_of(group_->counts,
                                [](TensorAddress count) { return count_at(count).has_value(); });
   }
@@ -78,16 +71,16 @@ class Update {
   void record() const {
     if (params_.empty()) return;
     for (const at::Tensor& count : counts_) ++*static_cast<float*>(count.mutable_data_ptr());
-    const std::vector<double>& numbers = group_->numbers;
+    const UpdateGroup& group = *group_;
     const auto& [first, second, largest] = states_;
-    if (group_->rule == UpdateGroup::Rule::Sgd) {
-      at::_fused_sgd_(params_, grads_, first, numbers.at(1), numbers.at(2), numbers.at(0),
-                      numbers.at(3), group_->nesterov, group_->maximize, /*is_first_step=*/false);
+    if (group.rule == UpdateGroup::Rule::Sgd) {
+      at::_fused_sgd_(params_, grads_, first, group.weight_decay, group.momentum, group.lr,
+                      group.dampening, group.nesterov, group.maximize, /*is_first_step=*/false);
     } else {
-      const auto adam = group_->rule == UpdateGroup::Rule::AdamW ? &at::_ops::_fused_adamw_::call
-                                                                 : &at::_ops::_fused_adam_::call;
-      adam(params_, grads_, first, second, largest, counts_, numbers.at(0), numbers.at(2),
-           numbers.at(3), numbers.at(1), numbers.at(4), !largest.empty(), group_->maximize, {}, {});
+      const auto adam = group.rule == UpdateGroup::Rule::AdamW ? &at::_ops::_fused_adamw_::call
+                                                               : &at::_ops::_fused_adam_::call;
+      adam(params_, grads_, first, second, largest, counts_, group.lr, group.beta1, group.beta2,
+           group.weight_decay, group.eps, !largest.empty(), group.maximize, {}, {});
     }
     for (const Tensors* written : {&params_, &counts_, &first, &second, &largest}) {
       for (const at::Tensor& each : *written) each.unsafeGetTensorImpl()->bump_version();
@@ -115,14 +108,9 @@ bool update_all(const std::vector<UpdateGroup>& groups) {
 
 bool are_alike(const TensorAddresses& params, const std::vector<TensorAddresses>& lists) {
   const Tensors tensors = tensors_at(params);
-  const auto is_fit = [](const at::Tensor& each) {
-    return is_like(each, each) && each.numel() > 0;
-  };
-  const auto fits = [&](const TensorAddresses& list) {
-    return std::ranges::equal(tensors_at(list), tensors, is_like);
-  };
-  return !tensors.empty() && std::ranges::all_of(tensors, is_fit) && !overlap(tensors) &&
-         std::ranges::all_of(lists, fits);
+  return !tensors.empty() && can_update_at_once(tensors) &&
+         std::ranges::all_of(lists,
+                             [&](const auto& list) { return fits(tensors_at(list), tensors); });
 }
 
 std::optional<double> count_at(TensorAddress tensor) {

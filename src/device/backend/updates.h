@@ -20,18 +20,24 @@ struct UpdateGroup {
   std::vector<TensorAddresses> states;
   /// Adam's, on the host.
   TensorAddresses counts;
-  /// The learning rate and the weight decay. Then Adam's betas and eps, or SGD's momentum and
-  /// dampening.
-  std::vector<double> numbers;
+  double lr = 0;
+  double weight_decay = 0;
   bool maximize = false;
+  // Adam's.
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  // SGD's.
+  double momentum = 0;
+  double dampening = 0;
   bool nesterov = false;
 };
 
 /// Gives false, having done nothing, unless all tensors are plain and fit their parameter.
 bool update_all(const std::vector<UpdateGroup>& groups);
 
-/// Whether the parameters are plain floats that share no element, and each list has a plain tensor
-/// of each one's type.
+/// Whether the parameters are plain floats that share no element, and each list is empty or has a
+/// plain tensor of each one's type.
 bool are_alike(const TensorAddresses& params, const std::vector<TensorAddresses>& lists);
 
 /// The value of a single float32 on the host, as counts of steps are. It needs no Lock.

@@ -177,10 +177,11 @@ class Search {
     for (unsigned taken = factors.chosen;; taken = (taken - 1) & factors.chosen) {
       // A side that takes no factor has to be a number.
       const bool may_match = taken != factors.chosen || right.number;
-      const bool matches = may_match && product({factors.all, taken}, left, steps, [&](double first) {
-        return product({factors.all, factors.chosen ^ taken}, right, steps,
-                       [&](double second) { return next(first * second); });
-      });
+      const bool matches =
+          may_match && product({factors.all, taken}, left, steps, [&](double first) {
+            return product({factors.all, factors.chosen ^ taken}, right, steps,
+                           [&](double second) { return next(first * second); });
+          });
       if (matches || taken == 0) return matches;
     }
   }

@@ -37,7 +37,8 @@ class RoundingAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     // Only PyTorch's own allocator reports to its profiler.
-    if (!is_rounded(bytes) || (open_scopes() == 0 && (!rounds_all || c10::memoryProfilingEnabled())))
+    if (!is_rounded(bytes) ||
+        (open_scopes() == 0 && (!rounds_all || c10::memoryProfilingEnabled())))
       return former_->allocate(bytes);
     auto* const block =
         static_cast<std::byte*>(::operator new(block_size(bytes) + c10::gAlignment, std::nothrow));
