@@ -25,6 +25,9 @@ if(WHOLEOP_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+set(WHOLEOP_COMMON_HEADERS
+  <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <string> <variant> <vector>)
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
@@ -54,8 +57,9 @@ file(CONFIGURE OUTPUT layers/wholeop_ops/eager_habits.h CONTENT "${eager_habits}
 
 # Parsing these takes most of the build. A compiler cache does better without them.
 if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  target_precompile_headers(wholeop_ops PRIVATE
-    <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <string> <variant> <vector>)
+  foreach(layer ops compiler runtime trace targets_cuda kernels)
+    target_precompile_headers(wholeop_${layer} PRIVATE ${WHOLEOP_COMMON_HEADERS})
+  endforeach()
   target_precompile_headers(wholeop_device PRIVATE
     <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
   target_precompile_headers(wholeop_targets_cpu_interpreter PRIVATE <ATen/core/Tensor.h>)

@@ -5,6 +5,7 @@ from math import inf, nan
 
 import pytest
 import torch
+from torch.nn.functional import binary_cross_entropy
 
 import wholeop
 from support import DEVICE, assert_parity, sample
@@ -102,6 +103,29 @@ def test_the_callers_flushing_of_denormals_holds_on_all_threads(set_threads):
     finally:
         torch.set_flush_denormal(False)
     assert not torch.stack(results).any()
+
+
+@pytest.mark.parametrize("shape", [(5,), (3, 1, 2), (16, 12, 12), (2, 70, 37), (1, 2048, 3)])
+def test_logsumexp_along_any_dimension(shape):
+    x = sample(*shape) * 20
+    edges = torch.tensor([-inf, -3e38, -200, 0, 1e-3, 90, 3e38, inf, nan])
+    for each in (x, x.transpose(0, -1), edges[torch.randint(9, shape)], x - inf):
+        assert_parity(
+            lambda x: [x.logsumexp(dim) for dim in range(x.dim())], each, differentiate=False
+        )
+
+
+def test_binary_cross_entropy_over_the_whole_range_of_probabilities():
+    small = torch.cat([torch.logspace(-45, 0, 20_001), torch.tensor([0, -0.0, 1])])
+    chances = torch.cat([small, 1 - small])
+    for targets in (chances * 0, chances * 0 + 1, torch.rand_like(chances)):
+        for reduction in ("none", "mean", "sum"):
+            found, exact = (
+                binary_cross_entropy(move(chances), move(targets), reduction=reduction)
+                for move in (lambda x: x.to(DEVICE), torch.Tensor.double)
+            )
+            torch.testing.assert_close(found.cpu(), exact.float(), rtol=1e-6, atol=3e-45)
+    assert wholeop.metrics().compiles == 0
 
 
 def test_small_products_are_exact_in_any_layout():

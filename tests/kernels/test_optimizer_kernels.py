@@ -80,3 +80,21 @@ def test_a_scaled_step_unscales_or_is_skipped(overflowed, check_extremes):
 
     inputs = [*torch.randn(3, 7, 13), torch.tensor(3.0), torch.tensor(overflowed)]
     check_extremes(step, inputs, {"sgd"})
+
+
+@pytest.mark.usefixtures("variant")
+def test_bfloat16_is_rounded_to_the_nearest_even(on_device):
+    """Every bfloat16, with steps of a quarter, a half and three quarters of its last place."""
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int16).repeat(6)
+    params = bits.view(torch.bfloat16)
+    place = (bits & 0x7F80).view(torch.bfloat16).float() / 128
+    grads = (place * torch.tensor([1, 2, 3, -1, -2, -3]).repeat_interleave(2**16) / 4).bfloat16()
+
+    def step(param, grad):
+        param.grad = grad
+        torch.optim.SGD([param], lr=1).step()
+        return [param]
+
+    exact = (params.float() - grads.float()).bfloat16()
+    found = on_device(step, [params, grads], {"sgd"})
+    torch.testing.assert_close(found, [exact], rtol=0, atol=0, equal_nan=True)

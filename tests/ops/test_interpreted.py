@@ -220,6 +220,15 @@ def test_a_small_logsumexp_of_extremes(dim):
         assert_parity(lambda x: x.logsumexp(dim), x, differentiate=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.complex128])
+def test_a_small_roll_by_any_distance(dtype):
+    def rolls(x):
+        ways = [(x, 0), (x, -2), (x, 2), (x.transpose(0, 2), 0), (x[:, :1], 1), (x[0, 0, 0], None)]
+        return [y.roll(shift, dim) for y, dim in ways for shift in (0, 1, -1, 4, -4, 13, -13)]
+
+    assert_parity(rolls, sample(3, 4, 5).relu().to(dtype), differentiate=False, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(5,), (5, 19), (5, 2, 3)])
 @pytest.mark.parametrize("places", [4, [], [4, -1, 0, 4, -5], [[1, 2], [1, -3]]])
 def test_rows_that_are_read_twice_get_both_gradients(shape, places):

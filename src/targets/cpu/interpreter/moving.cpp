@@ -159,9 +159,10 @@ Step conjugate(const ops::Call& call) {
   }};
 }
 
-/// For a result too small to share among threads.
+/// A larger copy is worth sharing among threads.
+constexpr std::int64_t kMostElements = 1U << 15U;
+
 Step small_cat(const ops::Call& call) {
-  constexpr std::int64_t kMostElements = 1U << 15U;
   const ir::Type& type = call.result();
   const auto is_usual = [&](const ops::Operand& part) {
     return part.type.dtype == type.dtype && part.type.elements() > 0;
@@ -185,6 +186,26 @@ Step small_cat(const ops::Call& call) {
   return {.run = run, .kind = Step::Kind::Small};
 }
 
+Step small_roll(const ops::Call& call) {
+  const ir::Type& type = call.result();
+  const ir::Dims dims = get(call.attributes, "dims").integers();
+  if (dims.size() != 1 || type.rank() == 0 || type.elements() == 0 ||
+      type.elements() > kMostElements)
+    return {};
+  const auto dim = type.shape.begin() + ops::wrap_dim(dims[0], type.rank());
+  const std::int64_t width = bytes_of(type) / ir::element_count({type.shape.begin(), dim});
+  const std::int64_t shift = get(call.attributes, "shifts").integers().at(0) % *dim;
+  const std::int64_t first = (*dim - shift) % *dim * (width / *dim);
+  const auto run = [&type, width, first](Arrays& operands, Arrays& results, const Wishes&) {
+    arrange(operands[0], type);
+    std::byte* target = results.emplace_back(allocate(type)).data;
+    const std::byte* const end = operands[0].data + bytes_of(type);
+    for (const std::byte* row = operands[0].data; row < end; row += width)
+      target = std::rotate_copy(row, row + first, row + width, target);
+  };
+  return {.run = run, .kind = Step::Kind::Small};
+}
+
 /// Calls run in the order of recording, so there is nothing to hold back.
 Step barrier() {
   return {[](Arrays& operands, Arrays& results, const Wishes&) {
@@ -200,6 +221,7 @@ Step moving_step(const ops::Call& call) {
   if (name == "write_view") return write_view(call);
   if (name == "convert") return convert(call);
   if (name == "cat") return small_cat(call);
+  if (name == "roll") return small_roll(call);
   if (name == "arange") return arange(call);
   if (name == "optimization_barrier") return barrier();
   return name == "conjugate_view" ? conjugate(call) : Step();

@@ -1,5 +1,5 @@
-// The losses of a regression and their gradients, for a batch so small that ATen's two or three ops
-// take longer to set up than to run.
+// Losses of single elements that ATen is slow at: those of a regression, for a batch so small that
+// its two or three ops take longer to set up than to run, and the binary cross entropy.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -8,6 +8,8 @@
 
 #include "ops/catalogue.h"
 #include "targets/cpu/interpreter/step.h"
+#include "targets/cpu/kernels/loops.h"
+#include "targets/cpu/kernels/variants.h"
 
 namespace wholeop::interpreter {
 namespace {
@@ -69,10 +71,37 @@ Step step_for(const ops::Call& call, const Loss& loss, bool is_gradient) {
   return {.run = run, .kind = Step::Kind::Small};
 }
 
+/// ATen takes the logarithms one by one.
+Step binary_cross_entropy(const ops::Call& call) {
+  const ir::Type& type = call.type("self");
+  if (type.dtype != ir::DType::F32 || type.elements() == 0 || call.operands.size() != 2 ||
+      call.type("target") != type)
+    return {};
+  const auto run = [&type, &reduction = get(call.attributes, "reduction").as<std::string>()](
+                       Arrays& operands, Arrays& results, const Wishes&) {
+    for (Array& operand : operands) arrange(operand, type);
+    Array& losses = results.emplace_back(allocate(type));
+    const kernels::Elementwise work{kernels::Formula::BinaryCrossEntropy,
+                                    {operands[0].as<float>()},
+                                    {operands[1].as<float>()},
+                                    0,
+                                    losses.as<float>()};
+    constexpr std::int64_t kShare = 32768;
+    for_each_chunk(type.elements(), kShare, [&](std::int64_t begin, std::int64_t end) {
+      kernels::active_loops().apply(work, begin, end);
+    });
+    if (reduction == "none") return;
+    const at::Tensor all = tensor_of(losses, type);
+    losses = array_of(reduction == "mean" ? all.mean() : all.sum());
+  };
+  return {.run = run, .kind = Step::Kind::Aten};
+}
+
 }  // namespace
 
 Step small_loss_step(const ops::Call& call) {
   const std::string& name = call.entry->name;
+  if (name == "binary_cross_entropy") return binary_cross_entropy(call);
   for (const Loss& loss : kLosses) {
     if (name == loss.name || name == loss.name + std::string("_backward"))
       return step_for(call, loss, name != loss.name);

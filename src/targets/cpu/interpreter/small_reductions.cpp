@@ -7,20 +7,25 @@
 
 #include "ops/catalogue.h"
 #include "targets/cpu/interpreter/step.h"
+#include "targets/cpu/kernels/loops.h"
+#include "targets/cpu/kernels/variants.h"
 
 namespace wholeop::interpreter {
 namespace {
 
-// ATen's vector loops make up for the set-up from about here.
-constexpr std::int64_t kMostSideBySide = 4096;
-constexpr std::int64_t kMostInTurn = 1024;
-
-/// A row-major tensor as three dimensions, of which the middle one is reduced.
-struct Lines {
-  std::int64_t outer;
-  std::int64_t length;
-  std::int64_t inner;
+/// The elements from which ATen's vector loops and threads make up for its set-up.
+struct Limits {
+  /// A longer sum in float32 would lose digits.
+  static constexpr std::int64_t kLongestLine = 2048;
+  std::int64_t in_rows = 1024;
+  std::int64_t in_columns = 1024;
 };
+
+// In a row, each sum waits for the one before.
+constexpr Limits kForSums{.in_columns = 4096};
+constexpr Limits kForVectors{32768, 32768};
+
+using Lines = kernels::Reduced;
 
 /// Nothing unless the reduced dimensions are neighbours.
 std::optional<Lines> lines_of(const ops::Call& call) {
@@ -90,13 +95,8 @@ float spread_of(Line<float> line) {
   return static_cast<float>(IsRoot ? std::sqrt(variance) : variance);
 }
 
-float logsumexp(Line<float> line) {
-  const float largest = extreme<true>(line);
-  if (!std::isfinite(largest)) return largest;
-  double total = 0;
-  for (std::int64_t place = 0; place < line.length; ++place)
-    total += line[place] == largest ? 1 : std::exp(line[place] - largest);
-  return largest + std::log(static_cast<float>(total));
+void logsumexp(const Lines& lines, const float* x, float* result) {
+  kernels::active_loops().logsumexp(lines, x, result);
 }
 
 /// Bools are read as bytes, which may have any bits.
@@ -118,10 +118,10 @@ void each_line(const Lines& lines, const Element* x, Result* result) {
 
 template <typename Element, typename Result>
 Step reduction(const ops::Call& call, void (*loop)(const Lines&, const Element*, Result*),
-               std::int64_t most_elements = kMostInTurn) {
+               Limits limits = {}) {
   const std::optional<Lines> lines = lines_of(call);
-  // Along the last dimension, each sum waits for the one before.
-  if (!lines || call.operands[0].type.elements() > (lines->inner > 1 ? most_elements : kMostInTurn))
+  if (!lines || lines->length > Limits::kLongestLine ||
+      call.operands[0].type.elements() > (lines->inner > 1 ? limits.in_columns : limits.in_rows))
     return {};
   const auto run = [&call, loop, lines = *lines](Arrays& operands, Arrays& results, const Wishes&) {
     arrange(operands[0], call.operands[0].type);
@@ -156,8 +156,8 @@ Step small_reduction_step(const ops::Call& call) {
     return reduction(call, each_line<place_of_extreme<true>, float, std::int64_t>);
   if (given != call.result().dtype) return {};
   if (given == ir::DType::F32) {
-    if (name == "sum") return reduction(call, sum<false>, kMostSideBySide);
-    if (name == "mean") return reduction(call, sum<true>, kMostSideBySide);
+    if (name == "sum") return reduction(call, sum<false>, kForSums);
+    if (name == "mean") return reduction(call, sum<true>, kForSums);
     if (name == "amax") return reduction(call, each_line<extreme<true>, float, float>);
     if (name == "max_dim") return with_places<true>(call);
     if (name == "min_dim") return with_places<false>(call);
@@ -165,7 +165,7 @@ Step small_reduction_step(const ops::Call& call) {
     if ((name == "std" || name == "var") && (correction == nullptr || correction->number() == 1))
       return reduction(call, name == "std" ? each_line<spread_of<true>, float, float>
                                            : each_line<spread_of<false>, float, float>);
-    if (name == "logsumexp") return reduction(call, each_line<logsumexp, float, float>);
+    if (name == "logsumexp") return reduction(call, logsumexp, kForVectors);
   }
   // Here an empty list of dimensions reduces none.
   if (given != ir::DType::Bool || (call.result().elements() == call.operands[0].type.elements() &&

@@ -29,6 +29,10 @@ function(wholeop_kernel_variant name)
   wholeop_see_layers(${target} targets/cpu/kernels ir)
   target_compile_definitions(${target} PRIVATE WHOLEOP_${macro})
   target_compile_options(${target} PRIVATE ${kernel_options} ${ARGN})
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    target_precompile_headers(${target} PRIVATE ${WHOLEOP_COMMON_HEADERS}
+      <targets/cpu/kernels/simd/native.h>)
+  endif()
   target_link_libraries(${target} PRIVATE wholeop_ir wholeop_kernel_plans)
   target_link_options(${target} PRIVATE
     LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:--gc-sections)

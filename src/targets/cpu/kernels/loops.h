@@ -17,6 +17,7 @@ enum class Formula : std::uint8_t {
   Tanh,
   Sigmoid,
   Exp,
+  BinaryCrossEntropy,  ///< Of the probabilities `a`, with the targets `b`.
   // In these, `a` is the gradient.
   TanhBackward,
   SigmoidBackward,
@@ -60,6 +61,13 @@ struct SmallProduct {
   float* result;
 };
 
+/// A row-major tensor as three dimensions, of which the middle one is reduced.
+struct Reduced {
+  std::int64_t outer;
+  std::int64_t length;
+  std::int64_t inner;
+};
+
 struct Addition {
   const float* source;
   float* target;
@@ -68,6 +76,7 @@ struct Addition {
 struct Loops {
   void (*apply)(const Elementwise&, std::int64_t begin, std::int64_t end);
   void (*multiply)(const SmallProduct&);
+  void (*logsumexp)(const Reduced&, const float* x, float* result);
   /// Adds each source's row to its target's, in turn. They may lie anywhere in memory.
   void (*add_rows)(std::span<const Addition>, std::int64_t width);
   /// Multiplies for an instant. After half a millisecond without that, some processors run

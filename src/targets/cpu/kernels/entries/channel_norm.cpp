@@ -32,7 +32,7 @@ ir::Shape plan_planes(Plan& plan, const char* first) {
 }
 
 /// output = (x - mean) * scale + shift
-[[gnu::flatten]] void normalize(Input x, Runs runs, float mean, float scale, float shift,
+[[gnu::flatten]] void normalize(Input x, const Runs& runs, float mean, float scale, float shift,
                                 Output output) {
   for (std::int64_t run = 0; run < runs.count; ++run) {
     simd::for_each(run * runs.stride, run * runs.stride + runs.length, [=](auto at) {
@@ -49,7 +49,7 @@ struct Slopes {
   float offset;
 };
 
-[[gnu::flatten]] void differentiate(Input gradient, Input x, Runs runs, Slopes slopes,
+[[gnu::flatten]] void differentiate(Input gradient, Input x, const Runs& runs, const Slopes& slopes,
                                     Output result) {
   for (std::int64_t run = 0; run < runs.count; ++run) {
     simd::for_each(run * runs.stride, run * runs.stride + runs.length, [=](auto at) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
+#include <numbers>
 
 #include "targets/cpu/kernels/matrix/dots.h"
 #include "targets/cpu/kernels/matrix/product.h"
-#include "targets/cpu/kernels/simd/loops.h"
+#include "targets/cpu/kernels/simd/lines.h"
 #include "targets/cpu/kernels/simd/math.h"
 
 namespace wholeop::kernels {
@@ -17,6 +19,19 @@ V exp_with_denormals(const V& x) {
   const V rest = x + 80.0F;
   const V root = simd::exp(where_negative(rest, x * 0.5F, x));
   return root * where_negative(rest, root, 1.0F);
+}
+
+/// As in eager, no logarithm is under -100.
+V binary_cross_entropy(const V& chance, const V& target) {
+  constexpr float kLowest = -100;
+  const V tiny = chance - 0x1p-100F;
+  const V log_chance = simd::log_positive(abs(chance) * where_negative(tiny, 0x1p24F, 1.0F)) -
+                       where_negative(tiny, 24 * std::numbers::ln2_v<float>, 0.0F);
+  // The second term makes up for the rounding of `rest`.
+  const V rest = 1.0F - chance;
+  const V log_rest = simd::log_positive(rest) + ((1.0F - rest) - chance) / rest;
+  return (target - 1.0F) * where_negative(chance - 1.0F, log_rest, kLowest) -
+         target * larger(kLowest, log_chance);
 }
 
 void apply(const Elementwise& given, std::int64_t begin, std::int64_t end) {
@@ -46,6 +61,8 @@ void apply(const Elementwise& given, std::int64_t begin, std::int64_t end) {
       return with([](V a, V) { return 1.0F / (1.0F + simd::exp(0.0F - a)); });
     case Formula::Exp:
       return with([](V a, V) { return exp_with_denormals(a); });
+    case Formula::BinaryCrossEntropy:
+      return with(binary_cross_entropy);
     case Formula::TanhBackward:
       return with([](V a, V y) { return a * multiply_add(0.0F - y, y, 1.0F); });
     case Formula::SigmoidBackward:
@@ -66,6 +83,29 @@ void multiply(const SmallProduct& given) {
                           given.depth,           given.columns,          given.result};
   product.bias = given.bias;
   if (!compute_as_dots(product)) compute(matrix::OneThread(), product);
+}
+
+[[gnu::flatten]] void logsumexp(const Reduced& shape, const float* x, float* result) {
+  const auto of = [&](auto line) {
+    // An infinite peak is the result, unless the sum has met NaN.
+    constexpr float kLargest = std::numeric_limits<float>::max();
+    const V peak = line.reduce(simd::Maximum{}, [&](auto at) { return at.load(x); });
+    const V shift = smaller(kLargest, larger(-kLargest, peak));
+    const V total = line.reduce(
+        simd::Sum{}, [&](auto at) { return simd::exp_bounded(smaller(0.0F, at.load(x) - shift)); });
+    return peak + simd::log_positive(larger(1.0F, total));
+  };
+  for (std::int64_t block = 0; block < shape.outer; ++block) {
+    if (shape.inner == 1) {
+      *result = of(simd::Row<1>{0, shape.length}).parts[0][0];
+    } else {
+      simd::for_each<1>(0, shape.inner, [&](auto at) {
+        at.store(result, of(simd::Columns<decltype(at)>{at, shape.length, shape.inner}));
+      });
+    }
+    x += shape.length * shape.inner;
+    result += shape.inner;
+  }
 }
 
 void add_rows(std::span<const Addition> additions, std::int64_t width) {
@@ -98,7 +138,7 @@ void wake() {
 }  // namespace
 
 const Loops& local_loops() {
-  static constexpr Loops kLoops{apply, multiply, add_rows, wake};
+  static constexpr Loops kLoops{apply, multiply, logsumexp, add_rows, wake};
   return kLoops;
 }
 

@@ -75,6 +75,8 @@ void normalize_rows(const Call& call) {
       if (means) means.set(row, mean);
       scales.set(row, scale);
       simd::for_each(0, width, [=](auto at) {
+        at.fetch(source + width);
+        at.fetch(target + width);
         auto value = (at.load(source) - mean) * scale;
         if (weight) value = value * at.load(weight);
         if (bias) value = value + at.load(bias);
@@ -125,7 +127,8 @@ struct BackwardRow {
   float* bias_sum;
 };
 
-[[gnu::flatten]] void differentiate(const BackwardRow row, std::int64_t width) {
+[[gnu::flatten]] void differentiate(const BackwardRow& given, std::int64_t width) {
+  const BackwardRow row = given;
   const auto normalized = [&](auto at) { return (at.load(row.input) - row.mean) * row.scale; };
   const auto weighted = [&](auto at, const auto& gradient) {
     return row.weight ? gradient * at.load(row.weight) : gradient;
@@ -133,6 +136,7 @@ struct BackwardRow {
   simd::Accumulator<Sum> total;
   simd::Accumulator<Sum> projection;
   simd::for_each(0, width, [&](auto at) {
+    at.fetch(row.input_gradient);
     const auto unit = normalized(at);
     const auto gradient = at.load(row.gradient);
     const auto upstream = weighted(at, gradient);
@@ -147,6 +151,8 @@ struct BackwardRow {
   const float offset = row.has_mean ? total.result() / static_cast<float>(width) : 0;
   const float slope = row.is_clamped ? 0 : projection.result() / static_cast<float>(width);
   simd::for_each(0, width, [&](auto at) {
+    at.fetch(row.gradient + width);
+    at.fetch(row.input + width);
     at.store(row.input_gradient,
              (weighted(at, at.load(row.gradient)) - multiply_add(normalized(at), slope, offset)) *
                  row.scale);

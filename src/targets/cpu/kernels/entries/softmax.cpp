@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "targets/cpu/kernels/definition.h"
-#include "targets/cpu/kernels/simd/loops.h"
+#include "targets/cpu/kernels/simd/lines.h"
 #include "targets/cpu/kernels/simd/math.h"
 
 namespace wholeop::kernels {
@@ -12,39 +12,6 @@ namespace {
 
 using simd::Maximum;
 using simd::Sum;
-
-/// A contiguous line. Its reductions give a float.
-struct Row {
-  std::int64_t begin;
-  std::int64_t end;
-
-  void for_each(auto body) const { simd::for_each(begin, end, body); }
-
-  template <typename Reduction>
-  [[nodiscard]] float reduce(Reduction /*unused*/, auto term) const {
-    return simd::reduce<Reduction>(begin, end, term);
-  }
-};
-
-/// Strided lines side by side, one in each lane. Their reductions give a vector.
-template <typename Cursor>
-struct Columns {
-  Cursor first;
-  std::int64_t width;
-  std::int64_t stride;
-
-  void for_each(auto body) const {
-    Cursor at = first;
-    for (std::int64_t step = 0; step < width; ++step, at.offset += stride) body(at);
-  }
-
-  template <typename Reduction>
-  [[nodiscard]] auto reduce(Reduction combine, auto term) const {
-    typename Cursor::Value result = Reduction::kIdentity;
-    for_each([&](Cursor at) { result = combine(result, term(at)); });
-    return result;
-  }
-};
 
 float logarithm(float x) { return std::log(x); }
 auto logarithm(const auto& x) { return simd::log_positive(x); }
@@ -68,7 +35,7 @@ void plan_lines(Plan& plan) {
 /// Flattened, since calls between the passes would dominate narrow rows.
 [[gnu::flatten]] void for_each_row(std::int64_t begin, std::int64_t end, std::int64_t width,
                                    auto formula) {
-  for (auto row = begin; row < end; ++row) formula(Row{row * width, (row + 1) * width});
+  for (auto row = begin; row < end; ++row) formula(simd::Row<>{row * width, (row + 1) * width});
 }
 
 void for_each_line(const Call& call, auto formula) {
@@ -89,7 +56,7 @@ void for_each_line(const Call& call, auto formula) {
       const std::int64_t slab = task / bands * width * inner;
       const std::int64_t column = task % bands * kBand;
       simd::for_each(slab + column, slab + std::min(inner, column + kBand),
-                     [=](auto at) { formula(Columns<decltype(at)>{at, width, inner}); });
+                     [=](auto at) { formula(simd::Columns<decltype(at)>{at, width, inner}); });
     }
   });
 }
@@ -105,6 +72,8 @@ void softmax(const Call& call) {
     // The shift cancels, and lets a probability be as small as the least denormal.
     const auto weight = [=](auto at) { return simd::exp_bounded<25>(at.load(input) - peak); };
     const auto scale = 1.0F / line.reduce(Sum{}, [=](auto at) {
+      line.fetch_next(at, input);
+      line.fetch_next(at, output);
       const auto kept = weight(at);
       if (!output.is_half) at.store(output.floats(), kept);
       return kept;
@@ -121,7 +90,11 @@ void log_softmax(const Call& call) {
   const Output output = call.output("result");
   for_each_line(call, [=](auto line) {
     const auto peak = line.reduce(Maximum{}, [=](auto at) { return at.load(input); });
-    const auto weight = [=](auto at) { return simd::exp_bounded(at.load(input) - peak); };
+    const auto weight = [=](auto at) {
+      line.fetch_next(at, input);
+      at.fetch(output);
+      return simd::exp_bounded(at.load(input) - peak);
+    };
     const auto log_total = logarithm(line.reduce(Sum{}, weight));
     // Subtracted in turn, since adding the logarithm to a large peak would round it away.
     line.for_each([=](auto at) { at.store(output, at.load(input) - peak - log_total); });
@@ -135,7 +108,11 @@ void softmax_backward(const Call& call) {
   for_each_line(call, [=](auto line) {
     const auto mean =
         line.reduce(Sum{}, [=](auto at) { return at.load(gradient) * at.load(output); });
-    line.for_each([=](auto at) { at.store(result, (at.load(gradient) - mean) * at.load(output)); });
+    line.for_each([=](auto at) {
+      line.fetch_next(at, gradient);
+      line.fetch_next(at, output);
+      at.store(result, (at.load(gradient) - mean) * at.load(output));
+    });
   });
 }
 
@@ -145,8 +122,10 @@ void log_softmax_backward(const Call& call) {
   const Output result = call.output("result");
   for_each_line(call, [=](auto line) {
     const auto total = line.reduce(Sum{}, [=](auto at) { return at.load(gradient); });
-    line.for_each(
-        [=](auto at) { at.store(result, at.load(gradient) - simd::exp(at.load(output)) * total); });
+    line.for_each([=](auto at) {
+      line.fetch_next(at, gradient);
+      at.store(result, at.load(gradient) - simd::exp(at.load(output)) * total);
+    });
   });
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 /// The sums of the two vectors that `terms(at)` gives. Float32 holds only a piece's worth, so the
 /// error does not grow with the size.
-[[gnu::flatten]] std::pair<double, double> two_sums(Runs runs, auto terms) {
+[[gnu::flatten]] std::pair<double, double> two_sums(const Runs& runs, auto terms) {
   constexpr std::int64_t kPiece = 4096;
   std::pair<double, double> totals;
   simd::Accumulator<simd::Sum> first;
@@ -38,28 +38,28 @@ namespace {
   return totals;
 }
 
-double one_sum(Runs runs, auto term) {
+double one_sum(const Runs& runs, auto term) {
   return two_sums(runs, [=](auto at) { return std::pair(term(at), term(at)); }).first;
 }
 
-double size_of(Runs runs) { return static_cast<double>(runs.count * runs.length); }
+double size_of(const Runs& runs) { return static_cast<double>(runs.count * runs.length); }
 
-double total_of(Input x, Runs runs) {
+double total_of(Input x, const Runs& runs) {
   return one_sum(runs, [=](auto at) { return at.load(x); });
 }
 
 }  // namespace
 
-float sum_of(Input x, Runs runs) { return static_cast<float>(total_of(x, runs)); }
+float sum_of(Input x, const Runs& runs) { return static_cast<float>(total_of(x, runs)); }
 
-float mean_square_of(Input x, Runs runs) {
+float mean_square_of(Input x, const Runs& runs) {
   return static_cast<float>(one_sum(runs, [=](auto at) { return at.load(x) * at.load(x); }) /
                             size_of(runs));
 }
 
 // The deviations from a first estimate of the mean are small however large the mean is. Their own
 // mean is the rounding error of that estimate.
-Moments moments_of(Input x, Runs runs) {
+Moments moments_of(Input x, const Runs& runs) {
   const double share = 1 / size_of(runs);
   const auto estimate = static_cast<float>(total_of(x, runs) * share);
   const auto [deviations, squares] = two_sums(runs, [=](auto at) {
@@ -71,7 +71,7 @@ Moments moments_of(Input x, Runs runs) {
           static_cast<float>(std::max(squares * share - correction * correction, 0.0))};
 }
 
-Projection project(Input gradient, Input x, float mean, Runs runs) {
+Projection project(Input gradient, Input x, float mean, const Runs& runs) {
   const auto [total, along] = two_sums(runs, [=](auto at) {
     const auto upstream = at.load(gradient);
     return std::pair(upstream, upstream * (at.load(x) - mean));

@@ -19,16 +19,16 @@ struct Moments {
   float variance;
 };
 
-float sum_of(Input x, Runs runs);
-float mean_square_of(Input x, Runs runs);
+float sum_of(Input x, const Runs& runs);
+float mean_square_of(Input x, const Runs& runs);
 /// Accurate however large the mean is.
-Moments moments_of(Input x, Runs runs);
+Moments moments_of(Input x, const Runs& runs);
 
 struct Projection {
   float total;  ///< The sum of `gradient`.
   float along;  ///< The sum of `gradient * (x - mean)`.
 };
-Projection project(Input gradient, Input x, float mean, Runs runs);
+Projection project(Input gradient, Input x, float mean, const Runs& runs);
 
 /// The sum of `rows` rows, on all threads.
 void add_rows(const Call& call, Input first, std::int64_t rows, std::int64_t width, Output result);

@@ -12,8 +12,8 @@ namespace wholeop::kernels::simd {
 inline native::Bits rounded_bits(native::Floats x) {
   const auto bits = reinterpret_cast<native::Bits>(x);
   const native::Bits rounded = (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
-  const auto magnitude = reinterpret_cast<native::Integers>(bits & 0x7FFFFFFFU);
-  return magnitude > 0x7F800000 ? native::Bits{} + 0x7FC0U : rounded;
+  // NOLINTNEXTLINE(misc-redundant-expression): true for NaN alone.
+  return x != x ? native::Bits{} + 0x7FC0U : rounded;
 }
 
 /// The floats that storing `x` as bfloat16 and loading it again would give.
@@ -29,6 +29,13 @@ inline native::Floats load_halves(const std::uint16_t* source, int count) {
 
 inline void store_halves(std::uint16_t* target, int count, native::Floats x) {
   native::narrow(target, count, rounded_bits(x));
+}
+
+/// Two whole registers.
+inline void store_halves(std::uint16_t* target, native::Floats low, native::Floats high) {
+  if (native::store_rounded(target, low, high)) return;
+  store_halves(target, native::kLanes, low);
+  store_halves(target + native::kLanes, native::kLanes, high);
 }
 
 }  // namespace wholeop::kernels::simd

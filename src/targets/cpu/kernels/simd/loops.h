@@ -37,12 +37,27 @@ struct Full {
   }
   void store(Output array, const Value& x) const {
     if (!array.is_half) return store(array.floats(), x);
-#pragma GCC unroll 4
-    for (int part = 0; part < Registers; ++part) {
-      store_halves(array.halves() + place(part), count, x.parts[part]);
+    if constexpr (Registers == 1) {
+      store_halves(array.halves() + offset, count, x.parts[0]);
+    } else {
+      static_assert(Registers % 2 == 0);
+#pragma GCC unroll 2
+      for (int part = 0; part < Registers; part += 2)
+        store_halves(array.halves() + place(part), x.parts[part], x.parts[part + 1]);
     }
   }
   [[nodiscard]] Value padded(const Value& x, float /*padding*/) const { return x; }
+  /// Asks for this part of an array that a later loop needs. It may lie past the end.
+  /// GCC would drop a call of it, as having no effect.
+  [[gnu::always_inline]] void fetch(Input array) const {
+    constexpr std::int64_t kLine = 64;
+    const std::int64_t width = array.is_half ? 2 : 4;
+    const char* const start = static_cast<const char*>(array.data) + offset * width;
+#pragma GCC unroll 4
+    for (std::int64_t line = 0; line < std::int64_t{sizeof(Value)}; line += kLine) {
+      if (line * 4 < std::int64_t{sizeof(Value)} * width) __builtin_prefetch(start + line);
+    }
+  }
 };
 
 /// A cursor over the first `count` lanes of one register.
@@ -67,6 +82,7 @@ struct Partial {
     if (!array.is_half) return store(array.floats(), x);
     store_halves(array.halves() + offset, count, x.parts[0]);
   }
+  [[gnu::always_inline]] void fetch(Input array) const { Full<1>{offset}.fetch(array); }
   /// `x` with the lanes past the end replaced.
   [[nodiscard]] Value padded(const Value& x, float padding) const {
     return Value::generate(
@@ -76,7 +92,11 @@ struct Partial {
 
 /// Covers the positions from `begin` to `end`. Flattened, so that vectors stay in registers.
 template <int Registers = 4, typename Body>
-[[gnu::flatten]] void for_each(std::int64_t begin, std::int64_t end, Body body) {
+[[gnu::flatten]] void for_each(std::int64_t begin, std::int64_t end, const Body& given) {
+  // The copy's fields live in registers. An argument would be copied through the stack in wider
+  // pieces than were just stored there, which waits until all earlier stores have reached the
+  // cache.
+  const Body body = given;
   constexpr std::int64_t kStep = std::int64_t{Registers} * native::kLanes;
   std::int64_t offset = begin;
   for (; offset + kStep <= end; offset += kStep) body(Full<Registers>{offset});
@@ -91,13 +111,7 @@ struct Streaming : Full<4> {
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): bodies know the cursor's type.
   [[nodiscard]] Value load(Input array) const {
     constexpr std::int64_t kAhead = 512;
-    constexpr std::int64_t kLine = 64;
-    const std::int64_t width = array.is_half ? 2 : 4;
-    const char* const start = static_cast<const char*>(array.data) + offset * width + kAhead;
-#pragma GCC unroll 4
-    for (std::int64_t line = 0; line < std::int64_t{sizeof(Value)}; line += kLine) {
-      if (line * 4 < std::int64_t{sizeof(Value)} * width) __builtin_prefetch(start + line);
-    }
+    fetch({static_cast<const char*>(array.data) + kAhead, array.is_half});
     return Full::load(array);
   }
 };
@@ -167,10 +181,11 @@ class Accumulator {
 };
 
 /// Reduces `term(at)` over the positions from `begin` to `end`.
-template <typename Reduction, typename Term>
-[[gnu::flatten]] float reduce(std::int64_t begin, std::int64_t end, Term term) {
+template <typename Reduction, int Registers = 4, typename Term>
+[[gnu::flatten]] float reduce(std::int64_t begin, std::int64_t end, const Term& given) {
+  const Term term = given;
   Accumulator<Reduction> accumulator;
-  for_each(begin, end, [&](auto at) { accumulator.add(at, term(at)); });
+  for_each<Registers>(begin, end, [&](auto at) { accumulator.add(at, term(at)); });
   return accumulator.result();
 }
 

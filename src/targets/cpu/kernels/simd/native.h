@@ -54,7 +54,8 @@ inline void store(float* target, Floats x) { std::memcpy(target, &x, sizeof x); 
 
 // `larger` and `smaller` give NaN if their second argument is NaN. `load_first` and `store_first`
 // touch only `count` floats of memory, and the other lanes load as zero. `widen` and `narrow` do
-// the same for unsigned numbers of 8 or 16 bits, with one in each lane.
+// the same for unsigned numbers of 8 or 16 bits, with one in each lane. `store_rounded` stores two
+// registers as bfloat16 if it has a shortcut for that, which it never has for NaN.
 
 #if defined(WHOLEOP_AVX512)
 
@@ -88,6 +89,16 @@ inline void narrow(std::uint16_t* target, int count, Bits x) {
   count == kLanes ? _mm256_storeu_epi16(target, low)
                   : _mm256_mask_storeu_epi16(target, mask_of(count), low);
 }
+inline bool store_rounded(std::uint16_t* target, Floats low, Floats high) {
+  if (_mm512_cmp_ps_mask(low, high, _CMP_UNORD_Q) != 0) return false;
+  const auto rounded = [](Floats x) {
+    const auto bits = reinterpret_cast<Bits>(x);
+    return reinterpret_cast<__m512i>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+  };
+  const __m512i mixed = _mm512_packus_epi32(rounded(low), rounded(high));
+  _mm512_storeu_si512(target, __builtin_shufflevector(mixed, mixed, 0, 2, 4, 6, 1, 3, 5, 7));
+  return true;
+}
 inline void narrow(std::uint8_t* target, int count, Bits x) {
   const __m128i low = _mm512_maskz_cvtepi32_epi8(kAll, reinterpret_cast<__m512i>(x));
   _mm_mask_storeu_epi8(target, mask_of(count), low);
@@ -120,6 +131,23 @@ void narrow(Small* target, int count, Bits x) {
   __m128i low = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
   if (sizeof(Small) == 1) low = _mm_packus_epi16(low, low);
   std::memcpy(target, &low, count * sizeof(Small));
+}
+inline bool store_rounded(std::uint16_t* target, Floats low, Floats high) {
+  using Shorts [[gnu::vector_size(32)]] = std::int16_t;
+  if (_mm256_movemask_ps(_mm256_cmp_ps(low, high, _CMP_UNORD_Q)) != 0) return false;
+  // The halves that are kept, and those that decide the rounding, get a register each.
+  const __m256i order = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(2, 3, 6, 7, 10, 11, 14, 15, 0, 1, 4, 5, 8, 9, 12, 13));
+  const __m256i first = _mm256_shuffle_epi8(reinterpret_cast<__m256i>(low), order);
+  const __m256i second = _mm256_shuffle_epi8(reinterpret_cast<__m256i>(high), order);
+  const auto kept = reinterpret_cast<Shorts>(_mm256_unpacklo_epi64(first, second));
+  const auto rest = reinterpret_cast<Shorts>(_mm256_unpackhi_epi64(first, second));
+  const Shorts is_up = ((rest | (kept & 1)) ^ INT16_MIN) > 0;
+  const __m256i mixed =
+      _mm256_sub_epi16(reinterpret_cast<__m256i>(kept), reinterpret_cast<__m256i>(is_up));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(target),
+                      __builtin_shufflevector(mixed, mixed, 0, 2, 1, 3));
+  return true;
 }
 
 #else
@@ -165,6 +193,9 @@ Bits widen(const Small* source, int count) {
 template <typename Small>
 void narrow(Small* target, int count, Bits x) {
   for (int lane = 0; lane < count; ++lane) target[lane] = static_cast<Small>(x[lane]);
+}
+inline bool store_rounded(std::uint16_t* /*target*/, Floats /*low*/, Floats /*high*/) {
+  return false;
 }
 
 #endif

@@ -16,6 +16,27 @@ struct Vector {
   std::array<native::Floats, Registers> parts;
 
   Vector() = default;
+  // GCC would copy several registers through the stack in pieces of 16 bytes, and the load of a
+  // whole register would then wait for those.
+  Vector(const Vector&)
+    requires(Registers == 1)
+  = default;
+  Vector(const Vector& other)
+    requires(Registers > 1)
+  {
+    *this = other;
+  }
+  Vector& operator=(const Vector&)
+    requires(Registers == 1)
+  = default;
+  // NOLINTNEXTLINE(bugprone-unhandled-self-assignment): it owns nothing.
+  Vector& operator=(const Vector& other)
+    requires(Registers > 1)
+  {
+#pragma GCC unroll 4
+    for (int part = 0; part < Registers; ++part) parts[part] = other.parts[part];
+    return *this;
+  }
   /// Implicit, so that formulas can mix vectors and scalars.
   Vector(float value) {
     *this = generate([value](int) { return native::broadcast(value); });
