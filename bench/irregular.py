@@ -93,6 +93,32 @@ def solver(contender: Contender, length: int = 48) -> Step:
     return training(contender, field, lambda _: [torch.randn(32, 16)], loss_of)
 
 
+def springs(contender: Contender) -> Step:
+    constants = nn.ParameterList([torch.rand(16), torch.rand(16)])
+
+    def loss_of(x: Tensor, speed: Tensor) -> Tensor:
+        stiffness, friction = constants
+        for _ in range(100):
+            speed = speed + 0.01 * (0.1 * x.sin() - stiffness * x - friction * speed)
+            x = x + 0.01 * speed
+        return x.square().mean()
+
+    return training(contender, constants, lambda _: torch.randn(2, 32, 16), loss_of)
+
+
+def tagger(contender: Contender) -> Step:
+    emit, moves = nn.Linear(32, 12), nn.ParameterList([torch.randn(12, 12)])
+
+    def loss_of(words: Tensor) -> Tensor:
+        scores, *later = emit(words)
+        for row in later:
+            scores = (scores[:, :, None] + moves[0]).logsumexp(1) + row
+        return scores.logsumexp(1).mean()
+
+    batch = lambda i: [torch.randn(30 + i * 7 % 30, 16, 32)]  # noqa: E731
+    return training(contender, nn.ModuleList([emit, moves]), batch, loss_of)
+
+
 def graph(contender: Contender) -> Step:
     layer = nn.Linear(64, 64)
 
@@ -246,6 +272,20 @@ def perceptron(contender: Contender) -> Step:
     return training(contender, model, batch, lambda x, y: nn.functional.cross_entropy(model(x), y))
 
 
+def autoencoder(contender: Contender) -> Step:
+    encode = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 40))
+    decode = nn.Sequential(nn.Linear(20, 128), nn.ReLU(), nn.Linear(128, 784), nn.Sigmoid())
+
+    def loss_of(x: Tensor) -> Tensor:
+        mean, log_variance = encode(x).chunk(2, -1)
+        copy = decode(mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
+        return nn.functional.binary_cross_entropy(copy, x, reduction="sum") + divergence
+
+    model = nn.ModuleList([encode, decode])
+    return training(contender, model, lambda _: [torch.rand(64, 784)], loss_of)
+
+
 def deep(contender: Contender, layers: int = 32) -> Step:
     model = llama(layers, 48, 64, 256, use_cache=False)
     batch = lambda _: [torch.randint(3, 256, (1, 16))]  # noqa: E731
@@ -264,6 +304,8 @@ WORKLOADS: dict[str, Callable[..., Step]] = {
         packed_gru,
         cell_loop,
         solver,
+        springs,
+        tagger,
         graph,
         speech,
         images,
@@ -275,6 +317,7 @@ WORKLOADS: dict[str, Callable[..., Step]] = {
         q_learning,
         bags,
         perceptron,
+        autoencoder,
         deep,
         mean_loss,
     )

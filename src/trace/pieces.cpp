@@ -13,7 +13,7 @@ namespace {
 
 using Ops = std::span<const compiler::Graph::Node>;
 
-/// In ops before the update. A Llama of 80 layers has fewer.
+/// In ops before the update.
 constexpr std::size_t kLongestWhole = 6000;
 constexpr std::size_t kShortestPiece = 512;
 

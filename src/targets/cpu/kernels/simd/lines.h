@@ -13,7 +13,7 @@ struct Row {
   std::int64_t begin;
   std::int64_t end;
 
-  void for_each(auto body) const { simd::for_each<Registers>(begin, end, body); }
+  void for_each(const auto& body) const { simd::for_each<Registers>(begin, end, body); }
 
   /// Asks for the same part of the next line.
   [[gnu::always_inline]] void fetch_next(const auto& at, Input array) const {
@@ -33,7 +33,7 @@ struct Columns {
   std::int64_t width;
   std::int64_t stride;
 
-  void for_each(auto body) const {
+  void for_each(const auto& body) const {
     Cursor at = first;
     for (std::int64_t step = 0; step < width; ++step, at.offset += stride) body(at);
   }
