@@ -72,6 +72,7 @@ def check(monkeypatch, tmp_path, capsys):
         (refusing("tf.aliasing_output"), "wrong as a whole.*no lowering for tf.aliasing_output"),
     ],
 )
+@pytest.mark.in_turns
 def test_a_planted_fault(network, check, change, said):
     assert re.search(said, check(network, change), re.DOTALL)
 
@@ -128,6 +129,7 @@ def returning(function, value):
         ),
     ],
 )
+@pytest.mark.in_turns
 def test_a_fault_that_is_easy_to_miss(check, tmp_path, settings, change, said):
     assert re.search(said, check(small_step(tmp_path / "export", **settings), change), re.DOTALL)
 

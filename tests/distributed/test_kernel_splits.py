@@ -209,6 +209,7 @@ def split(function, specs):
 
 
 @each_case
+@pytest.mark.in_turns
 def test_any_split_gives_eagers_values(case):
     given = inputs_of(case)
     choices = [

@@ -22,6 +22,7 @@ def test_collectives(tmp_path):
     assert_none(jobs.failures_of("three_ranks", 3, tmp_path))
 
 
+@pytest.mark.in_turns
 def test_ranks_that_read_a_sharded_tensor_alone(tmp_path):
     assert_none(jobs.failures_of("lone_reads", 3, tmp_path, GLOO_SOCKET_IFNAME="lo"))
 

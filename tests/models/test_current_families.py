@@ -80,6 +80,7 @@ def test_with_the_batch_sharded(model):
     assert_whole(model)
 
 
+@pytest.mark.in_turns
 def test_an_export_trains_as_eager(model, tmp_path):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 

@@ -15,6 +15,7 @@ from support import ROOT
 DOCS = ROOT / "docs"
 PAGES = sorted(str(page.relative_to(DOCS)) for page in DOCS.glob("*/*.md"))
 # These need processes or fixtures of their own, and run beside their features' tests.
+LONG_PAGES = {"tutorials/bring-up-a-backend.md"}
 TESTED_ELSEWHERE = {
     "how-to/data-parallel.md",
     "how-to/hugging-face.md",
@@ -47,7 +48,12 @@ def run_console(text):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if has_examples(page) and page not in TESTED_ELSEWHERE]
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.in_turns] if page in LONG_PAGES else [])
+        for page in PAGES
+        if has_examples(page) and page not in TESTED_ELSEWHERE
+    ],
 )
 def test_a_pages_examples(page, capsys, tmp_path):
     """Follows the page as a reader would. A block that starts with a file's name is saved."""

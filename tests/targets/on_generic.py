@@ -50,12 +50,16 @@ def test_only_light_programs_of_changing_shapes_run_on_the_host():
         assert wholeop.metrics().interpreted == 4
 
 
-@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}], ids=["greedy", "penalty"])
-def test_decoding_with_a_static_cache_reuses_its_programs(options, modules):
+# With equal batches, one case would find some of its programs left by the other.
+@pytest.mark.parametrize(
+    ("options", "rows"), [({}, 2), ({"repetition_penalty": 1.3}, 3)], ids=["greedy", "penalty"]
+)
+def test_decoding_with_a_static_cache_reuses_its_programs(options, rows, modules):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, pad_token_id=0, **sizes)
     model = transformers.LlamaForCausalLM(config).eval()
-    ids, mask = torch.randint(3, 64, (2, 5)), (torch.arange(5) >= torch.tensor([[0], [2]])).long()
+    ids = torch.randint(3, 64, (rows, 5))
+    mask = (torch.arange(5) >= 2 * torch.arange(rows)[:, None]).long()
     compiled = []
 
     def count(*_, **__):
