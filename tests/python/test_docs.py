@@ -14,8 +14,8 @@ from support import ROOT
 
 DOCS = ROOT / "docs"
 PAGES = sorted(str(page.relative_to(DOCS)) for page in DOCS.glob("*/*.md"))
-# These need processes or fixtures of their own, and run beside their features' tests.
 LONG_PAGES = {"tutorials/bring-up-a-backend.md"}
+# These need processes or fixtures of their own, and run beside their features' tests.
 TESTED_ELSEWHERE = {
     "how-to/data-parallel.md",
     "how-to/hugging-face.md",
