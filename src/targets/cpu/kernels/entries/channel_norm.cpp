@@ -31,11 +31,13 @@ ir::Shape plan_planes(Plan& plan, const char* first) {
   return shape;
 }
 
-/// output = (x - mean) * scale + shift
+/// output = (x - mean) * scale + shift. It fetches the input of the next statistic, which lies
+/// `next` elements on.
 [[gnu::flatten]] void normalize(Input x, const Runs& runs, float mean, float scale, float shift,
-                                Output output) {
+                                Output output, std::int64_t next) {
   for (std::int64_t run = 0; run < runs.count; ++run) {
     simd::for_each(run * runs.stride, run * runs.stride + runs.length, [=](auto at) {
+      at.fetch(x + next);
       at.store(output, multiply_add(at.load(x) - mean, scale, shift));
     });
   }
@@ -50,9 +52,11 @@ struct Slopes {
 };
 
 [[gnu::flatten]] void differentiate(Input gradient, Input x, const Runs& runs, const Slopes& slopes,
-                                    Output result) {
+                                    Output result, std::int64_t next) {
   for (std::int64_t run = 0; run < runs.count; ++run) {
     simd::for_each(run * runs.stride, run * runs.stride + runs.length, [=](auto at) {
+      at.fetch(gradient + next);
+      at.fetch(x + next);
       at.store(result, at.load(gradient) * slopes.scale -
                            multiply_add(at.load(x) - slopes.mean, slopes.slope, slopes.offset));
     });
@@ -110,7 +114,7 @@ void batch_norm(const Call& call) {
           follow(old_means, mean, new_means);
           follow(old_variances, variance * count / (count - 1), new_variances);
           normalize(input + first, sizes.channel(), mean, scale * or_else(weight, channel, 1),
-                    or_else(bias, channel, 0), output + first);
+                    or_else(bias, channel, 0), output + first, sizes.plane);
         }
       });
 }
@@ -172,9 +176,10 @@ void batch_norm_backward(const Call& call) {
           if (is_training) {
             differentiate(gradient + first, input + first, sizes.channel(),
                           {mean, scale, along * rstd / count * rstd * scale, total / count * scale},
-                          input_gradient + first);
+                          input_gradient + first, sizes.plane);
           } else {
-            normalize(gradient + first, sizes.channel(), 0, scale, 0, input_gradient + first);
+            normalize(gradient + first, sizes.channel(), 0, scale, 0, input_gradient + first,
+                      sizes.plane);
           }
         }
       });
@@ -221,7 +226,7 @@ void group_norm(const Call& call) {
             const std::int64_t channel = plane % sizes.channels;
             normalize(input + plane * sizes.plane, {sizes.plane}, mean,
                       scale * or_else(weight, channel, 1), or_else(bias, channel, 0),
-                      output + plane * sizes.plane);
+                      output + plane * sizes.plane, members * sizes.plane);
           }
         }
       });
@@ -275,7 +280,7 @@ void group_norm_backward(const Call& call) {
                 gradient + first, input + first, {sizes.plane},
                 {mean, rstd * or_else(weight, plane % sizes.channels, 1),
                  static_cast<float>(slope * rstd * rstd), static_cast<float>(offset * rstd)},
-                input_gradient + first);
+                input_gradient + first, members * sizes.plane);
           }
         }
       });
