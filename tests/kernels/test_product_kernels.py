@@ -105,6 +105,18 @@ def test_addmm_with_any_bias(bias, dtype, with_gradients, check_accuracy):
     check_accuracy(function, inputs, {"addmm", "mm"}, dtype)
 
 
+@pytest.mark.parametrize("depth", [70, 2100])
+def test_a_bfloat16_product_is_rounded_once_after_its_bias(depth, variant, on_device):
+    """The sums are exact in float32, and have more digits than bfloat16 holds."""
+
+    def products(bias, a, b):
+        return [torch.addmm(bias, a[:rows], b) for rows in (97, 144, 145, 301)]
+
+    inputs = [torch.randint(-30, 31, shape) for shape in [(221,), (301, depth), (depth, 221)]]
+    found = on_device(products, [x.bfloat16() for x in inputs], {"addmm"})
+    torch.testing.assert_close(found, [x.bfloat16() for x in products(*inputs)], rtol=0, atol=0)
+
+
 def test_few_columns_take_a_bias_and_a_sum(variant, on_device):
     def products(a, b, c):
         return [torch.addmm(c[0], a, b) + c, torch.addmm(c, a, b, beta=2, alpha=-1)]

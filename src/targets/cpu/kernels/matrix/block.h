@@ -107,6 +107,18 @@ Right as_right(Unit unit, const Matrix& source, std::int64_t depth, std::int64_t
 std::optional<Right> as_plain_right(Unit unit, const Matrix& source, std::int64_t depth,
                                     std::int64_t columns, std::int64_t rows = kStripHeight);
 
+/// Where complete sums go as bfloat16.
+struct Halves {
+  std::uint16_t* data = nullptr;
+  std::int64_t stride = 0;
+  /// One row, to be added first.
+  Input bias;
+
+  [[nodiscard]] Halves from(std::int64_t row, std::int64_t column) const {
+    return {data + (row * stride + column), stride, bias + column};
+  }
+};
+
 /// Where a product goes.
 struct Sums {
   float* data;
@@ -131,6 +143,11 @@ struct Sums {
 /// Uses the first `columns` columns of `right`, and as much of its depth as `left` has.
 void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
               Ahead& ahead);
+
+/// The same for the last part of a product whose result is bfloat16. Each tile is rounded as it is
+/// done, so that the wait for its place overlaps the next. `sums` is left undefined. Not for AMX.
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+              const Halves& result, Ahead& ahead);
 
 inline void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums) {
   Ahead nothing;

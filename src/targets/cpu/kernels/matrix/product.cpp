@@ -16,6 +16,9 @@ namespace {
 
 /// The rows that are multiplied while the right operand is packed.
 constexpr std::int64_t kLead = kStripHeight;
+/// A task of up to this height is all lead. One short strip would end before the next task's
+/// operands have been asked for.
+constexpr std::int64_t kTallestLead = kLead * 3 / 2;
 /// The columns that are packed at a time. Memory delivers long runs faster than short ones.
 constexpr std::int64_t kBand = 192;
 
@@ -33,6 +36,8 @@ struct Job : Schedule {
   bool is_direct = !product.finish && product.holds_sums() && !product.bias.is_half &&
                    !product.addend.is_half &&
                    (unit != Unit::Amx || (!product.bias && !product.addend));
+  /// The tiles store the result themselves, as bfloat16.
+  bool rounds = !product.finish && !product.holds_sums() && !product.addend && unit != Unit::Amx;
 };
 
 /// One thread owns a task, but any may take its strips. Cores seldom run equally fast, and a thread
@@ -48,7 +53,7 @@ class Task {
     height_ = std::min(job.height, p.rows - top_);
     width_ = std::min(job.width, p.columns - column_);
     depth_ = batch_ + 1 < p.batches ? p.depth : job.last_depth;
-    lead_ = std::min(kLead, height_);
+    lead_ = height_ <= kTallestLead ? height_ : kLead;
     strips_ = divide_up(height_ - lead_, job.strip);
     offered_ = taken_ = finished_ = 0;
   }
@@ -78,8 +83,8 @@ class Task {
       Ahead ahead;
       row + height < height_ ? announce_strip(ahead, step, row + height) : announce_end(ahead);
       const Sums sums = sums_of(step, row, memory);
-      multiply(as_left(j_->unit, left_of(step, row), height, depth_of(step), memory), panels_,
-               width_, sums, ahead);
+      const Left left = as_left(j_->unit, left_of(step, row), height, depth_of(step), memory);
+      multiply_at(step, row, 0, left, panels_, width_, sums, ahead);
       finish(step, row, height, sums);
       ++finished_;
     }
@@ -123,8 +128,16 @@ class Task {
     }
     if (p.holds_sums()) return {target_of(row).floats(), p.result_stride, accumulates};
     return {j_->steps > 1 ? sums_ + row * j_->sums_stride
-                          : memory + left_size(j_->unit, kLead, j_->step),
+                          : memory + left_size(j_->unit, kTallestLead, j_->step),
             j_->sums_stride, accumulates};
+  }
+
+  void multiply_at(std::int64_t step, std::int64_t row, std::int64_t column, const Left& left,
+                   const Right& right, std::int64_t width, const Sums& sums, Ahead& ahead) const {
+    if (step + 1 < j_->steps || !j_->rounds) return multiply(left, right, width, sums, ahead);
+    const Product& p = j_->product;
+    const Halves result{target_of(row).halves(), p.result_stride, p.bias + column_};
+    multiply(left, right, width, sums, result.from(0, column), ahead);
   }
 
   void announce_strip(Ahead& ahead, std::int64_t step, std::int64_t row) const {
@@ -162,7 +175,7 @@ class Task {
       } else {
         strips_ > 0 ? announce_strip(ahead, step, lead_) : announce_end(ahead);
       }
-      multiply(left, band, width, sums.from(0, column), ahead);
+      multiply_at(step, 0, column, left, band, width, sums.from(0, column), ahead);
       panels_ = plain.value_or(Right{right, band.depth, width_});
     }
     finish(step, 0, lead_, sums);
@@ -170,7 +183,7 @@ class Task {
 
   void finish(std::int64_t step, std::int64_t row, std::int64_t height, const Sums& sums) const {
     const Product& p = j_->product;
-    if (step + 1 < j_->steps || j_->is_direct) return;
+    if (step + 1 < j_->steps || j_->is_direct || j_->rounds) return;
     for (std::int64_t line = 0; line < height; ++line) {
       p.store({batch_, top_ + row + line, column_, width_, sums.data + line * sums.stride,
                target_of(row + line)});
@@ -209,7 +222,7 @@ void run_tasks(const Threads& team, const Job& job) {
   std::atomic<std::int64_t> claimed = 0;
   team.parallel_for(job.threads, 1, [&](auto /*begin*/, auto /*end*/) {
     // Each part is a whole number of cache lines.
-    const auto strip_size = left_size(job.unit, kLead, job.step) + kLead * sums_size;
+    const auto strip_size = left_size(job.unit, kTallestLead, job.step) + kTallestLead * sums_size;
     const auto packed_size = round_up(right_size(job.unit, job.step, job.width), 16);
     const Buffer memory(strip_size + packed_size + (job.steps > 1 ? job.height * sums_size : 0));
     float* const strip = memory.data();

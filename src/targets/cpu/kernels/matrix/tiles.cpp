@@ -6,6 +6,7 @@
 #include "targets/cpu/kernels/definition.h"
 #include "targets/cpu/kernels/matrix/amx.h"
 #include "targets/cpu/kernels/matrix/block.h"
+#include "targets/cpu/kernels/simd/loops.h"
 
 namespace wholeop::kernels::matrix {
 namespace {
@@ -139,9 +140,10 @@ template <typename Words, int Rows, int Registers>
   last_lanes < kLanes ? finish(false) : finish(true);
 }
 
+/// `visit(run, tile, row, column, rows)` sets each tile's sums, and calls `run(tile)`.
 template <typename Words>
-void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
-                    Ahead& ahead) {
+void for_each_tile_of(const Left& left, const Right& right, std::int64_t columns, Ahead& ahead,
+                      const auto& visit) {
   static constexpr auto kBySize = []<int... Size>(std::integer_sequence<int, Size...>) {
     return std::array{
         &multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
@@ -161,13 +163,33 @@ void multiply_tiles(const Left& left, const Right& right, std::int64_t columns, 
     for (std::int64_t column = 0; column < columns; column += kPanelWidth) {
       tile.right = right.words + right.place(0, column);
       tile.right_stride = right.stride(column);
-      tile.sums = sums.from(row, column);
       tile.last_lanes = column < last ? kLanes : last_lanes;
       tile.ahead = &ahead.lines();
       const std::int64_t registers = column < last ? kTileRegisters : last_registers;
-      kBySize[(rows - 1) * kTileRegisters + registers - 1](tile);
+      visit(kBySize[(rows - 1) * kTileRegisters + registers - 1], tile, row, column, rows);
     }
     row += rows;
+  }
+}
+
+void for_each_tile(const Left& left, const Right& right, std::int64_t columns, Ahead& ahead,
+                   const auto& visit) {
+#if defined(WHOLEOP_AVX512)
+  if (left.unit == Unit::Avx512Bfloat16)
+    return for_each_tile_of<Pairs>(left, right, columns, ahead, visit);
+#endif
+  for_each_tile_of<Singles>(left, right, columns, ahead, visit);
+}
+
+[[gnu::flatten]] void round_tile(const Sums& sums, std::int64_t rows, std::int64_t columns,
+                                 const Halves& result) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const float* const source = sums.data + row * sums.stride;
+    const Halves line = result.from(row, 0);
+    simd::for_each<kTileRegisters>(0, columns, [=](auto at) {
+      const auto value = at.load(source);
+      at.store(Output{line.data, true}, line.bias ? value + at.load(line.bias) : value);
+    });
   }
 }
 
@@ -185,10 +207,30 @@ void multiply(const Left& left, const Right& right, std::int64_t columns, const 
               Ahead& ahead) {
 #if defined(WHOLEOP_AVX512)
   if (left.unit == Unit::Amx) return multiply_with_amx(left, right, columns, sums, ahead);
-  if (left.unit == Unit::Avx512Bfloat16)
-    return multiply_tiles<Pairs>(left, right, columns, sums, ahead);
 #endif
-  multiply_tiles<Singles>(left, right, columns, sums, ahead);
+  for_each_tile(left, right, columns, ahead,
+                [&](auto run, Tile& tile, auto row, auto column, auto /*rows*/) {
+                  tile.sums = sums.from(row, column);
+                  run(tile);
+                });
+}
+
+void multiply(const Left& left, const Right& right, std::int64_t columns, const Sums& sums,
+              const Halves& result, Ahead& ahead) {
+  alignas(64) std::array<float, kTileRows * kPanelWidth> nearby;
+  const auto run_and_round = [&](auto run, Tile& tile, auto row, auto column, auto rows) {
+    const Halves target = result.from(row, column);
+    for (std::int64_t line = 0; line < rows; ++line) {
+      for (std::int64_t lane = 0; lane < kPanelWidth; lane += Lines::kBytes / 2)
+        __builtin_prefetch(target.data + line * target.stride + lane, 1);
+    }
+    tile.sums = sums.accumulates
+                    ? sums.from(row, column)
+                    : Sums{.data = nearby.data(), .stride = kPanelWidth, .are_cached = true};
+    run(tile);
+    round_tile(tile.sums, rows, std::min(kPanelWidth, columns - column), target);
+  };
+  for_each_tile(left, right, columns, ahead, run_and_round);
 }
 
 }  // namespace wholeop::kernels::matrix
