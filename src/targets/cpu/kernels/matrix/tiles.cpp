@@ -140,15 +140,22 @@ template <typename Words, int Rows, int Registers>
   last_lanes < kLanes ? finish(false) : finish(true);
 }
 
-/// `visit(run, tile, row, column, rows)` sets each tile's sums, and calls `run(tile)`.
 template <typename Words>
-void for_each_tile_of(const Left& left, const Right& right, std::int64_t columns, Ahead& ahead,
-                      const auto& visit) {
-  static constexpr auto kBySize = []<int... Size>(std::integer_sequence<int, Size...>) {
-    return std::array{
-        &multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
-  }(std::make_integer_sequence<int, kTileRows * kTileRegisters>{});
+constexpr auto kBySize = []<int... Size>(std::integer_sequence<int, Size...>) {
+  return std::array{&multiply_tile<Words, Size / kTileRegisters + 1, Size % kTileRegisters + 1>...};
+}(std::make_integer_sequence<int, kTileRows * kTileRegisters>{});
 
+const auto& tiles_of([[maybe_unused]] Unit unit) {
+#if defined(WHOLEOP_AVX512)
+  if (unit == Unit::Avx512Bfloat16) return kBySize<Pairs>;
+#endif
+  return kBySize<Singles>;
+}
+
+/// `visit(run, tile, row, column, rows)` sets each tile's sums, and calls `run(tile)`.
+void for_each_tile(const Left& left, const Right& right, std::int64_t columns, Ahead& ahead,
+                   const auto& visit) {
+  const auto& by_size = tiles_of(left.unit);
   Tile tile{.left_stride = left.stride, .left_step = left.step, .depth = left.depth};
   const std::int64_t last = (columns - 1) / kPanelWidth * kPanelWidth;
   const std::int64_t last_registers = divide_up(columns - last, kLanes);
@@ -166,19 +173,10 @@ void for_each_tile_of(const Left& left, const Right& right, std::int64_t columns
       tile.last_lanes = column < last ? kLanes : last_lanes;
       tile.ahead = &ahead.lines();
       const std::int64_t registers = column < last ? kTileRegisters : last_registers;
-      visit(kBySize[(rows - 1) * kTileRegisters + registers - 1], tile, row, column, rows);
+      visit(by_size[(rows - 1) * kTileRegisters + registers - 1], tile, row, column, rows);
     }
     row += rows;
   }
-}
-
-void for_each_tile(const Left& left, const Right& right, std::int64_t columns, Ahead& ahead,
-                   const auto& visit) {
-#if defined(WHOLEOP_AVX512)
-  if (left.unit == Unit::Avx512Bfloat16)
-    return for_each_tile_of<Pairs>(left, right, columns, ahead, visit);
-#endif
-  for_each_tile_of<Singles>(left, right, columns, ahead, visit);
 }
 
 [[gnu::flatten]] void round_tile(const Sums& sums, std::int64_t rows, std::int64_t columns,
