@@ -55,27 +55,22 @@ execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/eager_h
   OUTPUT_VARIABLE eager_habits COMMAND_ERROR_IS_FATAL ANY)
 file(CONFIGURE OUTPUT layers/wholeop_ops/eager_habits.h CONTENT "${eager_habits}")
 
-# Parsing these takes most of the build. A compiler cache does better without them.
+# Parsing these takes much of the build. A compiler cache does better without them.
 if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   foreach(layer ops compiler runtime trace targets_cuda kernels)
     target_precompile_headers(wholeop_${layer} PRIVATE ${WHOLEOP_COMMON_HEADERS})
   endforeach()
-  target_precompile_headers(wholeop_device PRIVATE
-    <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
-  target_precompile_headers(wholeop_targets_cpu_interpreter PRIVATE <ATen/core/Tensor.h>)
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 list(FILTER binding_sources EXCLUDE REGEX "/recycling\\.cpp$")
 Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
+wholeop_join_folders(_native)
 # The sanitizer must see each block die.
 if(NOT WHOLEOP_SANITIZE)
   target_sources(_native PRIVATE src/bindings/recycling.cpp)
   target_link_options(_native PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/bindings/recycling.map)
-endif()
-if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  target_precompile_headers(_native PRIVATE <pybind11/stl.h>)
 endif()
 target_include_directories(_native PRIVATE src)
 get_property(layers GLOBAL PROPERTY WHOLEOP_LAYERS)

@@ -11,7 +11,11 @@ WERROR := $(if $(CI),ON,OFF)
 CXX_FILES := $(shell find src bench tests examples -name '*.cpp' -o -name '*.h')
 # The benchmarks, tests and examples compile these themselves, so the build has no commands for them.
 LOOSE_CXX_FILES := $(filter-out src/%,$(CXX_FILES))
-CXX_LINTS := $(addprefix tidy/,$(LOOSE_CXX_FILES) $(filter src/%.cpp,$(CXX_FILES)))
+# What the build compiles. Some folders are joined into one file each, and those take longest.
+BUILT_CXX_FILES = $(sort $(patsubst $(CURDIR)/%,%,$(shell $(BIN)/python -c "import json; \
+	print(*(unit['file'] for unit in json.load(open('build/compile_commands.json'))))")))
+CXX_LINTS = $(addprefix tidy-built/,$(filter-out %pch.hxx.cxx,$(BUILT_CXX_FILES))) \
+	$(addprefix tidy/,$(LOOSE_CXX_FILES))
 CUDA_FILES := $(shell find examples -name '*.cu')
 BUILD_INPUTS := $(shell find src cmake -not -path "*/__pycache__*") CMakeLists.txt pyproject.toml
 # The editable install lists the Python modules, so a new one calls for another.
@@ -82,8 +86,8 @@ lint-quickly:
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES) $(CUDA_FILES)
 
-tidy/src/%:
-	@$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch src/$*
+tidy-built/%:
+	@$(BIN)/clang-tidy --quiet -p build --extra-arg=-Wno-ignored-gch $*
 
 tidy/%:
 	@$(BIN)/clang-tidy --quiet $* -- -x c++ -std=c++20 -Isrc \

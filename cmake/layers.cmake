@@ -14,6 +14,22 @@ function(wholeop_see_layers target)
   target_include_directories(${target} PRIVATE ${view})
 endfunction()
 
+# Compiles and lints each folder of `target` as one file. Reading PyTorch's or pybind11's headers is
+# most of the work for a source that includes them. A compiler cache does better with small files.
+function(wholeop_join_folders target)
+  if(CMAKE_CXX_COMPILER_LAUNCHER)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    # Clang's analyzer follows an included source only from a file with this in its name.
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP UnifiedSource_${name})
+  endforeach()
+endfunction()
+
 # A part of the extension module: a folder of src/, or only the SOURCES in it. It is an object
 # library, since ops and targets register themselves and a linker would drop them from an archive.
 function(wholeop_layer folder)
@@ -28,4 +44,7 @@ function(wholeop_layer folder)
   wholeop_see_layers(${target} ${folder} ${layer_USES})
   target_link_libraries(${target} PRIVATE ${layer_LINKS})
   set_property(GLOBAL APPEND PROPERTY WHOLEOP_LAYERS ${target})
+  if(torch_libraries IN_LIST layer_LINKS)
+    wholeop_join_folders(${target})
+  endif()
 endfunction()

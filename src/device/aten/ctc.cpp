@@ -66,9 +66,9 @@ Tensor padded_targets(const Tensor& targets, IntArrayRef lengths, std::int64_t b
       .take(uploaded(places).view({std::ssize(lengths), width}));
 }
 
-std::tuple<Tensor, Tensor> forward(const Tensor& log_probs, const Tensor& targets,
-                                   IntArrayRef input_lengths, IntArrayRef target_lengths,
-                                   std::int64_t blank, bool /*zero_infinity*/) {
+std::tuple<Tensor, Tensor> ctc_forward(const Tensor& log_probs, const Tensor& targets,
+                                       IntArrayRef input_lengths, IntArrayRef target_lengths,
+                                       std::int64_t blank, bool /*zero_infinity*/) {
   check_arguments(log_probs, targets, input_lengths, target_lengths, blank);
   const Tensor labels = padded_targets(targets, target_lengths, blank);
   const Tensor loss = empty({labels.size(0)}, log_probs.scalar_type());
@@ -84,9 +84,9 @@ std::tuple<Tensor, Tensor> forward(const Tensor& log_probs, const Tensor& target
   return {loss, log_alpha};
 }
 
-Tensor backward(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
-                IntArrayRef input_lengths, IntArrayRef target_lengths, const Tensor& loss,
-                const Tensor& log_alpha, std::int64_t blank, bool zero_infinity) {
+Tensor ctc_backward(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
+                    IntArrayRef input_lengths, IntArrayRef target_lengths, const Tensor& loss,
+                    const Tensor& log_alpha, std::int64_t blank, bool zero_infinity) {
   check_arguments(log_probs, targets, input_lengths, target_lengths, blank);
   const Tensor labels = padded_targets(targets, target_lengths, blank);
   const std::int64_t batch = labels.size(0);
@@ -107,7 +107,7 @@ Tensor backward(const Tensor& grad, const Tensor& log_probs, const Tensor& targe
   return result;
 }
 
-std::vector<std::int64_t> on_host(const Tensor& lengths) {
+std::vector<std::int64_t> lengths_in(const Tensor& lengths) {
   TORCH_CHECK(isIntegralType(lengths.scalar_type(), /*includeBool=*/false),
               "ctc_loss: lengths must be integral");
   const Tensor host = lengths.cpu().to(at::kLong).contiguous();
@@ -119,24 +119,24 @@ std::tuple<Tensor, Tensor> forward_by_tensors(const Tensor& log_probs, const Ten
                                               const Tensor& input_lengths,
                                               const Tensor& target_lengths, std::int64_t blank,
                                               bool zero_infinity) {
-  return forward(log_probs, targets, on_host(input_lengths), on_host(target_lengths), blank,
-                 zero_infinity);
+  return ctc_forward(log_probs, targets, lengths_in(input_lengths), lengths_in(target_lengths),
+                     blank, zero_infinity);
 }
 
 Tensor backward_by_tensors(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
                            const Tensor& input_lengths, const Tensor& target_lengths,
                            const Tensor& loss, const Tensor& log_alpha, std::int64_t blank,
                            bool zero_infinity) {
-  return backward(grad, log_probs, targets, on_host(input_lengths), on_host(target_lengths), loss,
-                  log_alpha, blank, zero_infinity);
+  return ctc_backward(grad, log_probs, targets, lengths_in(input_lengths),
+                      lengths_in(target_lengths), loss, log_alpha, blank, zero_infinity);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
-  library.impl("_ctc_loss", &forward);
+  library.impl("_ctc_loss", &ctc_forward);
   library.impl("_ctc_loss.Tensor", &forward_by_tensors);
-  library.impl("_ctc_loss_backward", &backward);
+  library.impl("_ctc_loss_backward", &ctc_backward);
   library.impl("_ctc_loss_backward.Tensor", &backward_by_tensors);
 }
 

@@ -23,7 +23,7 @@ Blocks& blocks() {
   return instance;
 }
 
-void release(void* data) {
+void release_pinned(void* data) {
   {
     const std::scoped_lock lock(blocks().mutex);
     blocks().sizes.erase(reinterpret_cast<std::uintptr_t>(data));
@@ -44,7 +44,7 @@ class PinnedAllocator final : public at::HostAllocator {
     void* data = c10::alloc_cpu(bytes);
     const std::scoped_lock lock(blocks().mutex);
     if (data != nullptr) blocks().sizes[reinterpret_cast<std::uintptr_t>(data)] = bytes;
-    return {data, data, &release, c10::Device(c10::kCPU)};
+    return {data, data, &release_pinned, c10::Device(c10::kCPU)};
   }
 
   void copy_data(void* dest, const void* src, size_t count) const override {

@@ -133,7 +133,7 @@ class Analysis {
     const std::string_view op = op_of(x);
     if (x.value->type.dtype != ir::DType::Bool || ++visits_ > kMostVisits) return false;
     if (const auto constant = constant_of(x.value)) return (*constant == 0) == is_negated;
-    if (!follows(x, kQuery) && !follows(x, kHead)) {
+    if (!follows(x, kQueryAxis) && !follows(x, kHeadAxis)) {
       found.key_masks.push_back({x, is_negated});
       return true;
     }
@@ -155,23 +155,23 @@ class Analysis {
   }
 
   bool require_triangle(const Spread& x, bool is_negated) {
-    if (x.axes.back() != kKey || x.axes[x.axes.size() - 2] != kQuery) return false;
+    if (x.axes.back() != kKeyAxis || x.axes[x.axes.size() - 2] != kQueryAxis) return false;
     const double diagonal = get(x.value->node->call->attributes, "diagonal").number();
     const double sign = (op_of(x) == "tril") != is_negated ? 1 : -1;
     const Spread kept = operand_of(x, "self");
-    return measure(kQuery, std::nullopt) && measure(kKey, std::nullopt) &&
+    return measure(kQueryAxis, std::nullopt) && measure(kKeyAxis, std::nullopt) &&
            (is_negated ? constant_of(kept.value) == 1 : require(kept, false)) &&
            require_not_positive({-sign, sign, -sign * diagonal + (is_negated ? 1 : 0)});
   }
 
   bool require_equal(Spread a, Spread b) {
-    if (follows(a, kKey)) std::swap(a, b);
+    if (follows(a, kKeyAxis)) std::swap(a, b);
     const auto is_segment = [](const Spread& x, Spread::Axis other) {
       const ir::DType dtype = x.value->type.dtype;
       return (is_integer(dtype) || dtype == ir::DType::Bool) && !x.value->number &&
-             !follows(x, kHead) && !follows(x, other);
+             !follows(x, kHeadAxis) && !follows(x, other);
     };
-    if (!found.segments.empty() || !is_segment(a, kKey) || !is_segment(b, kQuery) ||
+    if (!found.segments.empty() || !is_segment(a, kKeyAxis) || !is_segment(b, kQueryAxis) ||
         a.value->type.dtype != b.value->type.dtype)
       return false;
     found.segments = {a, b};
@@ -202,8 +202,8 @@ class Analysis {
 
   /// All conditions must measure an axis in the same positions.
   bool measure(Spread::Axis axis, const std::optional<Spread>& positions) {
-    std::optional<Spread>& own = found.positions.at(axis - kQuery);
-    if (!std::exchange(is_measured_.at(axis - kQuery), true)) own = positions;
+    std::optional<Spread>& own = found.positions.at(axis - kQueryAxis);
+    if (!std::exchange(is_measured_.at(axis - kQueryAxis), true)) own = positions;
     return own && positions ? own->value == positions->value && own->axes == positions->axes
                             : !own && !positions;
   }
@@ -221,9 +221,9 @@ class Analysis {
     std::optional<Affine> sum;
     if (const auto constant = constant_of(x.value)) {
       sum = {.constant = *constant};
-    } else if (op == "arange" && x.axes.size() == 1 && x.axes[0] >= kQuery && number("step") == 1 &&
-               (x.axes[0] == kNone || measure(x.axes[0], std::nullopt))) {
-      sum = {x.axes[0] == kQuery ? 1.0 : 0.0, x.axes[0] == kKey ? 1.0 : 0.0,
+    } else if (op == "arange" && x.axes.size() == 1 && x.axes[0] >= kQueryAxis &&
+               number("step") == 1 && (x.axes[0] == kNone || measure(x.axes[0], std::nullopt))) {
+      sum = {x.axes[0] == kQueryAxis ? 1.0 : 0.0, x.axes[0] == kKeyAxis ? 1.0 : 0.0,
              number("start").value_or(NAN)};
     } else if ((op == "add" || op == "sub") && number("alpha") == 1) {
       const auto a = affine_of(operand_of(x, "self"));
@@ -236,8 +236,9 @@ class Analysis {
     };
     if (sum && is_small(*sum)) return sum;
     std::tie(found.positions, is_measured_) = before;
-    const bool is_query = follows(x, kQuery);
-    if (is_query == follows(x, kKey) || follows(x, kHead) || !measure(is_query ? kQuery : kKey, x))
+    const bool is_query = follows(x, kQueryAxis);
+    if (is_query == follows(x, kKeyAxis) || follows(x, kHeadAxis) ||
+        !measure(is_query ? kQueryAxis : kKeyAxis, x))
       return std::nullopt;
     return Affine{is_query ? 1.0 : 0.0, is_query ? 0.0 : 1.0};
   }
@@ -260,12 +261,13 @@ double rounded(double number, ir::DType dtype) {
 std::optional<MaskStructure> structure_of(const trace::ValueRef& mask, const ir::Shape& scores) {
   Analysis analysis;
   if (mask->type.rank() > 4 ||
-      !analysis.add_floats(broadcast(mask, {kBatch, kHead, kQuery, kKey}), mask->type.dtype))
+      !analysis.add_floats(broadcast(mask, {kBatchAxis, kHeadAxis, kQueryAxis, kKeyAxis}),
+                           mask->type.dtype))
     return std::nullopt;
   MaskStructure& found = analysis.found;
   if (found.positions[0] || found.positions[1]) return std::move(found);
-  if (found.left >= scores[kQuery] - 1) found.left.reset();
-  if (found.right >= scores[kKey] - 1) found.right.reset();
+  if (found.left >= scores[kQueryAxis] - 1) found.left.reset();
+  if (found.right >= scores[kKeyAxis] - 1) found.right.reset();
   return std::move(found);
 }
 

@@ -13,7 +13,7 @@ namespace wholeop::device::raising {
 /// A value that broadcasts against the scores.
 struct Spread {
   /// The dimensions of the scores, and kNone for a size of 1.
-  enum Axis : std::uint8_t { kBatch, kHead, kQuery, kKey, kNone };
+  enum Axis : std::uint8_t { kBatchAxis, kHeadAxis, kQueryAxis, kKeyAxis, kNone };
 
   trace::ValueRef value;
   /// For each of the value's dimensions.

@@ -24,7 +24,7 @@ at::Tensor tokens_of(const Spread& given, Spread::Axis axis, const ir::Shape& sc
   for (size_t dim = 0; dim < stored.size(); ++dim) strides[given.axes[dim]] = stored[dim];
   const at::Tensor whole = empty(type.shape, scalar_type_of(type.dtype));
   locked([&] { write(whole, given.value); });
-  const std::int64_t batch = strides[Spread::kBatch];
+  const std::int64_t batch = strides[Spread::kBatchAxis];
   return whole.as_strided({batch != 0 ? scores[0] : 1, scores[axis]}, {batch, strides[axis]});
 }
 
@@ -68,20 +68,20 @@ void record_attention(OwnCall call, bool is_always) {
     call.operands.emplace(std::min(place_of("output"), place_of("seed")), name, tensor);
   };
   if (!found->segments.empty()) {
-    add("query_segments", tokens_of(found->segments[0], Spread::kQuery, scores).to(at::kLong));
-    add("key_segments", tokens_of(found->segments[1], Spread::kKey, scores).to(at::kLong));
+    add("query_segments", tokens_of(found->segments[0], Spread::kQueryAxis, scores).to(at::kLong));
+    add("key_segments", tokens_of(found->segments[1], Spread::kKeyAxis, scores).to(at::kLong));
   }
   at::Tensor key_mask;
   for (const auto& [keys, is_negated] : found->key_masks) {
-    at::Tensor own = tokens_of(keys, Spread::kKey, scores);
+    at::Tensor own = tokens_of(keys, Spread::kKeyAxis, scores);
     if (is_negated) own = own.logical_not();
     key_mask = key_mask.defined() ? key_mask.logical_and(own) : own;
   }
   add("key_mask", key_mask);
   if (const auto& positions = found->positions[0])
-    add("query_positions", tokens_of(*positions, Spread::kQuery, scores).to(at::kLong));
+    add("query_positions", tokens_of(*positions, Spread::kQueryAxis, scores).to(at::kLong));
   if (const auto& positions = found->positions[1])
-    add("key_positions", tokens_of(*positions, Spread::kKey, scores).to(at::kLong));
+    add("key_positions", tokens_of(*positions, Spread::kKeyAxis, scores).to(at::kLong));
   if (found->left) call.attributes.push_back({"window_left", *found->left});
   if (found->right) call.attributes.push_back({"window_right", *found->right});
   const bool hides_any =

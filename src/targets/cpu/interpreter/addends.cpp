@@ -19,7 +19,7 @@ bool takes_addend(const ops::Call& call) {
 }
 
 /// The last operands are the addend and the sum's `alpha`, which may differ in each run.
-Step join(const Pair& pair) {
+Step join_addend(const Pair& pair) {
   if (pair.first->step.kind != Step::Kind::Kernel) return {};
   const auto adding = std::make_shared<ops::Call>(*pair.first->call);
   adding->operands.push_back({kAddend, pair.reader->call->result()});
@@ -35,6 +35,6 @@ Step join(const Pair& pair) {
 
 }  // namespace
 
-const Pairing kAddends{takes_addend, is_plain_sum, join};
+const Pairing kAddends{takes_addend, is_plain_sum, join_addend};
 
 }  // namespace wholeop::interpreter

@@ -33,7 +33,7 @@ class Operands {
   const Arrays& arrays_;
 };
 
-void forward(const ops::Call& call, const Operands& given, Arrays& results) {
+void ctc_forward(const ops::Call& call, const Operands& given, Arrays& results) {
   const at::IntArrayRef steps = given.lengths("input_lengths");
   const at::IntArrayRef labels = given.lengths("target_lengths");
   const auto [loss, found] =
@@ -51,7 +51,7 @@ void forward(const ops::Call& call, const Operands& given, Arrays& results) {
   }
 }
 
-void backward(const ops::Call& call, const Operands& given, Arrays& results) {
+void ctc_backward(const ops::Call& call, const Operands& given, Arrays& results) {
   results.push_back(array_of(at::_ctc_loss_backward(
       given["grad"].flatten(), given["log_probs"], given["targets"], given.lengths("input_lengths"),
       given.lengths("target_lengths"), given["neg_log_likelihood"].flatten(), given["log_alpha"],
@@ -63,7 +63,7 @@ void backward(const ops::Call& call, const Operands& given, Arrays& results) {
 Step ctc_step(const ops::Call& call) {
   const std::string& name = call.entry->name;
   if (name != "ctc_loss" && name != "ctc_loss_backward") return {};
-  const auto run = [&call, pass = name == "ctc_loss" ? forward : backward](
+  const auto run = [&call, pass = name == "ctc_loss" ? ctc_forward : ctc_backward](
                        Arrays& operands, Arrays& results, const Wishes&) {
     pass(call, Operands(call, operands), results);
   };

@@ -127,7 +127,7 @@ bool adds_them(const ops::Call& first, const ops::Call& reader, std::size_t side
 }
 
 /// The operands are the table that is read and its index, and then those of the sum.
-Step join(const Pair& pair) {
+Step join_messages(const Pair& pair) {
   const std::optional<Lookup> picking = picking_of(*pair.first->call);
   const std::optional<Lookup> adding = adding_of(*pair.reader->call);
   if (!picking || !adding) return {};
@@ -155,7 +155,7 @@ void add_rows(const Rows& sources, const Rows& targets, std::int64_t turns, std:
                  });
 }
 
-const Pairing kMessages{picks_rows, adds_them, join};
+const Pairing kMessages{picks_rows, adds_them, join_messages};
 
 Step row_sums_step(const ops::Call& call) {
   const std::optional<Lookup> adding = adding_of(call);

@@ -28,7 +28,7 @@ at::Tensor part_of(const at::Tensor& whole, const ops::Call& call) {
 }
 
 /// The operands are the slice's gradient, the other one, and the sum's `alpha`.
-Step join(const Pair& pair) {
+Step join_slice_sum(const Pair& pair) {
   const auto run = [pair](Arrays& operands, Arrays& results, const Wishes& wishes) {
     const ops::Call& call = *pair.first->call;
     const ir::Type& type = call.result();
@@ -42,6 +42,6 @@ Step join(const Pair& pair) {
 
 }  // namespace
 
-const Pairing kSliceSums{pads_slice, is_plain_sum, join};
+const Pairing kSliceSums{pads_slice, is_plain_sum, join_slice_sum};
 
 }  // namespace wholeop::interpreter

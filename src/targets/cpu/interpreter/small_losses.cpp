@@ -14,17 +14,17 @@
 namespace wholeop::interpreter {
 namespace {
 
-constexpr std::int64_t kMostElements = 2048;
+constexpr std::int64_t kLargestLoss = 2048;
 
 /// Of the error, and of the point where the loss becomes linear.
-using Formula = float (*)(float error, float bend);
+using OfError = float (*)(float error, float bend);
 
 struct Loss {
   const char* name;
   const char* bend;
-  Formula value;
+  OfError value;
   /// Divided by `steepness`, so that it cannot overflow before a mean has shrunk it.
-  Formula slope;
+  OfError slope;
   double steepness = 1;
 };
 
@@ -44,7 +44,7 @@ Step step_for(const ops::Call& call, const Loss& loss, bool is_gradient) {
   const ir::Type losses{ir::DType::F32, reduction == "none" ? type.shape : ir::Shape()};
   const ir::Attribute* const given = ir::find(call.attributes, loss.bend);
   const auto bend = static_cast<float>(given != nullptr ? given->number() : 1);
-  if (type.dtype != ir::DType::F32 || type.elements() == 0 || type.elements() > kMostElements ||
+  if (type.dtype != ir::DType::F32 || type.elements() == 0 || type.elements() > kLargestLoss ||
       call.type("target") != type || !std::isgreater(bend, 0.0F) ||
       (is_gradient ? call.type("grad_output") : call.result()) != losses)
     return {};

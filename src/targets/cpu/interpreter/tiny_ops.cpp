@@ -16,11 +16,11 @@ namespace {
 
 using ir::DType;
 
-constexpr std::int64_t kMostElements = 512;
+constexpr std::int64_t kLargestTiny = 512;
 
 /// Each op works on floats, or else on integers, of which bools are two.
 template <typename T>
-using Elements = std::array<T, kMostElements>;
+using Elements = std::array<T, kLargestTiny>;
 
 template <typename T>
 void load(Array& operand, const ir::Type& type, const ir::Shape& shape, Elements<T>& elements) {
@@ -84,11 +84,11 @@ T test(T a, T b, T /*c*/) {
 }
 
 template <typename T>
-using Formula = T (*)(T, T, T);
+using Function = T (*)(T, T, T);
 
 /// Of a call that gives bools, or null.
 template <typename T>
-Formula<T> test_named(const std::string& name) {
+Function<T> test_named(const std::string& name) {
   if (name == "eq") return test<T, std::equal_to<>>;
   if (name == "ne") return test<T, std::not_equal_to<>>;
   if (name == "lt") return test<T, std::less<>>;
@@ -109,7 +109,7 @@ std::int64_t wrapping(std::int64_t a, std::int64_t b) {
 }
 
 template <typename T>
-Formula<T> formula_of(const ops::Call& call) {
+Function<T> formula_of(const ops::Call& call) {
   const std::string& name = call.entry->name;
   if (name == "where") return [](T condition, T a, T b) { return condition != 0 ? a : b; };
   if (name == "convert") {
@@ -117,7 +117,7 @@ Formula<T> formula_of(const ops::Call& call) {
     const ir::Type& from = call.operands[0].type;
     const bool is_cast = from.dtype != call.result().dtype &&
                          (from.shape == call.result().shape || from.elements() == 1);
-    return is_cast ? [](T a, T, T) { return a; } : Formula<T>();
+    return is_cast ? [](T a, T, T) { return a; } : Function<T>();
   }
   if (call.result().dtype == DType::Bool) return test_named<T>(name);
   if (name == "masked_fill") return [](T a, T mask, T b) { return mask != 0 ? b : a; };
@@ -145,7 +145,7 @@ Formula<T> formula_of(const ops::Call& call) {
 
 template <typename T>
 Step step_for(const ops::Call& call) {
-  const Formula<T> formula = formula_of<T>(call);
+  const Function<T> formula = formula_of<T>(call);
   return formula != nullptr ? each(call, formula) : Step();
 }
 
@@ -158,7 +158,7 @@ bool is_usual(DType dtype) {
 Step tiny_step(const ops::Call& call) {
   const ir::Type& type = call.result();
   if (call.operands.empty() || call.operands.size() > 3 || !call.attributes.empty() ||
-      !is_usual(type.dtype) || type.elements() == 0 || type.elements() > kMostElements)
+      !is_usual(type.dtype) || type.elements() == 0 || type.elements() > kLargestTiny)
     return {};
   bool has_floats = false;
   for (const ops::Operand& operand : call.operands) {

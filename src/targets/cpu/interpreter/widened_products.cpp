@@ -21,7 +21,7 @@ bool widens(const ops::Call& /*first*/, const ops::Call& reader, std::size_t /*s
          reader.result() == ir::Type{ir::DType::F32, reader.operands[0].type.shape};
 }
 
-Step join(const Pair& pair) {
+Step join_widening(const Pair& pair) {
   if (pair.first->step.kind != Step::Kind::Kernel) return {};
   const auto widening = std::make_shared<ops::Call>(*pair.first->call);
   widening->results[0].type.dtype = ir::DType::F32;
@@ -36,6 +36,6 @@ Step join(const Pair& pair) {
 
 }  // namespace
 
-const Pairing kWidenedProducts{multiplies_halves, widens, join};
+const Pairing kWidenedProducts{multiplies_halves, widens, join_widening};
 
 }  // namespace wholeop::interpreter
