@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bindings/held.h"
+#include "device/autograd/plain_pass.h"
 #include "device/backend/steps.h"
 #include "trace/execute.h"
 #include "trace/lock.h"
@@ -44,6 +45,7 @@ void define_steps(py::module_& module) {
       "begin_step", [](py::object undo) { trace::begin_step(Callback<void>(std::move(undo))); },
       Locked());
   module.def("describe_adam", &describe_adam, Locked());
+  module.def("take_over_pass", &device::take_over_pass);
   module.def("is_live", &trace::is_live);
   module.def("end_step", &trace::end_step, Locked());
   module.def("open_steps", &trace::open_steps, Locked());

@@ -21,6 +21,7 @@ from wholeop._device import (
     batching,
     custom_ops,
     distributions,  # noqa: F401  (declares its patches)
+    plain_passes,  # noqa: F401  (declares its patch)
     steps,
     storages,
     torch_module,

@@ -3,6 +3,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <string_view>
+#include <typeinfo>
 #include <unordered_set>
 #include <vector>
 
@@ -12,10 +14,18 @@ namespace wholeop::device {
 
 using torch::autograd::Node;
 
+bool has_hooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || !node.post_hooks().empty();
+}
+
+// This module does not link the library that has the class.
+bool is_in_python(const Node& node) {
+  return std::string_view(typeid(node).name()).ends_with("PyNodeE");
+}
+
 bool is_observed(Node& node) {
-  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-      !node.pre_hooks().empty() || !node.post_hooks().empty())
-    return true;
+  if (has_hooks(node)) return true;
   const auto* const asked = torch::autograd::get_current_graph_task_exec_info();
   if (asked == nullptr) return false;
   const auto found = asked->find(&node);

@@ -11,6 +11,11 @@ struct Node;
 
 namespace wholeop::device {
 
+/// Whether any runs before or after it.
+bool has_hooks(torch::autograd::Node& node);
+/// Whether it is that of a Python function.
+bool is_in_python(const torch::autograd::Node& node);
+
 /// Whether it has a hook, or the backward pass that runs now has asked for its gradient.
 bool is_observed(torch::autograd::Node& node);
 

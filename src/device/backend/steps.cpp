@@ -41,15 +41,34 @@ struct Gradient {
   at::Tensor old;
 };
 
-std::vector<Gradient> gradients_of_task() {
+std::vector<Gradient> gradients_of(const auto& nodes) {
   std::vector<Gradient> found;
-  for (torch::autograd::Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+  for (torch::autograd::Node* node : nodes) {
     if (node->sequence_nr() != std::numeric_limits<std::uint64_t>::max()) continue;
     const auto* const sum = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
     if (sum != nullptr && is_ours(sum->variable))
       found.push_back({WeakTensor(sum->variable.getIntrusivePtr()), sum->variable.grad()});
   }
   return found;
+}
+
+void begin_pass(std::vector<Gradient> found) {
+  const auto gradients = std::make_shared<std::vector<Gradient>>(std::move(found));
+  const std::shared_ptr<void> pass = trace::begin_backward([gradients] {
+    for (const auto& [leaf, old] : *gradients) {
+      if (const auto living = leaf.lock()) living->mutable_grad() = old;
+    }
+  });
+  const auto end = [gradients, pass] {
+    locked([&] {
+      // One that was added to in place needs no undo, and must be free to die.
+      std::erase_if(*gradients, std::not_fn(&Gradient::is_replaced));
+      if (pass) trace::end_backward();
+    });
+  };
+  // The second is queued behind all that the pass queues, such as DistributedDataParallel's.
+  auto& engine = torch::autograd::Engine::get_default_engine();
+  engine.queue_callback([&engine, end] { engine.queue_callback(end); });
 }
 
 }  // namespace
@@ -73,22 +92,12 @@ void notice_backward() {
   if (std::exchange(asked_in, trace::Lock::scope()) == trace::Lock::scope()) return;
   const int task = torch::autograd::get_current_graph_task_id();
   if (task == -1 || !trace::is_new_task(task)) return;
-  const auto gradients = std::make_shared<std::vector<Gradient>>(gradients_of_task());
-  const std::shared_ptr<void> pass = trace::begin_backward([gradients] {
-    for (const auto& [leaf, old] : *gradients) {
-      if (const auto living = leaf.lock()) living->mutable_grad() = old;
-    }
-  });
-  const auto end = [gradients, pass] {
-    locked([&] {
-      // One that was added to in place needs no undo, and must be free to die.
-      std::erase_if(*gradients, std::not_fn(&Gradient::is_replaced));
-      if (pass) trace::end_backward();
-    });
-  };
-  // The second is queued behind all that the pass queues, such as DistributedDataParallel's.
-  auto& engine = torch::autograd::Engine::get_default_engine();
-  engine.queue_callback([&engine, end] { engine.queue_callback(end); });
+  begin_pass(gradients_of(*torch::autograd::get_current_graph_task_nodes_in_graph()));
+}
+
+void notice_backward(const std::vector<torch::autograd::Node*>& nodes) {
+  if (trace::is_new_task(torch::autograd::get_current_graph_task_id()))
+    begin_pass(gradients_of(nodes));
 }
 
 void note_new_data(TensorAddress tensor, TensorAddress successor) {

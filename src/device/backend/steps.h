@@ -4,8 +4,13 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "device/backend/addresses.h"
+
+namespace torch::autograd {
+struct Node;
+}  // namespace torch::autograd
 
 namespace wholeop::trace {
 struct Lane;
@@ -19,6 +24,8 @@ trace::Lane& lane_for(const std::shared_ptr<trace::Lane>& own);
 /// Call it before recording. With the first op of a backward pass, it asks autograd to say when
 /// that ends.
 void notice_backward();
+/// The same, before the first op of a pass over nodes that autograd does not know of.
+void notice_backward(const std::vector<torch::autograd::Node*>& nodes);
 
 /// Before `tensor.data = successor`. It takes the Lock itself.
 void note_new_data(TensorAddress tensor, TensorAddress successor);

@@ -5,10 +5,9 @@
 
 #include <algorithm>
 #include <list>
-#include <string_view>
-#include <typeinfo>
 #include <utility>
 
+#include "device/autograd/observers.h"
 #include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/tensor.h"
 #include "device/raising/describe.h"
@@ -33,8 +32,7 @@ bool is_in_own_formula() {
   if (at::GradMode::is_enabled() || !trace::recording().in_backward() || has_saved_tensor_hooks())
     return false;
   const auto current = torch::autograd::get_current_node();
-  const torch::autograd::Node* const node = current.get();
-  return node != nullptr && !std::string_view(typeid(*node).name()).ends_with("PyNodeE");
+  return current && !is_in_python(*current);
 }
 
 /// Gives whether the step's result is a new value that the tensor holds all of.

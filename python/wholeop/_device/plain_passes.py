@@ -1,0 +1,28 @@
+"""Hands a backward pass to the device's own loop, where that can run it."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from wholeop import _native, _patches
+
+
+@_patches.around("torch.autograd:_engine_run_backward")
+def _run_backward(run: _patches.Original, roots: Any, *arguments: Any, **keywords: Any) -> Any:
+    match arguments:
+        case (gradients, _, _, ()) if _are_ours([*roots, *gradients]) and not _is_compiled():
+            stand_ins = tuple([root.detach() for root in roots])
+            if _native.take_over_pass([x._cdata for x in roots], [x._cdata for x in stand_ins]):
+                roots = stand_ins
+    return run(roots, *arguments, **keywords)
+
+
+def _are_ours(values: list[Any]) -> bool:
+    return False not in [type(each) is Tensor and each.device.type == "wholeop" for each in values]
+
+
+def _is_compiled() -> bool:
+    """Compiled autograd traces each node."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.compiled_autograd_enabled

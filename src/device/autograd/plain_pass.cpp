@@ -1,0 +1,157 @@
+#include "device/autograd/plain_pass.h"
+
+#include <ATen/TensorOperators.h>
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <optional>
+#include <queue>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "device/autograd/make_node.h"
+#include "device/autograd/observers.h"
+#include "device/backend/profiling.h"
+#include "device/backend/steps.h"
+#include "device/backend/tensor.h"
+
+namespace wholeop::device {
+namespace {
+
+using torch::autograd::Edge;
+using torch::autograd::edge_list;
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+bool runs_unseen(Node& node) {
+  for (size_t i = 0; i < node.num_inputs(); ++i) {
+    if (node.input_metadata(i).is_tensor_subclass()) return false;
+  }
+  return !has_hooks(node) && !node.tensor_post_acc_grad_hooks() && !is_in_python(node);
+}
+
+/// The nodes that a pass reaches.
+struct PassGraph {
+  struct Counts {
+    /// Where its edges begin among the targets.
+    std::uint32_t first_edge = 0;
+    /// The edges into it that have not been followed.
+    std::uint32_t awaited = 0;
+  };
+
+  std::vector<Node*> nodes;
+  std::vector<Counts> counts;
+  /// For each valid edge, the index of the node that it leads to. The roots come first.
+  std::vector<std::uint32_t> targets;
+};
+
+std::optional<PassGraph> plain_graph_from(const edge_list& roots) {
+  PassGraph graph;
+  ska::flat_hash_map<const Node*, std::uint32_t> indices;
+  const auto add = [&](const edge_list& edges) {
+    for (const Edge& edge : edges) {
+      if (!edge.is_valid()) continue;
+      const auto [found, is_new] = indices.emplace(edge.function.get(), graph.nodes.size());
+      if (is_new) {
+        graph.nodes.push_back(edge.function.get());
+        graph.counts.emplace_back();
+      }
+      ++graph.counts[found->second].awaited;
+      graph.targets.push_back(found->second);
+    }
+  };
+  add(roots);
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    if (!runs_unseen(*graph.nodes[i])) return std::nullopt;
+    graph.counts[i].first_edge = graph.targets.size();
+    add(graph.nodes[i]->next_edges());
+  }
+  return graph;
+}
+
+void accumulate(at::Tensor& sum, at::Tensor part) {
+  if (!part.defined()) return;
+  if (!sum.defined()) return void(sum = std::move(part));
+  // ATen adds a sparse tensor to a dense one, and not the other way round.
+  sum = sum.layout() == at::kStrided ? sum + part : part + sum;
+}
+
+variable_list evaluate(Node& node, variable_list inputs, bool keeps_graph) {
+  if (!keeps_graph) node.will_release_variables();
+  variable_list outputs = node(std::move(inputs));
+  torch::autograd::validate_outputs(node.next_edges(), outputs, [&](const std::string& problem) {
+    return "Function " + node.name() + " returned an " + problem;
+  });
+  if (!keeps_graph) node.release_variables();
+  return outputs;
+}
+
+class PlainPass final : public Node {
+ public:
+  PlainPass(edge_list roots, PassGraph graph)
+      : roots_(std::move(roots)), graph_(std::move(graph)) {}
+
+  [[nodiscard]] std::string name() const override { return "PlainPass"; }
+
+ private:
+  /// A node that has all its gradients. Of those, the one that was made last goes first.
+  struct Ready {
+    bool operator<(const Ready& other) const { return sequence < other.sequence; }
+
+    std::uint64_t sequence;
+    std::uint32_t index;
+  };
+
+  variable_list apply(variable_list&& given) override {
+    locked([&] { notice_backward(graph_.nodes); });
+    std::vector<variable_list> inputs(graph_.nodes.size());
+    std::priority_queue<Ready> ready;
+    const auto hand_on = [&](variable_list gradients, const edge_list& edges, size_t next) {
+      for (size_t i = 0; i < edges.size(); ++i) {
+        if (!edges[i].is_valid()) continue;
+        const std::uint32_t target = graph_.targets[next++];
+        const Node& node = *edges[i].function;
+        inputs[target].resize(node.num_inputs());
+        accumulate(inputs[target][edges[i].input_nr], std::move(gradients[i]));
+        if (--graph_.counts[target].awaited == 0) ready.push({node.sequence_nr(), target});
+      }
+    };
+    const bool keeps_graph = torch::autograd::get_current_graph_task_keep_graph();
+    hand_on(std::move(given), roots_, 0);
+    while (!ready.empty()) {
+      const std::uint32_t index = ready.top().index;
+      ready.pop();
+      Node& node = *graph_.nodes[index];
+      hand_on(evaluate(node, std::move(inputs[index]), keeps_graph), node.next_edges(),
+              graph_.counts[index].first_edge);
+    }
+    return {};
+  }
+
+  /// They keep the nodes alive.
+  edge_list roots_;
+  PassGraph graph_;
+};
+
+}  // namespace
+
+bool take_over_pass(const TensorAddresses& roots, const TensorAddresses& stand_ins) {
+  if (torch::autograd::AnomalyMode::is_enabled() || is_profiled()) return false;
+  edge_list edges;
+  for (const TensorAddress address : roots) {
+    const at::Tensor root = tensor_at(address);
+    if (!is_plain(root) || !root.grad_fn()) return false;
+    edges.push_back(torch::autograd::impl::gradient_edge(root));
+  }
+  std::optional<PassGraph> graph = plain_graph_from(edges);
+  if (!graph) return false;
+  const auto node = make_node<PlainPass>(std::move(edges), std::move(*graph));
+  for (const TensorAddress address : stand_ins)
+    torch::autograd::set_history(tensor_at(address), node);
+  return true;
+}
+
+}  // namespace wholeop::device
