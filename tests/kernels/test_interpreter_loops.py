@@ -13,7 +13,7 @@ from support import DEVICE, assert_parity, sample
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("variant")]
 
 aten = torch.ops.aten
-UNARY = [torch.neg, torch.relu, torch.tanh, torch.sigmoid, torch.exp]
+UNARY = [torch.neg, torch.relu, torch.tanh, torch.sigmoid, torch.exp, torch.reciprocal]
 BINARY = [
     torch.add,
     lambda a, b: torch.sub(a, b, alpha=4),
@@ -47,7 +47,9 @@ def test_extremes_and_the_signs_of_zeros_are_eagers():
     found = [each.cpu() for each in compute(a.to(DEVICE), b.to(DEVICE))]
     for place, (ours, eagers) in enumerate(zip(found, compute(a, b), strict=True)):
         # Whether a product is rounded before its sum depends on the instruction set, in eager too.
-        is_fair = b.abs() != 3e38 if place == 6 else torch.ones_like(a, dtype=torch.bool)
+        is_fair = (
+            b.abs() != 3e38 if place == len(UNARY) + 1 else torch.ones_like(a, dtype=torch.bool)
+        )
         torch.testing.assert_close(
             ours[is_fair], eagers[is_fair], rtol=1e-6, atol=3e-45, equal_nan=True
         )

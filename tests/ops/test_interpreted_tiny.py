@@ -22,7 +22,7 @@ def assert_same(function, *inputs):
     assert_parity(function, *inputs, differentiate=False, rtol=2e-7, atol=0)
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product(KINDS, KINDS))
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(KINDS, KINDS)))
 def test_pairs_of_any_types(first, second):
     def compute(a, b):
         column = a[:, None]
@@ -140,3 +140,12 @@ def test_a_bad_probability_is_refused(bad, side):
     both[side, 2, 3] = bad
     with pytest.raises(RuntimeError, match=("input", "target")[side]):
         torch.nn.functional.binary_cross_entropy(*both.to(DEVICE)).cpu()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 40), (40, 1), (3, 5), (33, 47), (64, 64)])
+def test_a_matrix_times_a_vector(shape, layout):
+    def multiply(matrix, vector):
+        return LAYOUTS[layout](matrix) @ LAYOUTS[layout](vector)
+
+    assert_parity(multiply, sample(*shape), sample(shape[1]))

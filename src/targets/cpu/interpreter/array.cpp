@@ -34,6 +34,8 @@ void copy_rows(const Array& source, const Array& target, const ir::Shape& shape)
     Element* const to = target.as<Element>() + offsets[1];
     if (from_step == 1 && to_step == 1) {
       std::copy_n(from, count, to);
+    } else if (from_step == 0 && to_step == 1) {
+      std::fill_n(to, count, *from);
     } else {
       for (std::int64_t i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
     }

@@ -42,6 +42,7 @@ std::optional<Spelling> spelling_of(const ops::Call& call) {
       {"mul", {Formula::Product}},
       {"div", {Formula::Quotient}},
       {"neg", {Formula::Negation, {0, 0}}},
+      {"reciprocal", {Formula::Reciprocal, {0, 0}}},
       {"relu", {Formula::Relu, {0, 0}}},
       {"tanh", {Formula::Tanh, {0, 0}}},
       {"sigmoid", {Formula::Sigmoid, {0, 0}}},

@@ -18,9 +18,30 @@ kernels::SmallProduct::Operand matrix_in(Array& array, const ir::Type& type) {
   return {array.as<float>(), array.strides[0], array.strides[1]};
 }
 
+/// As the vector's row times the transposed matrix, since a product is fastest along its columns.
+Step times_vector(const ops::Call& call) {
+  const ir::Type& matrix = call.operands[0].type;
+  if (matrix.dtype != ir::DType::F32 || matrix.elements() == 0 ||
+      matrix.elements() > kMostMultiplications)
+    return {};
+  const auto run = [&call, &matrix](Arrays& operands, Arrays& results, const Wishes&) {
+    arrange(operands[1], call.operands[1].type);
+    const auto [data, row_stride, column_stride] = matrix_in(operands[0], matrix);
+    kernels::active_loops().multiply(
+        {.left = {operands[1].as<float>(), matrix.shape[1], 1},
+         .right = {data, column_stride, row_stride},
+         .rows = 1,
+         .depth = matrix.shape[1],
+         .columns = matrix.shape[0],
+         .result = results.emplace_back(allocate(call.result())).as<float>()});
+  };
+  return {.run = run, .kind = Step::Kind::Small};
+}
+
 }  // namespace
 
 Step small_product_step(const ops::Call& call) {
+  if (call.entry->name == "mv") return times_vector(call);
   const ir::Type& type = call.result();
   const bool has_bias = call.entry->name == "addmm";
   if ((!has_bias && call.entry->name != "mm") || type.dtype != ir::DType::F32 || type.rank() != 2 ||

@@ -13,6 +13,7 @@ enum class Formula : std::uint8_t {
   Product,
   Quotient,
   Negation,
+  Reciprocal,
   Relu,
   Tanh,
   Sigmoid,

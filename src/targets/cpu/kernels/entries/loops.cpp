@@ -53,6 +53,8 @@ void apply(const Elementwise& given, std::int64_t begin, std::int64_t end) {
       return with([](V a, V b) { return a / b; });
     case Formula::Negation:
       return with([](V a, V) { return V::map(std::negate{}, a); });
+    case Formula::Reciprocal:
+      return with([](V a, V) { return 1.0F / a; });
     case Formula::Relu:
       return with([](V a, V) { return where_negative(a, 0.0F, a); });
     case Formula::Tanh:

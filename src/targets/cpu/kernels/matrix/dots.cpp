@@ -39,8 +39,11 @@ template <int Rows>
 bool compute_as_dots(const Product& product) {
   constexpr std::int64_t kMostMultiplications = 1U << 18U;
   const Product& p = product;
+  // Adding up a sum's lanes costs the same at any depth.
+  const std::int64_t most_lines = std::clamp<std::int64_t>(p.depth / 8, 4, 8);
   if (!p.is_plain() || p.left.column_stride != 1 || p.right.row_stride != 1 || p.depth < kLanes ||
-      (p.rows > 4 && p.columns > 4) || p.rows * p.columns * p.depth > kMostMultiplications)
+      std::min(p.rows, p.columns) > most_lines ||
+      p.rows * p.columns * p.depth > kMostMultiplications)
     return false;
   p.rows == 1 ? store_blocks<1>(p) : store_blocks<kMostDotRows>(p);
   return true;
