@@ -79,7 +79,7 @@ std::shared_ptr<const ops::Body> Capture::finish(const std::vector<ValueRef>& op
   std::ranges::sort(nodes, {}, &Node::sequence);
 
   for (const Node* node : nodes) {
-    ops::Body::Step step{.call = node->call, .is_checked = node->checked_at.has_value()};
+    ops::Body::Step step{.call = node->call, .is_checked = node->checked_at != nullptr};
     for (const ValueRef& operand : node->operands)
       step.operands.push_back(numbers.at(operand.get()));
     for (const auto& result : node->results) numbers[result.lock().get()] = count++;

@@ -79,7 +79,7 @@ std::vector<ValueRef> record_checked(const ops::CallRef& call,
   std::vector<ValueRef> results = record(call, std::move(operands));
   if (!is_deferred) return results;
   const std::shared_ptr<Node>& node = results.front()->node;
-  node->checked_at = runtime::host().user_line();
+  node->checked_at = std::make_shared<const std::string>(runtime::host().user_line());
   node->needs_check = true;
   if (Sink* const sink = Sink::current()) {
     sink->note_check(node);

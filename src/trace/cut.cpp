@@ -119,14 +119,53 @@ void sort_by_sequence(std::vector<Found>& all) {
   all = std::move(sorted);
 }
 
+/// As `ancestors`. It shows `see` each root and each operand.
+Nodes search(const std::vector<ValueRef>& roots, const Nodes& more, const auto& see) {
+  std::vector<Found> found;
+  found.reserve(32);
+  const auto add = [&, visit = take_id()](const std::shared_ptr<Node>& node) {
+    if (!node || std::exchange(node->visit, visit) == visit) return;
+    found.push_back({node->sequence, &node});
+    __builtin_prefetch(node->operands.data());
+  };
+  const auto visit = [&](const ValueRef& value) {
+    see(*value);
+    add(value->node);
+  };
+  std::ranges::for_each(more, add);
+  std::ranges::for_each(roots, visit);
+  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `found`.
+  for (size_t i = 0; i < found.size(); ++i)
+    std::ranges::for_each((*found[i].node)->operands, visit);
+  sort_by_sequence(found);
+  Nodes nodes;
+  nodes.reserve(found.size());
+  for (const Found& each : found) nodes.push_back(*each.node);
+  return nodes;
+}
+
+/// A long program's nodes have left the cache, and each leads to its values in two more steps.
+void fetch_ahead(const Nodes& nodes, size_t place) {
+  constexpr size_t kStep = 4;
+  if (place + 3 * kStep >= nodes.size()) return;
+  __builtin_prefetch(nodes[place + 3 * kStep].get());
+  __builtin_prefetch(nodes[place + 2 * kStep]->operands.data());
+  __builtin_prefetch(nodes[place + 2 * kStep]->results.data());
+  for (const ValueRef& operand : nodes[place + kStep]->operands) {
+    __builtin_prefetch(reinterpret_cast<const char*>(operand.get()) - sizeof(void*), 1);
+    __builtin_prefetch(&operand->is_spent, 1);
+  }
+}
+
 class CutBuilder {
  public:
   CutBuilder(const std::vector<ValueRef>& roots, Nodes more,
              const std::vector<ValueRef>& inputs = {}) {
     // Another thread may have run some while this one waited for the engine.
     std::erase_if(more, [](const auto& node) { return node->has_run; });
-    cut_.nodes = ancestors(roots, more);
-    if (spread_errors(cut_.nodes)) {
+    bool has_errors = false;
+    cut_.nodes = search(roots, more, [&](const Value& value) { has_errors |= !!value.error; });
+    if (has_errors && spread_errors(cut_.nodes)) {
       std::erase_if(
           more, [](const auto& node) { return std::ranges::any_of(node->operands, has_error); });
       cut_.nodes = ancestors(roots, more);
@@ -136,7 +175,10 @@ class CutBuilder {
     readers_.reserve(3 * cut_.nodes.size());
     cut_.links.reserve(5 * cut_.nodes.size());
     for (const ValueRef& input : inputs) add_value(input);
-    for (const auto& node : cut_.nodes) add_node(*node);
+    for (size_t i = 0; i < cut_.nodes.size(); ++i) {
+      fetch_ahead(cut_.nodes, i);
+      add_node(*cut_.nodes[i]);
+    }
   }
 
   std::uint32_t index_of(const ValueRef& value) {
@@ -251,7 +293,7 @@ compiler::Graph Cut::unfused_graph() const {
                            .operands = next(node->operands),
                            .results = next(node->results),
                            .options = node->options.get(),
-                           .checked_at = node->checked_at ? &*node->checked_at : nullptr,
+                           .checked_at = node->checked_at.get(),
                            .stage = stage_of(*node),
                            .optimizer = node->optimizer,
                            .adam = node->adam.get(),
@@ -270,7 +312,7 @@ runtime::Trace Cut::trace() const {
   key.add(runtime::interpreting(), options.get(), nodes.size());
   for (const auto& node : nodes) {
     key.add(node->call.get(), node->options.get(), stage_of(*node), node->optimizer,
-            node->adam != nullptr, node->checked_at.has_value());
+            node->adam != nullptr, node->checked_at != nullptr);
   }
   key.add_range(links);
   for (const ValueRef& value : values) {
@@ -297,23 +339,7 @@ void Cut::spare() const {
 }
 
 Nodes ancestors(const std::vector<ValueRef>& roots, const Nodes& more) {
-  std::vector<Found> found;
-  found.reserve(32);
-  const auto add = [&, visit = take_id()](const std::shared_ptr<Node>& node) {
-    if (node && std::exchange(node->visit, visit) != visit)
-      found.push_back({node->sequence, &node});
-  };
-  const auto visit = [&](const ValueRef& value) { add(value->node); };
-  std::ranges::for_each(more, add);
-  std::ranges::for_each(roots, visit);
-  // NOLINTNEXTLINE(modernize-loop-convert): visiting appends to `found`.
-  for (size_t i = 0; i < found.size(); ++i)
-    std::ranges::for_each((*found[i].node)->operands, visit);
-  sort_by_sequence(found);
-  Nodes nodes;
-  nodes.reserve(found.size());
-  for (const Found& each : found) nodes.push_back(*each.node);
-  return nodes;
+  return search(roots, more, [](const Value&) {});
 }
 
 Cut cut_to_run(const std::vector<ValueRef>& roots, const Nodes& more, Journal& journal) {

@@ -161,6 +161,7 @@ void prepare_read(const std::vector<ValueRef>& values) {
   std::vector<ValueRef> roots = is_pending ? backward_values() : std::vector<ValueRef>();
   roots.insert(roots.end(), values.begin(), values.end());
   run(roots, Cause::Read, lane().checked_nodes());
+  if (is_pending) lane().loops.note_read();
 }
 
 void admit(const ValueRef& value) {

@@ -12,6 +12,8 @@ namespace {
 constexpr std::size_t kShortestProgram = 24;
 constexpr std::size_t kRecentOps = 16;
 constexpr std::size_t kLongestLog = 200'000;
+/// In ops, for a read that may not come.
+constexpr std::size_t kLongestWait = 4096;
 
 // How much may be pending before a loop is cut. Until then it stays whole, for those who print it.
 constexpr std::int64_t kPendingWithWeights = 48;
@@ -77,10 +79,7 @@ bool LoopFinder::is_turn_over(const Event& event) {
   if (turn.length > 0 && marks_.size() == turn.length && hash_ == turn.hash) return true;
   if (marks_.size() < turn.length) return false;
   turn.length = 0;
-  // A loop that reads its results never gets further.
-  if (marks_.empty() || (backward_end_ == 0 && *lane().nodes < kPendingWithWeights &&
-                         lane().uploaded_bytes - marks_.front().uploaded_bytes < kUploadedBytes))
-    return false;
+  if (marks_.empty() || (backward_end_ == 0 && !may_need_cut(event.phase))) return false;
 
   update_last_seen();
   for (const std::uint64_t value : event.reads) {
@@ -91,6 +90,14 @@ bool LoopFinder::is_turn_over(const Event& event) {
   return seen && repeats_since(*seen);
 }
 
+bool LoopFinder::may_need_cut(Phase phase) const {
+  const std::int64_t uploaded = lane().uploaded_bytes - marks_.front().uploaded_bytes;
+  const bool is_recurrence = phase == Phase::Tracked && uploaded == 0;
+  return uploaded >= kUploadedBytes ||
+         (marks_.size() >= next_read_ &&
+          *lane().nodes >= (is_recurrence ? kPendingWithGradients : kPendingWithWeights));
+}
+
 void LoopFinder::clear() {
   LoopFinder next;
   next.marks_ = std::move(marks_);
@@ -98,6 +105,17 @@ void LoopFinder::clear() {
   next.marks_.clear();
   next.reads_.clear();
   *this = std::move(next);
+}
+
+void LoopFinder::note_read() {
+  const std::int64_t left = *lane().nodes;
+  // If nothing piles up, the reads are all the cuts that the loop needs.
+  if (left <= left_by_read_ && left < kPendingWithWeights && turn.length == 0) {
+    const std::size_t length = std::min(marks_.size(), kLongestWait);
+    clear();
+    next_read_ = length;
+  }
+  left_by_read_ = left;
 }
 
 void LoopFinder::add(const Event& event) {

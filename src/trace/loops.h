@@ -37,6 +37,8 @@ class LoopFinder {
   void add(const Event& event);
   /// After any sync. The log's memory stays, since the next is likely to be as long.
   void clear();
+  /// After a read that ran a program.
+  void note_read();
 
   /// A loop that was found: a program's length in ops, and their hash.
   struct Turn {
@@ -74,6 +76,8 @@ class LoopFinder {
     std::size_t count_ = 0;
   };
 
+  /// Whether enough is pending to look for a loop, with no backward pass in the log.
+  [[nodiscard]] bool may_need_cut(Phase phase) const;
   [[nodiscard]] Mark now() const;
   [[nodiscard]] std::uint64_t hash_of(std::size_t start, std::size_t end) const;
   [[nodiscard]] std::uint64_t key_of_ops_before(std::size_t end) const;
@@ -92,6 +96,9 @@ class LoopFinder {
   /// For each period that proved to be a stack of layers, where to try it again.
   std::unordered_map<std::size_t, std::size_t> retry_at_;
   std::size_t backward_end_ = 0;
+  std::int64_t left_by_read_ = 0;
+  /// Until the log is this long, another read is expected, and no turn is looked for.
+  std::size_t next_read_ = 0;
 };
 
 }  // namespace wholeop::trace

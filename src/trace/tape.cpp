@@ -148,7 +148,8 @@ void Tape::read(const ValueRef& value, void* data) {
                    .results = {{0, value->type}},
                    .has_value_checks = true});
   guards_.push_back(record(call, {value, literal(value->type, data)}).front());
-  guards_.back()->node->checked_at = runtime::host().user_line();
+  guards_.back()->node->checked_at =
+      std::make_shared<const std::string>(runtime::host().user_line());
 }
 
 bool Tape::needs_backward(const ValueRef& value) const {
@@ -182,7 +183,7 @@ Tape::Step Tape::finish(const std::vector<ValueRef>& outputs,
     for (const Input* input : inputs_of({guard})) {
       if (input->role != Role::Buffer || std::ranges::count(changed, input->index.value_or(0)) == 0)
         continue;
-      throw Error("the step cannot be exported: at " + guard->node->checked_at.value_or("") +
+      throw Error("the step cannot be exported: at " + *guard->node->checked_at +
                   " it reads a buffer that it also changes. Use torch.where.");
     }
   }

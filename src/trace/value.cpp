@@ -20,7 +20,7 @@ Value::Value(ir::Type type) : Value(std::make_shared<const ir::Type>(std::move(t
 Value::Value(const ir::Type& type, std::shared_ptr<const void> keeper)
     : type(type), keeper(std::move(keeper)), id(take_id()) {}
 
-Node::Node(std::shared_ptr<NodeCount> owner) : owner(std::move(owner)), sequence(take_id()) {
+Node::Node(std::shared_ptr<NodeCount> owner) : sequence(take_id()), owner(std::move(owner)) {
   ++*this->owner;
 }
 

@@ -47,32 +47,33 @@ struct Value {
   /// Its type lies in `keeper`, or lives for ever.
   Value(const ir::Type& type, std::shared_ptr<const void> keeper);
 
-  const ir::Type& type;
-  std::shared_ptr<const void> keeper;
+  // What each cut reads comes first.
   std::shared_ptr<Node> node;
-  Handle buffer;
-  std::optional<ir::Number> number;
   std::shared_ptr<const Error> error;
-
+  /// The last cut that took it in, and its place there.
+  std::uint64_t cut = 0;
+  std::uint32_t place_in_cut = 0;
   /// For a number: it is an argument of programs from the start.
   bool varies = false;
   /// A running program will drop or overwrite it, so it must not be revived from a weak pointer.
   bool is_spent = false;
   /// It is known to start at 0, and never to decrease.
   bool ascends = false;
+  Handle buffer;
+  std::optional<ir::Number> number;
+  /// Asked for, or else given by the program that computed it.
+  ir::ShardingRef sharding = nullptr;
+
+  const ir::Type& type;
+  std::shared_ptr<const void> keeper;
   std::optional<ops::IndexRange> range;
   /// For a float with no dimensions that came from the host: what it is.
   std::optional<double> known;
-  /// Asked for, or else given by the program that computed it.
-  ir::ShardingRef sharding = nullptr;
   /// The birth of the first storage that held it, or 0.
   std::uint64_t home = 0;
   std::uint64_t id;
   /// The id of the buffer that this value's storage held before, if any.
   std::uint64_t replaces = 0;
-  /// The last cut that took it in, and its place there.
-  std::uint64_t cut = 0;
-  std::uint32_t place_in_cut = 0;
 
  private:
   explicit Value(const std::shared_ptr<const ir::Type>& own) : Value(*own, own) {}
@@ -89,32 +90,34 @@ struct Node {
   /// Leaves it to no thread: it runs only when something asks for its results.
   void abandon();
 
-  /// That of the thread that recorded it, or null once it is abandoned.
-  std::shared_ptr<NodeCount> owner;
-  ops::CallRef call;
+  // What each cut reads comes first.
   std::vector<ValueRef> operands;
-  std::vector<std::weak_ptr<Value>> results;
-  std::shared_ptr<const compiler::Options> options;
-  /// Set if the program must check its operands: the user's line.
-  std::optional<std::string> checked_at;
   /// The order of recording, which is a topological order.
   Time sequence;
   /// The last search of the graph that came by it.
   std::uint64_t visit = 0;
-  std::int64_t depth = 1;
+  std::vector<std::weak_ptr<Value>> results;
   bool has_run = false;
   bool is_backward = false;
   /// In a backward pass with gradients on.
   bool is_recomputed = false;
-  std::shared_ptr<const Pass> pass;
-  /// On a Tape: what its `locate` said.
-  std::int64_t site = -1;
-  compiler::Optimizer optimizer = compiler::Optimizer::None;
-  std::unique_ptr<const compiler::AdamSettings> adam;
   /// Whether it, or a pending op that it depends on, gives floats.
   bool needs_floats = false;
   /// Whether it, or a pending op that it depends on, has `checked_at`.
   bool needs_check = false;
+  compiler::Optimizer optimizer = compiler::Optimizer::None;
+  ops::CallRef call;
+  std::shared_ptr<const compiler::Options> options;
+  /// Set if the program must check its operands: the user's line.
+  std::shared_ptr<const std::string> checked_at;
+  std::unique_ptr<const compiler::AdamSettings> adam;
+
+  /// That of the thread that recorded it, or null once it is abandoned.
+  std::shared_ptr<NodeCount> owner;
+  std::int64_t depth = 1;
+  std::shared_ptr<const Pass> pass;
+  /// On a Tape: what its `locate` said.
+  std::int64_t site = -1;
   /// While this lives, the node runs only when something asks for its results.
   std::weak_ptr<const void> shelved_by;
 };

@@ -97,6 +97,21 @@ def test_a_loop_that_reads_each_turn_is_not_cut_elsewhere():
     assert wholeop.metrics().executions == 50
 
 
+@pytest.mark.parametrize("reads", [0, 1, 2])
+def test_what_piles_up_beside_reads_is_cut(reads):
+    model, total = network().to(DEVICE), torch.zeros((), device=DEVICE)
+    x = sample(4, 8).to(DEVICE)
+    with torch.no_grad():
+        for _ in range(5):
+            model(x).sum().item()
+        for _ in range(400):
+            total = total + model(x).sum()
+            for _ in range(reads):
+                (x * 2).sum().item()
+        assert wholeop.stablehlo(total).count("\n") < 1000
+        torch.testing.assert_close(total, 400 * model(x).sum(), rtol=1e-4, atol=0)
+
+
 def test_large_batches_do_not_pile_up():
     batch = sample(4 << 20)
     total = torch.zeros((), device=DEVICE)

@@ -1,6 +1,5 @@
 #include "device/autograd/plain_pass.h"
 
-#include <ATen/TensorOperators.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/engine.h>
@@ -17,6 +16,7 @@
 #include "device/backend/profiling.h"
 #include "device/backend/steps.h"
 #include "device/backend/tensor.h"
+#include "device/record/sums.h"
 
 namespace wholeop::device {
 namespace {
@@ -74,9 +74,7 @@ std::optional<PassGraph> plain_graph_from(const edge_list& roots) {
 
 void accumulate(at::Tensor& sum, at::Tensor part) {
   if (!part.defined()) return;
-  if (!sum.defined()) return void(sum = std::move(part));
-  // ATen adds a sparse tensor to a dense one, and not the other way round.
-  sum = sum.layout() == at::kStrided ? sum + part : part + sum;
+  sum = sum.defined() ? sum_of_gradients(sum, part) : std::move(part);
 }
 
 variable_list evaluate(Node& node, variable_list inputs, bool keeps_graph) {

@@ -16,6 +16,9 @@ from wholeop.engine.targets import allocator, generic, host
 # In characters: a whole step, which takes far longer to compile than its pages take to fault in.
 _LARGE_MODULE = 100_000
 
+# In bytes. Recording makes and visits so many small objects that it also gains from huge pages.
+_SMALL_OBJECTS = 64 * 2**20
+
 # A program makes this call for the thread that starts it; see its keep_denormals pass.
 _KEEP_DENORMALS = '"wholeop_keep_denormals"'
 _KEEP_DENORMALS_IN_POOL = f"""func.func @main() -> tensor<i1> {{
@@ -105,5 +108,6 @@ def start(settings: generic.Settings) -> Cpu:
     started = Cpu(host.client(host.threads()), settings.host_devices)
     if settings.keeps_freed_memory:
         allocator.keep_freed_memory(settings.uses_huge_pages)
+        allocator.expect(_SMALL_OBJECTS)
         _native.round_all_tensors()
     return started

@@ -1,0 +1,12 @@
+// Records the sum of two gradients. Those are a third of a backward pass's ops where values have
+// several readers, so they go without the dispatcher.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace wholeop::device {
+
+/// As `a + b`, for tensors of one shape. A profiler does not see it.
+at::Tensor sum_of_gradients(const at::Tensor& a, const at::Tensor& b);
+
+}  // namespace wholeop::device
