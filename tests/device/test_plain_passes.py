@@ -1,13 +1,12 @@
 """A backward pass with no hooks runs in wholeop's own loop, and does what PyTorch's engine does."""
 
-import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 import wholeop
 from support import DEVICE, assert_parity, sample
@@ -188,14 +187,98 @@ def test_sparse_and_dense_gradients_add_up(order, taken):
     assert taken == [True]
 
 
-@pytest.mark.parametrize("saving", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
-def test_checkpoints_and_leaves_on_the_host(saving, taken):
-    def gradient(device):
-        x = torch.linspace(-1, 1, 6, requires_grad=True)
-        with saving():
-            y = checkpoint(lambda x: x.sin().exp() * x, x.to(device), use_reentrant=False).cos()
-        y.sum().backward()
-        return x.grad
+def test_a_leaf_on_the_host(taken):
+    x = sample(6).requires_grad_()
+    x.to(DEVICE).sin().sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().cos())
+    assert taken == [True]
 
-    torch.testing.assert_close(gradient(DEVICE), gradient("cpu"))
+
+SAVERS = {
+    "on the device": lambda x: x.sin(),
+    "on the host": lambda x: x.sin(),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x),
+}
+
+
+@pytest.mark.parametrize("is_in_thread", [False, True])
+@pytest.mark.parametrize("kind", SAVERS)
+def test_a_hook_that_unpacks_sees_the_node_that_saved(kind, is_in_thread, taken):
+    names, x = [], leaf(1, 1, 2, 4) if "host" not in kind else sample(3).requires_grad_()
+
+    def unpack(tensor):
+        names.append(torch._C._current_autograd_node().name())
+        return tensor
+
+    def forward():
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            return SAVERS[kind](x)
+
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(forward).result() if is_in_thread else forward()
+    y.to(DEVICE).sum().backward()
+    assert names
+    assert all("Backward" in name for name in names)
+    leaf(3).sin().sum().backward()
+    assert taken == [False, True]
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_that_is_added_during_the_pass_is_called(kind, taken):
+    calls, x = [], leaf(3)
+    y = x * 2
+    z = y.sin()
+
+    def unpack(tensor):
+        HOOKS[kind](x, y, calls.append)
+        return tensor
+
+    z.grad_fn._raw_saved_self.register_hooks(torch.Tensor.detach, unpack)
+    z.sum().backward()
+    assert len(calls) == 1
+    assert taken == [True]
+
+
+def test_a_python_function_that_changes_a_view():
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(_, gradient):
+            assert torch._C._will_engine_execute_node(earlier)
+            return gradient * 2
+
+    x = leaf(3)
+    y = x * 1
+    earlier = y.grad_fn
+    Doubling.apply(y[:2])
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 2, 1]
+
+
+def test_a_root_whose_data_was_replaced():
+    x = leaf(2, 2)
+    y = x @ x
+    y.data = y.data.double()
+    y.backward(torch.ones_like(y), retain_graph=True)
+    torch.testing.assert_close(x.grad, x.detach().sum(1) + x.detach().sum(0)[:, None])
+    y.data = y.data[0]
+    with pytest.raises(RuntimeError, match="invalid gradient at index 0"):
+        y.backward(torch.ones_like(y))
+
+
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.half)])
+def test_gradients_of_two_dtypes_add_up(dtypes, taken):
+    def gradient(device):
+        x = torch.arange(3.0, device=device, dtype=torch.bfloat16).requires_grad_()
+        x.grad_dtype = None
+        sum(
+            (x * torch.full((3,), 2, dtype=each, device=device)).sum() for each in dtypes
+        ).backward()
+        return x.grad.dtype, x.grad.tolist()
+
+    assert gradient(DEVICE) == gradient("cpu")
     assert taken == [True]

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wholeop import _native, _patches
@@ -11,7 +12,7 @@ from wholeop import _native, _patches
 @_patches.around("torch.autograd:_engine_run_backward")
 def _run_backward(run: _patches.Original, roots: Any, *arguments: Any, **keywords: Any) -> Any:
     match arguments:
-        case (gradients, _, _, ()) if _are_ours([*roots, *gradients]) and not _is_compiled():
+        case (gradients, _, _, ()) if _are_ours([*roots, *gradients]) and not _is_traced():
             stand_ins = tuple([root.detach() for root in roots])
             if _native.take_over_pass([x._cdata for x in roots], [x._cdata for x in stand_ins]):
                 roots = stand_ins
@@ -22,7 +23,9 @@ def _are_ours(values: list[Any]) -> bool:
     return False not in [type(each) is Tensor and each.device.type == "wholeop" for each in values]
 
 
-def _is_compiled() -> bool:
-    """Compiled autograd traces each node."""
+def _is_traced() -> bool:
+    """By a dispatch mode, or by compiled autograd."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return module is not None and module.compiled_autograd_enabled
+    return bool(
+        torch._C._len_torch_dispatch_stack() or (module and module.compiled_autograd_enabled)
+    )

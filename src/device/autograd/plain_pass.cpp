@@ -3,20 +3,26 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <functional>
 #include <optional>
 #include <queue>
 #include <string>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
 #include "device/autograd/make_node.h"
 #include "device/autograd/observers.h"
+#include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/profiling.h"
 #include "device/backend/steps.h"
 #include "device/backend/tensor.h"
 #include "device/record/sums.h"
+#include "trace/sink.h"
 
 namespace wholeop::device {
 namespace {
@@ -26,12 +32,27 @@ using torch::autograd::edge_list;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-bool runs_unseen(Node& node) {
-  for (size_t i = 0; i < node.num_inputs(); ++i) {
-    if (node.input_metadata(i).is_tensor_subclass()) return false;
+/// Python code may ask the engine which node runs, and which will.
+class PythonFinder {
+ public:
+  [[nodiscard]] bool may_call_python(Node& node) const {
+    if (has_hooks(node) || node.tensor_post_acc_grad_hooks() || is_in_python(node)) return true;
+    if (typeid(node) == typeid(torch::autograd::AccumulateGrad)) return false;
+    // Only for this thread's ops on the device is it known that they saved without hooks.
+    if (node.thread_id() != thread_ || node.sequence_nr() < first_node_ || node.device() != kDevice)
+      return true;
+    for (size_t i = 0; i < node.num_inputs(); ++i) {
+      if (node.input_metadata(i).is_tensor_subclass()) return true;
+    }
+    if (typeid(node) != typeid(torch::autograd::CopySlices)) return false;
+    const auto& wrapped = static_cast<const torch::autograd::CopySlices&>(node).fn;
+    return wrapped && is_in_python(*wrapped);
   }
-  return !has_hooks(node) && !node.tensor_post_acc_grad_hooks() && !is_in_python(node);
-}
+
+ private:
+  std::uint64_t thread_ = at::RecordFunction::currentThreadId();
+  std::uint64_t first_node_ = first_node_without_hooks();
+};
 
 /// The nodes that a pass reaches.
 struct PassGraph {
@@ -64,8 +85,9 @@ std::optional<PassGraph> plain_graph_from(const edge_list& roots) {
     }
   };
   add(roots);
+  const PythonFinder finder;
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    if (!runs_unseen(*graph.nodes[i])) return std::nullopt;
+    if (finder.may_call_python(*graph.nodes[i])) return std::nullopt;
     graph.counts[i].first_edge = graph.targets.size();
     add(graph.nodes[i]->next_edges());
   }
@@ -77,12 +99,18 @@ void accumulate(at::Tensor& sum, at::Tensor part) {
   sum = sum.defined() ? sum_of_gradients(sum, part) : std::move(part);
 }
 
+/// A hook on a single saved tensor is not found beforehand, and may add others meanwhile.
 variable_list evaluate(Node& node, variable_list inputs, bool keeps_graph) {
+  for (const auto& hook : node.tensor_pre_hooks()) inputs = (*hook)(inputs);
+  for (const auto& [place, hook] : node.retains_grad_hooks()) inputs = (*hook)(inputs);
+  for (const auto& hook : node.pre_hooks()) inputs = (*hook)(inputs);
   if (!keeps_graph) node.will_release_variables();
+  const variable_list shown = node.post_hooks().empty() ? variable_list() : inputs;
   variable_list outputs = node(std::move(inputs));
   torch::autograd::validate_outputs(node.next_edges(), outputs, [&](const std::string& problem) {
     return "Function " + node.name() + " returned an " + problem;
   });
+  for (const auto& hook : node.post_hooks()) outputs = (*hook)(outputs, shown);
   if (!keeps_graph) node.release_variables();
   return outputs;
 }
@@ -118,6 +146,8 @@ class PlainPass final : public Node {
       }
     };
     const bool keeps_graph = torch::autograd::get_current_graph_task_keep_graph();
+    // Assigning to a root's `.data` may have changed it since its node was made.
+    torch::autograd::validate_outputs(roots_, given, std::identity());
     hand_on(std::move(given), roots_, 0);
     while (!ready.empty()) {
       const std::uint32_t index = ready.top().index;
@@ -137,7 +167,9 @@ class PlainPass final : public Node {
 }  // namespace
 
 bool take_over_pass(const TensorAddresses& roots, const TensorAddresses& stand_ins) {
-  if (torch::autograd::AnomalyMode::is_enabled() || is_profiled()) return false;
+  // These name each node, and so does an export.
+  if (torch::autograd::AnomalyMode::is_enabled() || is_profiled() || !trace::is_live())
+    return false;
   edge_list edges;
   for (const TensorAddress address : roots) {
     const at::Tensor root = tensor_at(address);

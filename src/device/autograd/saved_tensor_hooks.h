@@ -21,6 +21,11 @@ bool has_saved_tensor_hooks();
 /// False without hooks, and under those that are known to keep values, such as a checkpoint's.
 bool hooks_may_change_tensors();
 
+/// Call it for each op, and after making an autograd node.
+void notice_saved_tensor_hooks();
+/// The calling thread's nodes from this sequence number on were made after its last such hooks.
+std::uint64_t first_node_without_hooks();
+
 /// `kind_of` takes the Python object of a pack hook.
 void set_hook_judge(Hooks (*kind_of)(void* pack_hook));
 

@@ -108,7 +108,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
 };
 
-class Hooks final : public at::PrivateUse1HooksInterface {
+class DeviceHooks final : public at::PrivateUse1HooksInterface {
  public:
   [[nodiscard]] bool isBuilt() const override { return true; }
   [[nodiscard]] bool isAvailable() const override { return true; }
@@ -143,7 +143,7 @@ bool wants_determinism() { return at::globalContext().deterministicAlgorithms();
 void install() {
   // Never destroyed, since tensors can outlive static destructors.
   static auto* const guard = new Guard;
-  static auto* const hooks = new Hooks;
+  static auto* const hooks = new DeviceHooks;
   static const c10::impl::DeviceGuardImplRegistrar registrar(kDeviceType, guard);
   at::RegisterPrivateUse1HooksInterface(hooks);
   c10::SetAllocator(kDeviceType, allocator());

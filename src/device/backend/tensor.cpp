@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/autograd/saved_tensor_hooks.h"
 #include "device/backend/steps.h"
 #include "device/record/arguments.h"
 #include "eager/recycled.h"
@@ -120,6 +121,7 @@ at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type,
 
 void admit(c10::ArrayRef<const at::Tensor*> operands, c10::ArrayRef<at::Tensor> targets) {
   notice_backward();
+  notice_saved_tensor_hooks();
   // During each run, other threads may write what has been looked at.
   for (std::uint64_t turn = 0; std::exchange(turn, trace::Lock::turn()) != trace::Lock::turn();) {
     for (const at::Tensor* tensor : operands) {

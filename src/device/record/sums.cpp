@@ -53,6 +53,10 @@ at::Tensor record_sum(const at::Tensor& a, const at::Tensor& b) {
 at::Tensor sum_of_gradients(const at::Tensor& a, const at::Tensor& b) {
   // ATen adds a sparse tensor to a dense one, and not the other way round.
   if (a.layout() != at::kStrided) return b + a;
+  // With `grad_dtype = None` they may differ. Eager adds in place if it can, and so keeps a's.
+  if (a.dtype() != b.dtype() && !at::GradMode::is_enabled() && a.use_count() == 1 &&
+      a.storage().use_count() == 1 && a.is_non_overlapping_and_dense())
+    return a.add_(b);
   const bool is_usual =
       !at::GradMode::is_enabled() && is_plain(a) && is_plain(b) && b.layout() == at::kStrided;
   const at::Tensor sum = is_usual ? locked([&] { return record_sum(a, b); }) : at::Tensor();

@@ -6,7 +6,7 @@
 
 namespace wholeop::device {
 
-/// As `a + b`, for tensors of one shape. A profiler does not see it.
+/// As autograd adds `b` to `a`. A profiler does not see it.
 at::Tensor sum_of_gradients(const at::Tensor& a, const at::Tensor& b);
 
 }  // namespace wholeop::device
