@@ -119,6 +119,39 @@ def tagger(contender: Contender) -> Step:
     return training(contender, nn.ModuleList([emit, moves]), batch, loss_of)
 
 
+def sinkhorn(contender: Contender) -> Step:
+    model = nn.Linear(8, 8)
+
+    def loss_of(x: Tensor, y: Tensor) -> Tensor:
+        costs = (model(x)[:, None] - y).square().sum(-1)
+        weights, rows = (-costs / 20).exp(), torch.ones_like(costs[:, 0])
+        for _ in range(50):
+            columns = 1 / (weights.T @ rows)
+            rows = 1 / (weights @ columns)
+        return (rows[:, None] * weights * columns * costs).sum()
+
+    return training(contender, model, lambda _: torch.randn(2, 32, 8), loss_of)
+
+
+def physics(contender: Contender) -> Step:
+    hidden = [layer for _ in range(2) for layer in (nn.Linear(32, 32), nn.Tanh())]
+    model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), *hidden, nn.Linear(32, 1))
+
+    def loss_of(x: Tensor) -> Tensor:
+        u = model(x.requires_grad_())[:, 0]
+        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+        (bend,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+        return (slope[:, 1] + u * slope[:, 0] - 0.01 * bend[:, 0]).square().mean()
+
+    return training(contender, model, lambda _: [torch.rand(256, 2)], loss_of)
+
+
+def tiny_encoder(contender: Contender) -> Step:
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True), 2)
+    batch = lambda i: [torch.randn(4, 10 + i, 32)]  # noqa: E731
+    return training(contender, model, batch, lambda x: model(x).square().mean())
+
+
 def graph(contender: Contender) -> Step:
     layer = nn.Linear(64, 64)
 
@@ -186,6 +219,17 @@ def generate(contender: Contender) -> Step:
         ids = torch.randint(3, 8000, (4, 16 + number)).to(contender.device)
         tokens = {"min_new_tokens": 24, "max_new_tokens": 24}
         return model.generate(ids, attention_mask=torch.ones_like(ids), **tokens).tolist()
+
+    return step
+
+
+def tiny_generate(contender: Contender) -> Step:
+    model = llama(2, 96, 192, 256, use_cache=True).eval().to(contender.device)
+    options = {"do_sample": True, "min_new_tokens": 16, "max_new_tokens": 16}
+
+    def step(number: int) -> Tensor:
+        ids = torch.randint(3, 256, (8, 8 + number % 4)).to(contender.device)
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
 
     return step
 
@@ -306,11 +350,15 @@ WORKLOADS: dict[str, Callable[..., Step]] = {
         solver,
         springs,
         tagger,
+        sinkhorn,
+        physics,
+        tiny_encoder,
         graph,
         speech,
         images,
         padded,
         generate,
+        tiny_generate,
         policy,
         actor,
         reinforce,

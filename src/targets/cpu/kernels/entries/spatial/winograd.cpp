@@ -10,11 +10,27 @@
 namespace wholeop::kernels::winograd {
 namespace {
 
-/// Some input channels of the weight, for `columns` output channels from `column` on.
+/// The part of a weight that has `count` input channels and `columns` output channels.
+struct Piece {
+  std::int64_t first;
+  std::int64_t count;
+  std::int64_t column;
+  std::int64_t columns;
+};
+
+void announce(const Shape& shape, Input weight, bool is_reversed, const Piece& piece,
+              matrix::Ahead& ahead) {
+  const auto [first, count, column, columns] = piece;
+  const std::int64_t row = 9 * (is_reversed ? shape.output : shape.input).channels;
+  is_reversed ? ahead.add(weight + (first * row + 9 * column), row, count, 9 * columns)
+              : ahead.add(weight + (column * row + 9 * first), row, columns, 9 * count);
+}
+
+/// The piece goes to this row and column of the panels.
 [[gnu::flatten]] void transform_weight(const Shape& shape, Input weight, bool is_reversed,
-                                       std::int64_t first, std::int64_t count, std::int64_t column,
-                                       std::int64_t columns, const Panels& panels,
-                                       std::int64_t panel_column) {
+                                       const Piece& piece, const Panels& panels,
+                                       std::int64_t panel_row, std::int64_t panel_column) {
+  const auto [first, count, column, columns] = piece;
   const Buffer memory(left_size(kUnit, 9 * count, columns));
   Left taps{};
   if (!is_reversed) {
@@ -30,7 +46,7 @@ namespace {
     const float* source = taps.words + (is_reversed ? 8 : 9 * (channel - first)) * taps.stride;
     const std::int64_t step = is_reversed ? -taps.stride : taps.stride;
     for (std::int64_t lane = 0; lane < columns; lane += kLanes) {
-      float* points = panels.at(channel, panel_column + lane);
+      float* points = panels.at(panel_row + channel - first, panel_column + lane);
       transform(
           of_weight, [&](std::int64_t tap) { return native::load(source + tap * step + lane); },
           [&](std::int64_t point, Floats value) {
@@ -43,6 +59,8 @@ namespace {
 /// The most output channels in one product.
 constexpr std::int64_t kColumns = 64;
 constexpr std::int64_t kWeightRows = 32;
+/// The input channels of a transformed weight that fit in the cache beside the sums.
+constexpr std::int64_t kOwnRows = 64;
 
 }  // namespace
 
@@ -70,15 +88,13 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
   const Tiling tiling(shape, is_shared ? divide_up(call.threads(), slices) : 1);
   const Panels shared(is_shared ? depth : 0, channels);
   const std::int64_t pieces = divide_up(depth, kWeightRows);
-  const auto transform_piece = [&](std::int64_t slice, std::int64_t piece, const Panels& panels,
-                                   std::int64_t column) {
-    transform_weight(shape, weight, is_reversed, piece * kWeightRows,
-                     std::min(kWeightRows, depth - piece * kWeightRows), slice * columns,
-                     width_of(slice), panels, column);
+  const auto piece_at = [&](std::int64_t slice, std::int64_t first, std::int64_t most) {
+    return Piece{first, std::min(most, depth - first), slice * columns, width_of(slice)};
   };
   if (is_shared) {
     call.parallel_for(slices * pieces, 1, [&](std::int64_t task, std::int64_t /*end*/) {
-      transform_piece(task / pieces, task % pieces, shared, task / pieces * columns);
+      const Piece piece = piece_at(task / pieces, task % pieces * kWeightRows, kWeightRows);
+      transform_weight(shape, weight, is_reversed, piece, shared, piece.first, piece.column);
     });
   }
 
@@ -87,22 +103,33 @@ bool convolve(const Call& call, const Shape& shape, Input input, Input weight, b
       tiling.blocks >= 4 * call.threads() || tiling.blocks % call.threads() == 0
           ? 1
           : std::min(slices, call.threads());
+  const std::int64_t step = is_shared ? depth : kOwnRows;
   std::atomic<bool> is_finite = true;
   call.parallel_for(tiling.blocks * shares, 1, [&](std::int64_t task, std::int64_t /*end*/) {
     const TileReader reader(tiling, shape.input, input, depth);
     const TileWriter writer(tiling, shape.output, columns);
     const Points inputs(tiling.tiles(), depth);
     const Points sums(tiling.tiles(), columns);
-    const Panels own(is_shared ? 0 : depth, columns);
+    const Panels own(is_shared ? 0 : kOwnRows, columns);
     const std::int64_t tiles = tiling.tiles_in(task / shares);
     reader.read_inputs(task / shares, 0, depth, shape, inputs);
     for (std::int64_t slice = task % shares; slice < slices; slice += shares) {
-      for (std::int64_t piece = 0; !is_shared && piece < pieces; ++piece)
-        transform_piece(slice, piece, own, 0);
-      for (std::int64_t point = 0; point < kPoints; ++point) {
-        multiply({kUnit, inputs.at(point), inputs.row_stride, tiles, depth},
-                 is_shared ? shared.right(point).from(slice * columns) : own.right(point),
-                 round_up(width_of(slice), kLanes), {sums.at(point), sums.row_stride});
+      for (std::int64_t first = 0; first < depth; first += step) {
+        const Piece piece = piece_at(slice, first, step);
+        matrix::Ahead ahead;
+        if (!is_shared) {
+          transform_weight(shape, weight, is_reversed, piece, own, 0, 0);
+          const bool is_last = first + step >= depth;
+          const Piece next =
+              piece_at(is_last ? slice + shares : slice, is_last ? 0 : first + step, step);
+          if (next.columns > 0) announce(shape, weight, is_reversed, next, ahead);
+        }
+        for (std::int64_t point = 0; point < kPoints; ++point) {
+          multiply({kUnit, inputs.at(point) + first, inputs.row_stride, tiles, piece.count},
+                   is_shared ? shared.right(point).from(piece.column) : own.right(point),
+                   round_up(piece.columns, kLanes), {sums.at(point), sums.row_stride, first > 0},
+                   ahead);
+        }
       }
       if (!writer.write(task / shares, sums, slice * columns, width_of(slice), bias, output))
         is_finite = false;
@@ -165,8 +192,12 @@ bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gr
     const Buffer taps(9 * kWeightRows * sums.row_stride);
     for (std::int64_t done = 0; done < rows; done += kWeightRows) {
       const std::int64_t count = std::min(kWeightRows, rows - done);
+      const Output target = all_parts + (part * size + column * row_size + 9 * (top + done));
+      matrix::Ahead ahead;
+      ahead.add(target, row_size, columns, 9 * count);
       for (std::int64_t row = 0; row < count; ++row) {
         for (std::int64_t lane = 0; lane < columns; lane += kLanes) {
+          ahead.fetch(10);
           transform(
               to_weight,
               [&](std::int64_t point) { return native::load(sums.at(point, done + row) + lane); },
@@ -175,7 +206,6 @@ bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gr
               });
         }
       }
-      const Output target = all_parts + (part * size + column * row_size + 9 * (top + done));
       if (!store_transposed({taps.data(), sums.row_stride, 1}, columns, 9 * count, turned.data(),
                             {}, target, row_size))
         is_finite = false;
