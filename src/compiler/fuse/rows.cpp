@@ -136,15 +136,19 @@ std::optional<Rows> Reader::rows_of_view(const Node& node) {
   const auto offset = node.operands.size() > 1 ? number(node.operands[1]) : 0;
   if (!offset || strides_of(node).back() != 1 || strides_of(node, "base_strides").back() != 1)
     return std::nullopt;
-  const Rows stored = starts_of(base, strides_of(node, "base_strides"), 0);
+  // A loop may take a view of each row, so the usual base is not walked for each.
+  const bool is_row_major =
+      has_strides(node, "base_strides", type(node.operands[0]), ir::row_major_strides(base));
+  const Rows stored = is_row_major ? Rows() : starts_of(base, strides_of(node, "base_strides"), 0);
   Rows by_place(stored.size());
   for (size_t row = 0; row < stored.size(); ++row)
     by_place.at(stored[row] / width) = static_cast<std::int64_t>(row);
   Rows rows =
       starts_of(node.call->result().shape, strides_of(node), static_cast<std::int64_t>(*offset));
+  const std::int64_t elements = ir::element_count(base);
   for (std::int64_t& row : rows) {
-    if (row % width != 0 || row / width >= std::ssize(by_place)) return std::nullopt;
-    row = by_place[row / width];
+    if (row % width != 0 || row >= elements) return std::nullopt;
+    row = is_row_major ? row / width : by_place[row / width];
   }
   return rows;
 }

@@ -1,4 +1,4 @@
-// Runs a backward pass that calls no hook and no Python function in a loop of its own. For each
+// Runs a backward pass that calls no hook and no Python in a loop of its own. For each
 // node, PyTorch's engine saves and restores all thread-local state, and goes through a queue and
 // two maps. That takes longer than recording the node's ops.
 #pragma once

@@ -24,21 +24,39 @@ c10::Storage storage_at(void* data, std::int64_t bytes, void* context, c10::Dele
 }
 
 template <typename Element>
+[[gnu::always_inline]] inline void copy_row(const Element* from, std::int64_t from_step,
+                                            std::int64_t count, Element* to, std::int64_t to_step) {
+  // A block of a fixed size is moved without a call.
+  constexpr std::int64_t kBlock = 16 / sizeof(Element);
+  std::int64_t done = 0;
+  if (from_step == 1 && to_step == 1 && count > 8 * kBlock)
+    return void(std::copy_n(from, count, to));
+  if (from_step == 1 && to_step == 1) {
+    for (; done + kBlock <= count; done += kBlock) std::memcpy(to + done, from + done, 16);
+  } else if (from_step == 0 && to_step == 1) {
+    for (const Element same = *from; done + kBlock <= count; done += kBlock)
+      std::fill_n(to + done, kBlock, same);
+  }
+  for (; done < count; ++done) to[done * to_step] = from[done * from_step];
+}
+
+template <typename Element>
 void copy_rows(const Array& source, const Array& target, const ir::Shape& shape) {
   const std::array strides{strides_of(source, shape), strides_of(target, shape)};
   const std::int64_t count = shape.back();
   const std::int64_t from_step = strides[0].back();
   const std::int64_t to_step = strides[1].back();
-  for_each_row(shape, strides, [&](const auto& offsets) {
+  if (shape.size() == 1)
+    return copy_row(source.as<Element>(), from_step, count, target.as<Element>(), to_step);
+  const ir::Shape outer(shape.begin(), shape.end() - 1);
+  const std::int64_t rows = outer.back();
+  const std::int64_t from_stride = strides[0][outer.size() - 1];
+  const std::int64_t to_stride = strides[1][outer.size() - 1];
+  for_each_row(outer, strides, [&](const auto& offsets) {
     const Element* const from = source.as<Element>() + offsets[0];
     Element* const to = target.as<Element>() + offsets[1];
-    if (from_step == 1 && to_step == 1) {
-      std::copy_n(from, count, to);
-    } else if (from_step == 0 && to_step == 1) {
-      std::fill_n(to, count, *from);
-    } else {
-      for (std::int64_t i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
-    }
+    for (std::int64_t row = 0; row < rows; ++row)
+      copy_row(from + row * from_stride, from_step, count, to + row * to_stride, to_step);
   });
 }
 
