@@ -15,13 +15,17 @@ bool has_strides(const Node& view, const char* name, const ir::Type& type,
   return ops::Layout{type, strides_of(view, name)}.matches({type, expected});
 }
 
+bool has_row_major_base(const Node& view) {
+  const ir::Type& base = view.call->type("base");
+  return has_strides(view, "base_strides", base, ir::row_major_strides(base.shape));
+}
+
 /// Whether the node is a view of all of a row-major value.
 bool reads_all(const Node* node) {
   if (!is(node, "read_view") || node->operands.size() != 1) return false;
   const ir::Type& base = node->call->type("base");
   return base.dtype == node->call->result().dtype &&
-         base.elements() == node->call->result().elements() &&
-         has_strides(*node, "base_strides", base, ir::row_major_strides(base.shape));
+         base.elements() == node->call->result().elements() && has_row_major_base(*node);
 }
 
 bool is_reshape(const Node* node) {
@@ -137,8 +141,7 @@ std::optional<Rows> Reader::rows_of_view(const Node& node) {
   if (!offset || strides_of(node).back() != 1 || strides_of(node, "base_strides").back() != 1)
     return std::nullopt;
   // A loop may take a view of each row, so the usual base is not walked for each.
-  const bool is_row_major =
-      has_strides(node, "base_strides", type(node.operands[0]), ir::row_major_strides(base));
+  const bool is_row_major = has_row_major_base(node);
   const Rows stored = is_row_major ? Rows() : starts_of(base, strides_of(node, "base_strides"), 0);
   Rows by_place(stored.size());
   for (size_t row = 0; row < stored.size(); ++row)

@@ -49,12 +49,6 @@ bool is_observed(c10::DispatchKeySet keys) {
          at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
 }
 
-struct Planned {
-  /// Null if it is not recorded.
-  ops::CallRef call;
-  trace::Layout result;
-};
-
 /// Gives false, having done nothing, if the op has to be called. The caller holds the Lock.
 bool record(const Tensor& result, const Tensor& bias, const Matrix& left, const Matrix& right) {
   const auto layout = [dtype = dtype_of(result.scalar_type())](const Matrix& each) {

@@ -9,10 +9,18 @@
 
 #include "device/record/plan.h"
 #include "ir/byte_key.h"
+#include "trace/layout.h"
 
 namespace wholeop::device {
 
 enum class Variant : std::uint8_t { Functional, InPlace, Out };
+
+/// What an op that is recorded without the dispatcher keeps of its plan.
+struct Planned {
+  /// Null if the op has to be called after all.
+  ops::CallRef call;
+  trace::Layout result;
+};
 
 /// The plans of one functional overload, which its variants share.
 class PlanCache {

@@ -14,13 +14,7 @@
 namespace wholeop::device {
 namespace {
 
-struct PlannedSum {
-  /// Null if it takes the usual way.
-  ops::CallRef call;
-  trace::Layout result;
-};
-
-PlannedSum plan_sum(PlanCache& plans, const at::Tensor& a, const at::Tensor& b) {
+Planned plan_sum(PlanCache& plans, const at::Tensor& a, const at::Tensor& b) {
   const at::AutoDispatchBelowADInplaceOrView below;
   const std::shared_ptr<const Plan> plan = plans.plan_for({a, b, 1});
   const std::optional<Plan::Result> result = plan->call ? plan->results[0] : std::nullopt;
@@ -31,7 +25,7 @@ PlannedSum plan_sum(PlanCache& plans, const at::Tensor& a, const at::Tensor& b) 
 /// Gives no tensor, having done nothing, if the op has to be called. The caller holds the Lock.
 at::Tensor record_sum(const at::Tensor& a, const at::Tensor& b) {
   static PlanCache& plans = plans_of("add.Tensor");
-  static auto& recent = *new trace::Recent<PlannedSum, 8>;
+  static auto& recent = *new trace::Recent<Planned, 8>;
   const auto [call, layout] =
       recent.get(layout_of(a), layout_of(b), 0, [&] { return plan_sum(plans, a, b); });
   if (!call) return {};

@@ -1,5 +1,5 @@
-// Records the sum of two gradients. Those are a third of a backward pass's ops where values have
-// several readers, so they go without the dispatcher.
+// Records the sum of two gradients. A backward pass has one for each further reader of a value, so
+// they go without the dispatcher.
 #pragma once
 
 #include <ATen/core/Tensor.h>

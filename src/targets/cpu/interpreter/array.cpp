@@ -48,7 +48,7 @@ void copy_rows(const Array& source, const Array& target, const ir::Shape& shape)
   const std::int64_t to_step = strides[1].back();
   if (shape.size() == 1)
     return copy_row(source.as<Element>(), from_step, count, target.as<Element>(), to_step);
-  const ir::Shape outer(shape.begin(), shape.end() - 1);
+  const at::IntArrayRef outer(shape.data(), shape.size() - 1);
   const std::int64_t rows = outer.back();
   const std::int64_t from_stride = strides[0][outer.size() - 1];
   const std::int64_t to_stride = strides[1][outer.size() - 1];

@@ -75,7 +75,7 @@ Array array_of(const at::Tensor& tensor);
 
 /// Calls `row` with each array's offset, for each index but that of the last dimension.
 template <std::size_t kCount>
-void for_each_row(const ir::Shape& shape, const std::array<Strides, kCount>& strides,
+void for_each_row(at::IntArrayRef shape, const std::array<Strides, kCount>& strides,
                   const auto& row) {
   std::array<std::int64_t, kCount> offsets{};
   at::DimVector index(shape.size(), 0);

@@ -61,6 +61,8 @@ constexpr std::int64_t kColumns = 64;
 constexpr std::int64_t kWeightRows = 32;
 /// The input channels of a transformed weight that fit in the cache beside the sums.
 constexpr std::int64_t kOwnRows = 64;
+/// The cache lines that the nine taps of 16 filters reach into.
+constexpr std::int64_t kLinesOfTaps = 10;
 
 }  // namespace
 
@@ -197,7 +199,7 @@ bool weight_gradient(const Call& call, const Shape& shape, Input input, Input gr
       ahead.add(target, row_size, columns, 9 * count);
       for (std::int64_t row = 0; row < count; ++row) {
         for (std::int64_t lane = 0; lane < columns; lane += kLanes) {
-          ahead.fetch(10);
+          ahead.fetch(kLinesOfTaps);
           transform(
               to_weight,
               [&](std::int64_t point) { return native::load(sums.at(point, done + row) + lane); },
