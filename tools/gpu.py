@@ -74,11 +74,11 @@ class Stages:
 
     def kernels(self) -> list[Command]:
         on_card = [] if self._rehearses else ["tests/gpu/on_card.py"]
-        return [self._pytest("tests/gpu/on_cuda.py", *on_card)]
+        return [self._pytest("tests/gpu/on_cuda.py", "tests/gpu/on_cuda_attention.py", *on_card)]
 
     def bench(self) -> list[Command]:
-        small = ["--device", "cpu", "--size", "tiny", "--length", "64"] if self._rehearses else []
-        return [Command([sys.executable, "bench/on_gpu.py", *small], self._environment)]
+        small = ["--rehearse"] if self._rehearses else []
+        return [Command([sys.executable, "bench/on_gpu.py", "llama", *small], self._environment)]
 
     def _pytest(self, *words: str) -> Command:
         options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"-n{self._workers}"]

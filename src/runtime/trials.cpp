@@ -41,7 +41,7 @@ std::string doubt(const std::string& composite, const ir::Module& trial) {
     const auto* const ours = dynamic_cast<const Error*>(&error);
     if (ours == nullptr || ours->kind() != Error::Kind::OutOfMemory) verdicts[key] = verdict;
   }
-  if (!verdict.empty()) host().log(composite + " runs as its decomposition, since " + verdict);
+  if (!verdict.empty()) host().log("a kernel for " + composite + " is not used, since " + verdict);
   return verdict;
 }
 

@@ -4,114 +4,12 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import wholeop
 from gpu import steps
-from support import DEVICE, INF, outputs_and_gradients, rotating, sample
-
-ATTENTION = ["scaled_dot_product_attention", "scaled_dot_product_attention_backward"]
-
-
-def in_halves(*cases):
-    """Each case in bfloat16, and in float16 on a card or in a rotating share."""
-    others = cases if torch.cuda.is_available() else rotating(cases, "float16")
-    return [(*x, torch.bfloat16) for x in cases] + [(*x, torch.float16) for x in others]
-
-
-def assert_near_eager_and_decomposition(function, inputs, kernels):
-    """Within four roundings of the largest element."""
-    expected = outputs_and_gradients(function, inputs, "cpu")
-    with wholeop.options(strict=True, kernels=False):
-        decomposed = outputs_and_gradients(function, inputs, DEVICE)
-    wholeop.reset_metrics()
-    with wholeop.options(strict=True):
-        found = outputs_and_gradients(function, inputs, DEVICE)
-    assert sorted(wholeop.metrics().kernels) == kernels, wholeop.metrics().declined
-    for reference in (expected, decomposed):
-        for actual, wanted in zip(found, reference, strict=True):
-            tolerance = 4 * torch.finfo(wanted.dtype).eps * wanted.abs().max().item()
-            torch.testing.assert_close(actual, wanted, rtol=0, atol=tolerance)
-
-
-def heads(dtype, queries=48, keys=48, key_heads=4, value_width=16):
-    shapes = (4, queries, 16), (key_heads, keys, 16), (key_heads, keys, value_width)
-    return [sample(2, *shape, dtype=dtype) for shape in shapes]
-
-
-@pytest.mark.parametrize(
-    ("sizes", "keywords", "dtype"),
-    in_halves(
-        ({}, {}),
-        ({}, {"is_causal": True, "scale": 0.7}),
-        ({"key_heads": 2}, {"is_causal": True, "enable_gqa": True}),
-        ({"queries": 21, "keys": 77}, {}),
-        ({"queries": 600, "keys": 600}, {"is_causal": True}),
-    ),
-    ids=str,
-)
-def test_attention(sizes, keywords, dtype):
-    def attend(*inputs):
-        return F.scaled_dot_product_attention(*inputs, **keywords)
-
-    assert_near_eager_and_decomposition(attend, heads(dtype, **sizes), ATTENTION)
-
-
-def masks(dtype):
-    distance = torch.arange(48)[:, None] - torch.arange(48)
-    window = (distance >= 0) & (distance < 8)
-    padding = (torch.arange(48) >= torch.tensor([[0], [5]]))[:, None, None]
-    lowest = torch.finfo(dtype).min
-    return {
-        "window": window,
-        "padding": padding,
-        "rows that see nothing": window & padding,
-        "rows at the lowest number": torch.where(window & padding, 0, lowest).to(dtype),
-        "both kinds of hiding": torch.where(window, torch.where(padding, 0, lowest), -INF).to(
-            dtype
-        ),
-        "bias for each head": sample(1, 4, 48, 48, dtype=dtype),
-    }
-
-
-@pytest.mark.parametrize(("name", "dtype"), in_halves(*zip(masks(torch.float16))), ids=str)
-def test_attention_with_a_mask(name, dtype):
-    mask = masks(dtype)[name]
-
-    def attend(*inputs):
-        return F.scaled_dot_product_attention(*inputs, mask.to(inputs[0].device))
-
-    assert_near_eager_and_decomposition(attend, heads(dtype), ATTENTION)
-
-
-@pytest.mark.parametrize("shape", [(1, 4, 48, 48), (1, 4, 1, 48)], ids=str)
-def test_attention_with_a_learned_bias(shape):
-    bias = sample(*shape, dtype=torch.bfloat16)
-    bias[0, 1, 0] = torch.finfo(bias.dtype).min
-    inputs = [*heads(torch.bfloat16), bias]
-    assert_near_eager_and_decomposition(F.scaled_dot_product_attention, inputs, ATTENTION)
-
-
-def test_attention_that_is_spelled_out():
-    def attend(query, key, value):
-        return (query @ key.transpose(2, 3) * 0.25).softmax(-1) @ value
-
-    assert_near_eager_and_decomposition(attend, heads(torch.bfloat16), ATTENTION)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "width", "dropout", "reason"),
-    [
-        (torch.float32, 16, 0, "only bfloat16 and float16"),
-        (torch.bfloat16, 12, 0, "a multiple of 8"),
-        (torch.bfloat16, 16, 0.5, "other numbers"),
-    ],
-)
-def test_what_cudnn_cannot_do_is_declined(dtype, width, dropout, reason):
-    x = sample(1, 2, 8, width, dtype=dtype).to(DEVICE)
-    assert F.scaled_dot_product_attention(x, x, x, dropout_p=dropout).isfinite().all()
-    assert reason in wholeop.metrics().declined[ATTENTION[0]]
+from gpu.comparing import ATTENTION, assert_near_eager_and_decomposition, in_halves
+from support import DEVICE, sample
 
 
 @pytest.mark.parametrize(

@@ -46,33 +46,46 @@ FAULTS = [
 ]
 
 
-def assert_declined(function, inputs, names, reason):
+def assert_right(function, inputs):
     found = outputs_and_gradients(function, inputs, DEVICE)
-    metrics = wholeop.metrics()
-    assert [name for name in names if reason in metrics.declined.get(name, "")] == names
-    assert not set(names) & set(metrics.kernels)
     for actual, wanted in zip(found, outputs_and_gradients(function, inputs, "cpu"), strict=True):
         torch.testing.assert_close(actual, wanted, rtol=0, atol=2**-5 * wanted.abs().max().item())
 
 
+def assert_declined(function, inputs, names, reason):
+    assert_right(function, inputs)
+    metrics = wholeop.metrics()
+    assert [name for name in names if reason in metrics.declined.get(name, "")] == names
+    assert not set(names) & set(metrics.kernels)
+
+
+def attend(*x):
+    return F.scaled_dot_product_attention(*x, is_causal=True)
+
+
 @pytest.mark.parametrize("number", range(len(FAULTS)), ids=[each[0].__name__ for each in FAULTS])
-def test_wrong_attention_is_declined(number, monkeypatch, caplog):
+def test_our_kernel_takes_the_place_of_a_wrong_cudnn(number, monkeypatch, caplog):
     fault, names, reason = FAULTS[number]
     monkeypatch.setattr(simulated, "cudnn_attention", fault)
     inputs = [sample(1, 2, 16 + number, 16, dtype=torch.bfloat16) for _ in range(3)]
+    # The verdicts stand for the second program.
+    for function in (attend, lambda *x: attend(*x) * 2):
+        wholeop.reset_metrics()
+        assert_right(function, inputs)
+        assert set(wholeop.metrics().kernels) == {FORWARD, BACKWARD}
+        assert len(caplog.messages) == len(names)
+    for name, message in zip(names, caplog.messages, strict=True):
+        assert f"{name} is not used" in message
+        assert reason in message
 
-    def attend(*x):
-        return F.scaled_dot_product_attention(*x, is_causal=True)
 
-    assert_declined(attend, inputs, names, reason)
-    assert set(wholeop.metrics().kernels) == {FORWARD, BACKWARD} - set(names)
-    assert [reason in message for message in caplog.messages] == [True] * len(names)
+def test_attention_that_skips_tiles_is_declined(monkeypatch):
+    def short(text, grid, *rest):
+        return right_launch(text, (grid[0] - 1, *grid[1:]), *rest)
 
-    # The verdict stands for other programs, though the card is now right.
-    monkeypatch.undo()
-    wholeop.reset_metrics()
-    assert_declined(lambda *x: attend(*x) * 2, inputs, names, reason)
-    assert len(caplog.messages) == len(names)
+    monkeypatch.setattr(triton_model, "launch", short)
+    inputs = [sample(1, 2, 70, 16) for _ in range(3)]
+    assert_declined(attend, inputs, [FORWARD, BACKWARD], "differs from the decomposition")
 
 
 def test_a_grouped_product_that_skips_tiles_is_declined(monkeypatch):

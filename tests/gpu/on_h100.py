@@ -204,34 +204,27 @@ def cudnn_calls(text):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "key_heads", "is_causal", "bias"),
-    [
-        ("bfloat16", 4, False, None),
-        ("float16", 2, True, None),
-        ("bfloat16", 1, False, "fixed"),
-        ("bfloat16", 4, False, "learned"),
-    ],
+    ("dtype", "key_heads", "is_causal"), [("bfloat16", 4, False), ("float16", 2, True)]
 )
-def test_cudnn_is_called_as_jax_calls_it(dtype, key_heads, is_causal, bias):
+def test_cudnn_is_called_as_jax_calls_it(dtype, key_heads, is_causal):
     """XLA compiles wrong calls too, and only a card would refuse them."""
-    shapes = [(2, 4, 48, 16), (2, key_heads, 80, 16), (2, key_heads, 80, 16), (1, 4, 48, 80)]
-    *inputs, mask = leaves(*shapes, dtype=getattr(torch, dtype))
-    mask = {None: None, "fixed": mask.detach(), "learned": mask}[bias]
+    shapes = [(2, 4, 48, 16), (2, key_heads, 80, 16), (2, key_heads, 80, 16)]
+    inputs = leaves(*shapes, dtype=getattr(torch, dtype))
     keywords = {"is_causal": is_causal, "scale": 0.3, "enable_gqa": True}
-    ours = compiled(lambda *x: F.scaled_dot_product_attention(*x, mask, **keywords), *inputs)
+    ours = compiled(lambda *x: F.scaled_dot_product_attention(*x, **keywords), *inputs)
 
     settings = {
         "scale": 0.3,
         "seed": 0,
         "dropout_rate": 0.0,
-        "variadic_args": (bias is not None, bias == "learned"),
+        "variadic_args": (False, False),
         "mask_type": jax_cudnn.MaskType.CAUSAL if is_causal else jax_cudnn.MaskType.NO_MASK,
         "layout": jax_cudnn.AttentionLayout.BTNH.value,
         "sliding_window_length": None,
     }
 
-    def both_passes(query, key, value, mask, grad):
-        operands = [query, key, value, mask, *[jnp.zeros(0, dtype)] * 6]
+    def both_passes(query, key, value, grad):
+        operands = [query, key, value, *[jnp.zeros(0, dtype)] * 7]
         output, logsumexp = jax_cudnn._dot_product_attention_fwd_p.bind(
             *operands, **settings, is_training=True
         )
@@ -239,27 +232,43 @@ def test_cudnn_is_called_as_jax_calls_it(dtype, key_heads, is_causal, bias):
             *operands, logsumexp, output, grad, **settings
         )
 
-    swapped = [(b, length, heads, width) for b, heads, length, width in shapes[:3]]
-    kinds = [jax.ShapeDtypeStruct(shape, dtype) for shape in (*swapped, shapes[3], swapped[0])]
+    swapped = [(b, length, heads, width) for b, heads, length, width in shapes]
+    kinds = [jax.ShapeDtypeStruct(shape, dtype) for shape in (*swapped, swapped[0])]
     theirs = jax.jit(both_passes).trace(*kinds).lower(lowering_platforms=("cuda",)).as_text()
     assert len(cudnn_calls(theirs)) == 2
     assert cudnn_calls(ours.module) == cudnn_calls(theirs)
+
+
+def assert_own_kernels_are_fast(found, count, folder):
+    """They multiply on tensor cores, and load whole vectors ahead of their use."""
+    assert found.calls(TRITON) == count
+    h100.compile_module(found.module, xla_dump_to=str(folder), xla_dump_emitter_re="llvm|ptx")
+    text = "".join(path.read_text() for path in folder.glob("*.ptx"))
+    kernels = [each for each in text.split(".entry ") if each.startswith("wholeop_")]
+    assert len(kernels) == count
+    for kernel in kernels:
+        assert "wgmma.mma_async" in kernel
+        assert "cp.async" in kernel
+        assert "ld.global.b16" not in kernel
 
 
 def test_the_grouped_kernel_uses_tensor_cores_and_copies_no_weight(tmp_path):
     offsets = torch.zeros(8, dtype=torch.int32).to(DEVICE)
     inputs = leaves((8192, 1024), (8, 2048, 1024))
     found = compiled(lambda x, weights: torch._grouped_mm(x, weights.mT, offsets), *inputs)
-    assert found.calls(TRITON) == 3
     assert found.memory.temp_size_in_bytes < MIB
-    h100.compile_module(found.module, xla_dump_to=str(tmp_path), xla_dump_emitter_re="llvm|ptx")
-    text = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
-    kernels = [each for each in text.split(".entry ") if each.startswith("wholeop_grouped_mm")]
-    assert len(kernels) == 3
-    for kernel in kernels:
-        assert "wgmma.mma_async" in kernel
-        assert "cp.async" in kernel
-        assert "ld.global.b16" not in kernel
+    assert_own_kernels_are_fast(found, 3, tmp_path)
+
+
+def test_attention_with_dropout_uses_tensor_cores_and_stores_no_score(tmp_path):
+    def attend(*inputs):
+        heads = [x.transpose(1, 2) for x in inputs]
+        return F.scaled_dot_product_attention(*heads, dropout_p=0.1, is_causal=True).transpose(1, 2)
+
+    inputs = leaves(*[(2, 4096, 8, 64)] * 3)
+    found = compiled(attend, *inputs)
+    assert found.memory.temp_size_in_bytes < 2 * inputs[0].nbytes
+    assert_own_kernels_are_fast(found, 3, tmp_path)
 
 
 def test_the_trials_compile():
@@ -272,9 +281,8 @@ def test_the_trials_compile():
 
     compiled(both, *leaves((1, 3, 56, 24), (3, 24, 40)))
     trials = [program.compiled() for program in h100.engine().ran[before:-1]]
-    assert [len(re.findall("custom_call_target=.__(cudnn|gpu)", each.hlo)) for each in trials] == [
-        1
-    ] * 5
+    # The gradient of attention has two kernels.
+    assert sorted(each.calls(TRITON) for each in trials) == [1, 1, 1, 1, 2]
 
 
 def test_half_convolutions_stay_half():

@@ -23,17 +23,11 @@ joined_with = {}
 
 
 def cudnn_attention(target, config, results, query, key, value, *rest):
-    is_backward, has_bias = target.endswith("Backward"), "Bias" in target
     dtype, copies = query.dtype, query.shape[2] // key.shape[2]
     q, k, v = (x.astype(jnp.float32).swapaxes(1, 2) for x in (query, key, value))
     k, v = (jnp.repeat(x, copies, 1) for x in (k, v))
     scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) * config["fmha_scale"]
     assert list(map(int, config["intermediate_tensor_shape"]["dimensions"])) == list(scores.shape)
-    if has_bias:
-        bias = rest[2 if is_backward else 0].astype(jnp.float32)
-        assert bias.shape[2:] == scores.shape[2:]
-        # JAX keeps huge numbers away from cuDNN, so here they do the worst.
-        scores += jnp.where(abs(bias) <= 2.0**42, bias, jnp.nan)
     if config["mask_type"] == "CAUSAL":
         scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
     if window := config["sliding_window_length"]:
@@ -42,7 +36,7 @@ def cudnn_attention(target, config, results, query, key, value, *rest):
     def product(spelling, a, b):
         return jnp.einsum(spelling, a.astype(dtype).astype(jnp.float32), b)
 
-    if not is_backward:
+    if not target.endswith("Backward"):
         highest = scores.max(3, keepdims=True)
         weights = jnp.exp(scores - highest)
         total = weights.sum(3, keepdims=True)
@@ -57,8 +51,6 @@ def cudnn_attention(target, config, results, query, key, value, *rest):
         ]
         found = [product("bhqk,bhkd->bhqd", change, k) * config["fmha_scale"]]
         found += [x.reshape(len(x), -1, copies, *x.shape[2:]).sum(2) for x in of_heads]
-        if len(results) == 5:
-            found.append(change.sum([i for i in (0, 1) if bias.shape[i] == 1]))
     found.append(jnp.zeros(0))
     return [x.reshape(y.shape).astype(y.dtype) for x, y in zip(found, results, strict=True)]
 
@@ -87,13 +79,14 @@ def model_of(call):
         return functools.partial(cudnn_attention, target, settings, kinds(call.results))
     assert target == "__gpu$xla.gpu.triton"
     grid = tuple(config[f"grid_{axis}"].value for axis in "xyz")
-    return functools.partial(triton_model.launch, config["ir"].value, grid, *kinds(call.results))
+    return functools.partial(triton_model.launch, config["ir"].value, grid, kinds(call.results))
 
 
 def with_models(text):
     module = mlir.parse(text)
     for number, call in enumerate(calls_in(module)):
-        lowered = jax.jit(model_of(call), keep_unused=True).lower(*kinds(call.operands))
+        with jax.enable_x64(True):
+            lowered = jax.jit(model_of(call), keep_unused=True).lower(*kinds(call.operands))
         named = re.sub(r"@(\w+)", rf"@model{number}_\1", lowered.as_text())
         with module.context, ir.Location.unknown(), ir.InsertionPoint(call):
             model = ir.Module.parse(named.replace("func.func public", "func.func private"))

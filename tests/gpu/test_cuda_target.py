@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 SCRIPT = """
 import torch, torch.nn.functional as F, wholeop
 x = torch.ones(1, 2, 8, 16, device="wholeop")
-results = [F.scaled_dot_product_attention(y, y, y) for y in (x, x.bfloat16())] + [F.gelu(x)]
+results = [F.scaled_dot_product_attention(y, y, y) for y in (x.double(), x.bfloat16())] + [F.gelu(x)]
 open("step.mlir", "w").write(wholeop.stablehlo(results))
 wholeop.sync()
 """
@@ -25,7 +25,12 @@ wholeop.sync()
 
 @pytest.mark.parametrize(
     ("file", "platform"),
-    [("on_cuda", "simulated"), ("on_faulty_card", "simulated"), ("on_h100", "h100")],
+    [
+        ("on_cuda", "simulated"),
+        ("on_cuda_attention", "simulated"),
+        ("on_faulty_card", "simulated"),
+        ("on_h100", "h100"),
+    ],
 )
 @pytest.mark.in_turns
 def test_on_a_stand_in(file, platform):
@@ -58,7 +63,7 @@ def test_the_commands_show_what_a_card_would_get(tmp_path):
         rows = json.loads(command("report", "--json", "--platform", "CUDA", target))["composites"]
         assert [(row["name"][:6], row["reason"]) for row in rows] == [
             ("gelu", "the kernel is for the platform cpu, not cuda"),
-            ("scaled", "cuDNN's attention takes only bfloat16 and float16"),
+            ("scaled", "no kernel takes float64"),
             ("scaled", "a kernel takes it"),
         ]
     text = command("opt", "--platform", "cuda", "--kernels", "*", "step.mlir")

@@ -34,7 +34,11 @@ Choice choose_kernel(const Destination& destination, const std::string& composit
     if (call != nullptr && reason.empty()) return {&kernel, std::move(*call)};
     const bool is_of_version = kernel.version.value_or(signature.version) == signature.version;
     const int nearness = kernel.platform != destination.platform ? 0 : 1 + int{is_of_version};
-    if (nearness > nearest) declined = std::move(reason);
+    if (nearness > nearest) {
+      declined = std::move(reason);
+    } else if (nearness == nearest && nearness == 2 && declined.find(reason) == std::string::npos) {
+      declined += "; " + reason;
+    }
     nearest = std::max(nearest, nearness);
   }
   return {.declined = std::move(declined)};

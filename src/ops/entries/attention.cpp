@@ -9,9 +9,8 @@
 #include <limits>
 
 #include "ops/catalogue.h"
-#include "ops/formulas/blocks.h"
+#include "ops/formulas/attention_scores.h"
 #include "ops/formulas/common.h"
-#include "ops/formulas/key_limits.h"
 #include "ops/formulas/random_bits.h"
 #include "ops/specification.h"
 #include "ops/versions.h"
@@ -29,15 +28,6 @@ Value grouped(Value x, Value key) {
 /// The inverse of grouped.
 Value ungrouped(Value x, Value query) {
   return reshape(x, {query.size(0), query.size(1), query.size(2), x.size(3)});
-}
-
-bool is_spelled_out(Context& op) { return op.has("spelled_out") && op.flag("spelled_out"); }
-
-/// A sum in a half type loses the scores under a mask such as -10000. That shows in a row that is
-/// masked entirely. Higher scores keep float32's precision.
-Value rounded_if_deep(Value scores, DType half) {
-  constexpr double kDeepScore = -1024;
-  return select(scores < kDeepScore, convert(convert(scores, half), scores.dtype()), scores);
 }
 
 /// The forward and the backward pass of one block of queries. It reads only attributes from `op`.
@@ -66,12 +56,17 @@ class Attention {
 
   Attention(Context& op, const RowBlock& block)
       : query(block.rows[0]),
-        mask(block.rows[1]),
-        hidden(block.rows[2]),
         sinks(is_given(block.rows[3]) ? convert(block.rows[3], widened(query.dtype())) : Value()),
         key(block.shared[0]),
         value(block.shared[1]),
-        limits_{block.rows[4], block.rows[5], block.shared[3], block.shared[4], block.shared[5]},
+        scores{.op = op,
+               .mask = block.rows[1],
+               .hidden = block.rows[2],
+               .limits = {block.rows[4], block.rows[5], block.shared[3], block.shared[4],
+                          block.shared[5]},
+               .rows = is_given(block.places) ? broadcast_in_dim(block.places, matrix().shape, {0})
+                                              : iota(*query.builder, matrix(), 0),
+               .columns = iota(*query.builder, matrix(), 1)},
         op_(op),
         stream_(block.shared[2]),
         places_(block.places) {}
@@ -83,25 +78,7 @@ class Attention {
     return ungrouped(dot(narrow, 3, b, b_dim), query);
   }
 
-  /// Scaled, or with a soft cap the tanh of that over the cap.
-  [[nodiscard]] Value products() const {
-    const Value scaled = product(query, 3, key, 3) * op_.number("scale");
-    return op_.has("softcap") ? tanh(scaled / op_.number("softcap")) : scaled;
-  }
-
-  [[nodiscard]] Value scores(Value products) const {
-    constexpr double kHidden = -std::numeric_limits<double>::infinity();
-    Value s = op_.has("softcap") ? products * op_.number("softcap") : products;
-    if (is_given(hidden)) s = select(hidden, op_.number("fill"), s);
-    if (is_given(mask)) {
-      s = s + convert(mask, s.dtype());
-      if (is_spelled_out(op_) && is_half(mask.dtype())) s = rounded_if_deep(s, mask.dtype());
-    }
-    if (const Value visible = limits_.visible(op_, rows()); is_given(visible))
-      s = select(visible, s, s + (op_.has("mask_value") ? op_.number("mask_value") : kHidden));
-    if (!op_.flag("is_causal")) return s;
-    return select(iota(*s.builder, matrix(), 1) <= rows(), s, kHidden);
-  }
+  [[nodiscard]] Value products() const { return scores.products(product(query, 3, key, 3)); }
 
   /// Of a row's exponentials, with the sink's. That of a row of -inf is 1.
   [[nodiscard]] Value total(Value exponentials, Value shift) const {
@@ -111,52 +88,33 @@ class Attention {
 
   /// The forward and the backward pass draw the same mask, whatever the blocks.
   [[nodiscard]] Value dropped(Value x) const {
-    const double p = op_.number("dropout_p");
-    if (p <= 0) return x;
+    if (op_.number("dropout_p") <= 0) return x;
     const auto along = [&](std::int64_t dim) {
       return iota(*x.builder, {DType::U32, x.shape()}, dim);
     };
-    const auto times = [](Value n, std::int64_t size) { return n * scalar_like(n, size); };
-    const Value row =
-        times(times(along(0), x.size(1)) + along(1), length()) + convert(rows(), DType::U32);
-    const Value bits = random_bits_at(stream_, times(row, x.size(3)) + along(3));
-    return x * dropout_factor(has_chance(bits, 1 - p), p, x.dtype());
+    return x * scores.dropout(
+                   random_bits_at(stream_, scores.first_numbers(along(0), along(1)) + along(3)));
   }
 
   /// Zero in the rows that only fill up a block.
   [[nodiscard]] Value without_filling(Value x) const {
-    return is_given(places_) ? select(rows() < static_cast<double>(length()), x, 0) : x;
+    return is_given(places_) ? select(scores.rows < static_cast<double>(length()), x, 0) : x;
   }
 
   Value query;
-  Value mask;
-  Value hidden;
   Value sinks;
   Value key;
   Value value;
+  AttentionScores scores;
 
  private:
   [[nodiscard]] std::int64_t length() const { return op_.call().type("query").shape[2]; }
   [[nodiscard]] ir::Type matrix() const { return {DType::I32, {query.size(2), key.size(2)}}; }
-  [[nodiscard]] Value rows() const {
-    return is_given(places_) ? broadcast_in_dim(places_, matrix().shape, {0})
-                             : iota(*query.builder, matrix(), 0);
-  }
 
-  KeyLimits limits_;
   Context& op_;
   Value stream_;
   Value places_;
 };
-
-Value sum_to_shape(Value x, const Shape& shape) {
-  const std::int64_t extra = x.rank() - std::ssize(shape);
-  Dims dims;
-  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
-    if (dim < extra || shape[dim - extra] != x.size(dim)) dims.push_back(dim);
-  }
-  return reshape(sum(x, dims), shape);
-}
 
 /// A dropout mask depends on each element's place in the whole tensor.
 Splits by_sample_and_head(const Call& call) {
@@ -256,7 +214,7 @@ WHOLEOP_COMPOSITE(
     .multiplies = true, .splits = by_sample_and_head) {
   const auto forward = [&](const RowBlock& block) -> BlockResults {
     const Attention a(op, block);
-    const Value s = a.scores(a.products());
+    const Value s = a.scores.of(a.products());
     Value shift = reduce("maximum", s, {3}, true);
     if (is_given(a.sinks)) shift = maximum(shift, a.sinks);
     // For a row of -inf, softmax gives NaN and the fused op gives zeros.
@@ -303,13 +261,9 @@ WHOLEOP_COMPOSITE(
     const Value output = block.rows[Attention::kOwnRows + 1];
     const Value shift = block.rows[Attention::kOwnRows + 2];
     const Value products = a.products();
-    Value weights = a.without_filling(exp(a.scores(products) - shift));
+    Value weights = a.without_filling(exp(a.scores.of(products) - shift));
     Value total = scalar_like(weights, 1.0);
-    // Where a huge finite mask covers a whole row, logsumexp has rounded its logarithm away and the
-    // weights do not sum to 1. Eager's fused kernel leaves them so. In these cases eager uses small
-    // ops, whose weights do.
-    if (is_spelled_out(op) || op.number("dropout_p") > 0 || grad.size(3) != a.query.size(3) ||
-        op.gives("grad_attn_mask")) {
+    if (normalizes_weights_again(op)) {
       total = a.total(weights, shift);
       weights = weights / total;
     }
@@ -318,11 +272,9 @@ WHOLEOP_COMPOSITE(
     const Value terms = is_spelled_out(op) ? weights * grad_weights : wide(grad) * wide(output);
     const Value mean = sum(terms, {3}, true);
     const Value grad_scores = weights * (grad_weights - mean);
-    Value seen = is_given(a.hidden) ? select(a.hidden, 0, grad_scores) : grad_scores;
-    if (op.has("softcap")) seen = seen * (1 - products * products);
-    const Value grad_products = convert(seen * op.number("scale"), a.query.dtype());
+    const Value grad_products = convert(a.scores.gradient(grad_scores, products), a.query.dtype());
     const Value grad_mask =
-        op.gives("grad_attn_mask") ? sum_to_shape(grad_scores, a.mask.shape()) : Value();
+        op.gives("grad_attn_mask") ? sum_to_shape(grad_scores, a.scores.mask.shape()) : Value();
     const auto wanted = [&](std::string_view name, Value x) {
       return op.gives(name) ? x : Value();
     };

@@ -62,4 +62,13 @@ Value softmax_shift(Value x, const Dims& dims) {
   return select(equal(largest, -std::numeric_limits<double>::infinity()), 0, largest);
 }
 
+Value sum_to_shape(Value x, const Shape& shape) {
+  const std::int64_t extra = x.rank() - std::ssize(shape);
+  Dims dims;
+  for (std::int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (dim < extra || shape[dim - extra] != x.size(dim)) dims.push_back(dim);
+  }
+  return reshape(sum(x, dims), shape);
+}
+
 }  // namespace wholeop::ops

@@ -20,6 +20,9 @@ Value lerp(Value start, Value end, Value weight);
 /// Subtracting it keeps a fully masked row at -inf instead of making it NaN.
 Value softmax_shift(Value x, const Dims& dims);
 
+/// The gradient of a broadcast from `shape`.
+Value sum_to_shape(Value x, const Shape& shape);
+
 /// A softmax's divisor, with 1 in place of 0, so that a fully masked row gives zeros.
 inline Value nonzero(Value total) { return select(equal(total, 0), 1, total); }
 

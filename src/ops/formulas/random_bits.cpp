@@ -17,11 +17,18 @@ Value mix64(Value x) {
   return x ^ (x >> 31);
 }
 
-// The finaliser of MurmurHash3.
-Value mix32(Value x) {
-  x = times(x ^ (x >> 16), 0x85EBCA6B);
-  x = times(x ^ (x >> 13), 0xC2B2AE35);
-  return x ^ (x >> 16);
+Value folded(Value x) { return x ^ (x >> 16); }
+
+// The finaliser of MurmurHash3, after its first step.
+Value mix_folded(Value x) {
+  x = times(x, 0x85EBCA6B);
+  return folded(times(x ^ (x >> 13), 0xC2B2AE35));
+}
+
+/// With one round, the streams of two keys would be the same numbers in another order.
+Value both_rounds(Value key, Value first_step) {
+  const Value once = mix_folded(first_step);
+  return mix_folded(folded(once + convert(key >> 32, DType::U32)));
 }
 
 /// IREE loses the shape of an int64 that is converted, though not of one that is reinterpreted.
@@ -43,8 +50,11 @@ Value random_bits(Value key, const Shape& shape) {
 }
 
 Value random_bits_at(Value key, Value index) {
-  // With one round, the streams of two keys would be the same numbers in another order.
-  return mix32(mix32(index ^ convert(key, DType::U32)) + convert(key >> 32, DType::U32));
+  return both_rounds(key, folded(index ^ convert(key, DType::U32)));
+}
+
+Value random_bits_after(Value key, Value first, Value steps) {
+  return both_rounds(key, folded(first ^ convert(key, DType::U32)) ^ steps);
 }
 
 Value random_words(Value key, const Shape& shape) {

@@ -24,6 +24,9 @@ inline Value random_bits(Context& op, const Shape& shape) {
 }
 /// The same for the elements with these ui32 indices.
 Value random_bits_at(Value key, Value index);
+/// The same, with less work, for the indices `first + steps`. Each `first` is a multiple of a power
+/// of two, up to 2^16, that all `steps` are below.
+Value random_bits_after(Value key, Value first, Value steps);
 /// A ui64 for each element.
 Value random_words(Value key, const Shape& shape);
 

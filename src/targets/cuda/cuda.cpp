@@ -11,10 +11,12 @@ std::vector<ir::Kernel> kernels() {
   std::vector<ir::Kernel> all{make_kernel("grouped_mm", 1, kGroupedProduct),
                               make_kernel("experts", 1, kExperts),
                               make_kernel("experts_backward", 1, kExpertsBackward)};
+  const std::string attention = "scaled_dot_product_attention";
   for (const int version : {1, 2, 3}) {
-    all.push_back(make_kernel("scaled_dot_product_attention", version, kAttention));
-    all.push_back(
-        make_kernel("scaled_dot_product_attention_backward", version, kAttentionBackward));
+    for (const Definition* each : {&kCudnnAttention, &kTiledAttention})
+      all.push_back(make_kernel(attention, version, *each));
+    for (const Definition* each : {&kCudnnAttentionBackward, &kTiledAttentionBackward})
+      all.push_back(make_kernel(attention + "_backward", version, *each));
   }
   return all;
 }

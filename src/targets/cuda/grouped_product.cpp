@@ -2,20 +2,17 @@
 // read.
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "ops/formulas/experts.h"
 #include "targets/cuda/kernel.h"
-#include "targets/cuda/tiled_product.h"
+#include "targets/cuda/tiles/program.h"
 
 namespace wholeop::cuda {
 namespace {
 
-constexpr std::int64_t kTile = TiledProduct::kTile;
-/// Of a grid's second and third dimension.
-constexpr std::int64_t kMostBlocks = 65'535;
-
-constexpr std::int64_t tiles_in(std::int64_t size) { return (size + kTile - 1) / kTile; }
+/// The rows of a tile of the result.
+constexpr std::int64_t kTile = 128;
+constexpr std::int64_t kTermsAtOnce = 64;
 
 constexpr std::string_view kOnlyHalves = "the kernel takes only bfloat16 and float16";
 
@@ -24,8 +21,8 @@ std::string_view objection_to_sizes(std::initializer_list<ir::Shape> matrices,
   for (const ir::Shape& shape : matrices) {
     const std::int64_t down = shape.at(shape.size() - 2) + kTile;
     const std::int64_t across = shape.back() + kTile;
-    if (down * across > std::numeric_limits<std::int32_t>::max() ||
-        tiles_in(std::max(down, across)) + groups > kMostBlocks)
+    if (down * across > Launch::kFarthest ||
+        tiles_in(std::max(down, across), kTile) + groups > Launch::kMostPoints)
       return "a matrix is too large for the kernel's 32-bit indices";
   }
   return "";
@@ -69,28 +66,58 @@ Value table_of(Values columns) {
   return concatenate(columns, 1);
 }
 
-Value launch(const Matrix& a, const Matrix& b, Value table, const Shape& shape) {
-  const TiledProduct product{.dtype = a.value.dtype(),
-                             .rows = a.value.size(0),
-                             .terms = a.value.size(1),
-                             .columns = b.value.size(-1),
-                             .is_left_transposed = a.is_transposed,
-                             .is_right_transposed = b.is_transposed,
-                             .splits_terms = shape.size() == 3};
-  const auto i32 = [](std::int64_t n) { return ir::Verbatim{std::to_string(n) + " : i32"}; };
-  const ir::Attributes config{
-      {"name", std::string(TiledProduct::kName)},
-      {"ir", product.text()},
-      {"grid_x", i32(tiles_in(product.columns))},
-      {"grid_y", i32(product.splits_terms ? tiles_in(product.rows) : table.size(0))},
-      {"grid_z", i32(product.splits_terms ? table.size(0) : 1)},
-      {"num_warps", i32(8)},
-      // Three tiles of each operand fit the shared memory of every card since Ampere.
-      {"num_stages", i32(3)},
-      {"debug", false}};
-  return custom_call("__gpu$xla.gpu.triton", {a.stored(), b.stored(), table},
-                     {{product.dtype, shape}}, config)[0];
-}
+/// Each point of its grid computes one tile of `a @ b`. The first dimension counts the columns.
+class Product : public TileProgram {
+ public:
+  Product(const Matrix& a, const Matrix& b, Value table, const Shape& shape)
+      : TileProgram("wholeop_grouped_mm"),
+        left_{reads(a.stored()), a.is_transposed},
+        right_{reads(b.stored()), b.is_transposed},
+        table_(reads(table)),
+        result_(writes({a.value.dtype(), shape})),
+        width_(kTile),
+        columns_(place(0) * integer(width_), width_) {}
+
+  Value entry(Value row, std::int64_t column) { return table_.load({row, integer(column)}); }
+
+  /// `terms` gives the span of each of the `steps`. A stack is indexed by `group`.
+  void compute(const Span& rows, Value steps, const std::function<Span(Value)>& terms,
+               Value group) {
+    const Values sums =
+        repeat(integer(0), steps, {zeros({kTile, width_})}, [&](Value i, const Values& now) {
+          return Values{add_product(now[0], left_.load(group, rows, terms(i)),
+                                    right_.load(group, terms(i), columns_))};
+        });
+    result_.store(in(result_, group, rows.down(), columns_.across()), sums[0]);
+  }
+
+  Value run(std::int64_t down, std::int64_t groups) {
+    // Three tiles of each operand fit the shared memory of every card since Ampere.
+    return launch({{tiles_in(result_.type.shape.back(), width_), down, groups}, 8, 3})[0];
+  }
+
+ private:
+  static std::vector<Span> in(const Array& array, Value group, const Span& a, const Span& b) {
+    return array.type.rank() == 3 ? std::vector<Span>{group, a, b} : std::vector{a, b};
+  }
+
+  struct Operand {
+    [[nodiscard]] Value load(Value group, const Span& rows, const Span& columns) const {
+      if (!is_transposed) return array.load(in(array, group, rows.down(), columns.across()));
+      return transpose(array.load(in(array, group, columns.down(), rows.across())), {1, 0});
+    }
+
+    Array array;
+    bool is_transposed;
+  };
+
+  Operand left_;
+  Operand right_;
+  Array table_;
+  Array result_;
+  std::int64_t width_;
+  Span columns_;
+};
 
 /// The rows of no group are one more group with no terms, so that they become zeros.
 Value by_rows(Value offsets, const Matrix& a, const Matrix& stack) {
@@ -103,24 +130,37 @@ Value by_rows(Value offsets, const Matrix& a, const Matrix& stack) {
   const Value counts = (ends - starts + (kTile - 1)) / kTile;
   const Value last_tiles = cumulative("add", counts, 0);
 
-  const std::int64_t most = tiles_in(rows) + groups;
+  const std::int64_t most = tiles_in(rows, kTile) + groups;
   const Value tile = iota(*offsets.builder, {DType::I32, {most}}, 0);
   const Value is_past = reshape(tile, {most, 1}) >= narrow(last_tiles, 0, 0, groups);
   const Value group = sum(convert(is_past, DType::I32), {1});
   const auto of_group = [&](Value x) { return gather(x, {0}, {group}); };
   const Value first_row = of_group(starts) + (tile - of_group(last_tiles - counts)) * kTile;
   const Value last_group = scalar_like(group, groups - 1);
-  const Value terms = select(group <= last_group, scalar_like(group, a.value.size(1)), 0);
+  const Value all_steps = scalar_like(group, tiles_in(a.value.size(1), kTermsAtOnce));
   const Value end = of_group(ends);
-  return launch(a, stack,
-                table_of({minimum(first_row, end), end, terms, minimum(group, last_group)}),
-                {rows, stack.value.size(2)});
+  const Value steps = select((group <= last_group) & (first_row < end), all_steps, 0);
+
+  Product p(a, stack, table_of({minimum(first_row, end), end, steps, minimum(group, last_group)}),
+            {rows, stack.value.size(2)});
+  const Value row = p.place(1);
+  p.compute(
+      {p.entry(row, 0), kTile, p.entry(row, 1)}, p.entry(row, 2),
+      [](Value i) { return Span(i * kTermsAtOnce, kTermsAtOnce); }, p.entry(row, 3));
+  return p.run(most, 1);
 }
 
 Value by_terms(Value offsets, const Matrix& a, const Matrix& b) {
   const Value ends = ends_of(offsets, a.value.size(1));
-  return launch(a, b, table_of({starts_of(ends), ends}),
-                {offsets.size(0), a.value.size(0), b.value.size(1)});
+  Product p(a, b, table_of({starts_of(ends), ends}),
+            {offsets.size(0), a.value.size(0), b.value.size(1)});
+  const Value group = p.place(2);
+  const Value first = p.entry(group, 0);
+  const Value end = p.entry(group, 1);
+  p.compute(
+      {p.place(1) * kTile, kTile}, (end - first + (kTermsAtOnce - 1)) / kTermsAtOnce,
+      [&](Value i) { return Span(first + i * kTermsAtOnce, kTermsAtOnce, end); }, group);
+  return p.run(tiles_in(a.value.size(0), kTile), offsets.size(0));
 }
 
 Values emit(ops::Context& op, const ir::Signature& signature) {

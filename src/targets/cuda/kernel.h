@@ -30,14 +30,10 @@ ir::Kernel make_kernel(const std::string& entry, int version, const Definition& 
 /// Standard normal numbers, from the stream with this `number`.
 Value noise(Value key, std::int64_t number, const ir::Type& type);
 
-/// A call whose operands are in row-major order. `result_orders` lists each result's dimensions
-/// from the innermost; without it they are in row-major order too.
-Values custom_call(const std::string& target, const Values& operands,
-                   const std::vector<ir::Type>& results, const ir::Attribute& config,
-                   std::vector<Dims> result_orders = {});
-
-extern const Definition kAttention;
-extern const Definition kAttentionBackward;
+extern const Definition kCudnnAttention;
+extern const Definition kCudnnAttentionBackward;
+extern const Definition kTiledAttention;
+extern const Definition kTiledAttentionBackward;
 extern const Definition kGroupedProduct;
 extern const Definition kExperts;
 extern const Definition kExpertsBackward;
