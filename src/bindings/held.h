@@ -39,6 +39,8 @@ struct Held {
   /// Elements in host memory, until XLA needs them.
   std::shared_ptr<void> memory;
   ir::Type type;
+  /// The elements of a buffer of counts on another device, so that reading them waits for nothing.
+  std::shared_ptr<void> copy_on_host;
 };
 
 inline Held& held_by(const runtime::Handle& handle) { return *static_cast<Held*>(handle.get()); }

@@ -81,6 +81,12 @@ std::shared_ptr<void> host_memory(const ir::Type& type) {
   }
 }
 
+std::shared_ptr<void> copied(const ir::Type& type, const void* data) {
+  std::shared_ptr<void> memory = host_memory(type);
+  if (bytes_of(type) > 0) std::memcpy(memory.get(), data, bytes_of(type));
+  return memory;
+}
+
 Handle handle_for(std::shared_ptr<void> memory, const ir::Type& type) {
   auto held = std::make_shared<Held>();
   held->address = memory.get();
@@ -107,29 +113,33 @@ class PythonEngine final : public runtime::Engine {
     const device::Span span = device::profiled("upload");
     if (target().is_host()) {
       prepare_host(static_cast<double>(bytes_of(type)));
-      std::shared_ptr<void> memory = host_memory(type);
-      if (bytes_of(type) > 0) std::memcpy(memory.get(), data, bytes_of(type));
-      return handle_for(std::move(memory), type);
+      return handle_for(copied(type, data), type);
     }
     const py::gil_scoped_acquire gil;
     // Another thread's run may change the client meanwhile. Too old a number only costs a copy.
     const std::int64_t client = client_;
     const auto held = std::make_shared<Held>();
     held->reset(uploaded(type, data), client);
+    if (runtime::is_counts(type)) held->copy_on_host = copied(type, data);
     return held;
   }
 
   void download(const Handle& buffer, const ir::Type& type, void* data) override {
     const device::Span span = device::profiled("download");
     const Held& held = held_by(buffer);
-    if (held.object == nullptr) {
+    if (is_on_host(buffer)) {
       prepare_host();
-      if (bytes_of(type) > 0) std::memcpy(data, held.address, bytes_of(type));
+      const void* const from = held.copy_on_host ? held.copy_on_host.get() : held.address;
+      if (bytes_of(type) > 0) std::memcpy(data, from, bytes_of(type));
       return;
     }
     const py::gil_scoped_acquire gil;
     started().attr("download")(py::handle(held.object),
                                py::memoryview::from_memory(data, bytes_of(type)));
+  }
+
+  bool is_on_host(const Handle& buffer) override {
+    return held_by(buffer).object == nullptr || held_by(buffer).copy_on_host;
   }
 
   Handle place(const Handle& buffer, ir::ShardingRef sharding) override {
@@ -289,6 +299,7 @@ class PythonEngine final : public runtime::Engine {
   py::handle object_of(const Handle& handle, ir::ShardingRef sharding = nullptr) {
     Held& held = held_by(handle);
     if (held.object == nullptr) {
+      if (!target().is_host() && runtime::is_counts(held.type)) held.copy_on_host = held.memory;
       held.reset(uploaded(held.type, held.address), client_);
     } else if (held.client != client_) {
       held.reset(started().attr("take_over")(py::handle(held.object)), client_);
@@ -341,6 +352,7 @@ class PythonEngine final : public runtime::Engine {
                    std::vector<std::shared_ptr<void>>& copies) {
     Held& held = held_by(buffer);
     if (held.address != nullptr || held.object == nullptr) return held.address;
+    if (held.copy_on_host) return held.copy_on_host.get();
     if (!target().is_host()) {
       download(buffer, type, copies.emplace_back(host_memory(type)).get());
       return copies.back().get();

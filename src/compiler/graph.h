@@ -72,6 +72,8 @@ struct Graph {
   const Options* options = nullptr;
   /// Null if it runs on one device. A value that is split over another mesh is taken whole.
   const ir::Mesh* mesh = nullptr;
+  /// Whether it is to run on the host each time, though the device is another.
+  bool stays_on_host = false;
   /// Whether fusing has read the values of scalars, so that the same ops may fuse otherwise.
   bool is_fused_by_scalars = false;
   /// Scalars that fusing has read, and made no new ones of. With these values it gives the same.

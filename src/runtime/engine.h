@@ -29,6 +29,14 @@ namespace wholeop::runtime {
 /// A buffer or an executable. It may be released on any thread, with any lock held.
 using Handle = std::shared_ptr<void>;
 
+/// Whether it is a small tensor of integers or bools, as a batch's tokens and masks are. The host
+/// keeps its own copy of those that it gives to another device.
+inline bool is_counts(const ir::Type& type) {
+  constexpr std::int64_t kMostElements = 1U << 19U;
+  return (is_integer(type.dtype) || type.dtype == ir::DType::Bool) &&
+         type.elements() <= kMostElements;
+}
+
 class Engine {
  public:
   struct Run {
@@ -53,6 +61,9 @@ class Engine {
   /// Both copy; the data is in row-major order.
   virtual Handle upload(const ir::Type& type, const void* data) = 0;
   virtual void download(const Handle& buffer, const ir::Type& type, void* data) = 0;
+
+  /// Whether it can be read with no transfer.
+  virtual bool is_on_host(const Handle& buffer) = 0;
 
   /// A copy that is laid out so. A program lays out its arguments as it needs them in any case.
   virtual Handle place(const Handle& buffer, ir::ShardingRef sharding) = 0;

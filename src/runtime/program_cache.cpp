@@ -92,7 +92,7 @@ std::string structure(const compiler::Graph& graph) {
     for (const size_t value : node.operands)
       add(2 * value + size_t{graph.values[value].number.has_value()});
   }
-  add(graph.outputs.size(), graph.mesh != nullptr, graph.donations.size());
+  add(graph.outputs.size(), graph.mesh != nullptr, graph.stays_on_host, graph.donations.size());
   for (const size_t output : graph.outputs) add(output);
   if (graph.mesh != nullptr) {
     for (const compiler::Graph::Value& value : graph.values)
@@ -138,7 +138,7 @@ Program compile(const compiler::Graph& graph, const std::function<std::string()>
 }
 
 bool may_interpret(const compiler::Graph& graph, const Family& family) {
-  return may_interpret_all() ||
+  return may_interpret_all() || graph.stays_on_host ||
          (interpreting() != Interpreting::Never && family.variants() >= kCompiledVariants &&
           std::ranges::all_of(graph.nodes, is_light));
 }
@@ -155,7 +155,7 @@ Program first_program(const compiler::Graph& graph, const std::optional<ScalarCh
 }
 
 Cached entry_for(const compiler::Graph& graph, std::shared_ptr<const Program> program) {
-  Cached cached{.program = std::move(program)};
+  Cached cached{.program = std::move(program), .can_compile = !graph.stays_on_host};
   std::unordered_set<const ops::Call*> seen;
   const std::function offer = [&](const ops::Entry& entry, compiler::Treatment treatment) {
     if (treatment == compiler::Treatment::Kernel) cached.offered.insert(&entry);

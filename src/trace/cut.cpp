@@ -275,7 +275,8 @@ bool Cut::fuses_losses() const {
 compiler::Graph Cut::unfused_graph() const {
   compiler::Graph graph{.outputs = outputs,
                         .donations = {donations.begin(), donations.end()},
-                        .options = options.get()};
+                        .options = options.get(),
+                        .stays_on_host = stays_on_host};
   graph.values.reserve(values.size());
   for (const ValueRef& value : values) {
     graph.values.push_back(
@@ -309,7 +310,7 @@ compiler::Graph Cut::unfused_graph() const {
 runtime::Trace Cut::trace() const {
   ir::ByteKey key;
   key.add_range(runtime::current_settings());
-  key.add(runtime::interpreting(), options.get(), nodes.size());
+  key.add(runtime::interpreting(), stays_on_host, options.get(), nodes.size());
   for (const auto& node : nodes) {
     key.add(node->call.get(), node->options.get(), stage_of(*node), node->optimizer,
             node->adam != nullptr, node->checked_at != nullptr);

@@ -33,6 +33,8 @@ struct Cut {
   /// Each is an input, and the place of the output that takes over its buffer.
   std::vector<std::pair<std::size_t, std::size_t>> donations;
   std::shared_ptr<const compiler::Options> options;
+  /// As for a Graph.
+  bool stays_on_host = false;
 };
 
 /// `more`, and the pending nodes that those and the roots depend on, in the order of recording.

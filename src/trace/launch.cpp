@@ -212,8 +212,28 @@ Outcome divided(const Cut& cut, const compiler::Graph& graph) {
   return outcome;
 }
 
+/// A read on another device would wait for all that is queued there, which would then idle while
+/// the rest of the step is recorded. Integers come out the same on the host.
+bool can_answer_on_host(const Cut& cut) {
+  runtime::Engine& engine = runtime::engine();
+  if (engine.target().is_host() || runtime::interpreting() == runtime::Interpreting::Never)
+    return false;
+  const auto gives_counts = [](const auto& node) {
+    return !node->call->entry->is_users() &&
+           std::ranges::all_of(node->call->results, runtime::is_counts, &ops::Result::type);
+  };
+  const auto is_at_hand = [&](const ValueRef& value) {
+    if (!value) return true;
+    return value->sharding == nullptr && (!value->buffer || (runtime::is_counts(value->type) &&
+                                                             engine.is_on_host(value->buffer)));
+  };
+  return std::ranges::all_of(cut.nodes, gives_counts) &&
+         std::ranges::all_of(cut.values, is_at_hand);
+}
+
 Outcome run_cut(Cut given, Cause cause, bool may_divide) {
   if (given.nodes.empty()) return {};
+  given.stays_on_host = cause == Cause::Read && can_answer_on_host(given);
   Work work{std::move(given)};
   const Cut& cut = work.cut;
   std::shared_ptr<const runtime::Program> program;

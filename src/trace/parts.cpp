@@ -54,7 +54,7 @@ std::optional<std::vector<Part>> divide(const compiler::Graph& graph,
 }  // namespace
 
 std::vector<std::vector<ValueRef>> parts_of(const Cut& cut, const compiler::Graph& graph) {
-  if (graph.mesh != nullptr || graph.values.size() != cut.values.size() ||
+  if (graph.mesh != nullptr || graph.stays_on_host || graph.values.size() != cut.values.size() ||
       !std::ranges::all_of(graph.nodes, is_divisible))
     return {};
   const std::shared_ptr<runtime::Family> family = runtime::Family::of(graph);

@@ -50,6 +50,58 @@ def test_only_light_programs_of_changing_shapes_run_on_the_host():
         assert wholeop.metrics().interpreted == 4
 
 
+def counts_of_reads(monkeypatch):
+    downloads = []
+    download = xla.Engine.download
+    monkeypatch.setattr(xla.Engine, "download", lambda *x: downloads.append(download(*x)))
+    return downloads
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_what_transformers_reads_of_a_batch_waits_for_no_step(use_cache, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    ids = torch.randint(64, (2, 6))
+    masks = [(torch.arange(6) < torch.tensor([[6], [n]])).long() for n in (6, 4, 6, 3)]
+
+    def losses(device):
+        own = copy.deepcopy(model).to(device)
+        optimizer = torch.optim.SGD(own.parameters(), 0.1)
+        found = []
+        for mask in masks:
+            batch = {"input_ids": ids.to(device), "labels": ids.to(device)}
+            batch |= {"attention_mask": mask.to(device)} if use_cache else {}
+            found.append(own(**batch, use_cache=use_cache).loss)
+            found[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(found).detach()
+
+    downloads = counts_of_reads(monkeypatch)
+    with interpreting("until earned"), wholeop.options(strict=True):
+        found = losses(DEVICE)
+    metrics = wholeop.metrics()
+    assert not downloads
+    assert metrics.interpreted >= metrics.executions - metrics.interpreted == len(masks)
+    torch.testing.assert_close(found.cpu(), losses("cpu"))
+
+
+def test_integers_are_read_on_the_host_only_while_it_has_them(monkeypatch):
+    downloads = counts_of_reads(monkeypatch)
+    with interpreting("until earned"):
+        counts = torch.arange(5).to(DEVICE)
+        doubled = counts * 2
+        # More often than would earn it a compile.
+        assert {(doubled + 1).sum().item() for _ in range(3000)} == {25}
+        assert (doubled * 0.5).sum().item() == 10
+        assert (doubled.tolist(), len(downloads)) == ([0, 2, 4, 6, 8], 1)
+        doubled.add_(1)
+        wholeop.sync()
+        assert ((doubled + 1).sum().item(), len(downloads)) == (30, 2)
+        assert (counts.tolist(), len(downloads)) == ([0, 1, 2, 3, 4], 2)
+
+
 # With equal batches, one case would find some of its programs left by the other.
 @pytest.mark.parametrize(
     ("options", "rows"), [({}, 2), ({"repetition_penalty": 1.3}, 3)], ids=["greedy", "penalty"]
