@@ -102,6 +102,9 @@ class Engine:
         self.uploads.append((dtype, shape))
         return Buffer()
 
+    def expect(self, size):
+        pass
+
     def download(self, buffer, data):
         self.downloads += 1
         data[:] = bytes(len(data))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import wholeop
@@ -41,6 +42,16 @@ def test_a_grouped_product_by_columns():
 
     inputs = [sample(3, 24, 40, dtype=torch.bfloat16), sample(40, 152, dtype=torch.bfloat16)]
     assert_near_eager_and_decomposition(multiply, inputs, ["grouped_mm"])
+
+
+@pytest.mark.parametrize("factors", [{}, {"alpha": 0.5}, {"beta": 3}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_half_layer_with_a_bias(dtype, factors):
+    def layer(bias, x, weight):
+        return F.layer_norm(F.gelu(torch.addmm(bias, x, weight, **factors)), [40])
+
+    inputs = [sample(*shape, dtype=dtype) for shape in [(40,), (70, 24), (24, 40)]]
+    assert_near_eager_and_decomposition(layer, inputs, [])
 
 
 def test_rows_of_no_group_are_zeros():

@@ -285,6 +285,16 @@ def test_the_trials_compile():
     assert sorted(each.calls(TRITON) for each in trials) == [1, 1, 1, 1, 2]
 
 
+def test_a_half_layer_keeps_only_what_eager_saves():
+    def layer(x, up, bias, down):
+        return F.linear(F.gelu(F.linear(x, up, bias)), down)
+
+    found = compiled(layer, *leaves((8192, 512), (4096, 512), (4096,), (512, 4096)))
+    scheduled = found.hlo.partition("ENTRY")[2]
+    assert "bf16[8192,4096]" in scheduled
+    assert "f32[8192,4096]" not in scheduled
+
+
 def test_half_convolutions_stay_half():
     found = compiled(F.conv2d, *leaves((8, 64, 32, 32), (64, 64, 3, 3), (64,)))
     convolutions = re.findall(r"= \(?(\w+)\[.*(?:__cudnn\$conv| convolution\()", found.hlo)

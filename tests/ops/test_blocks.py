@@ -83,3 +83,25 @@ def test_the_loss_with_its_linear_layer(keywords):
         inputs[2][0] = -INF  # The class of the rows that fill up a block.
     assert_parity(loss, *inputs, **CLOSE)
     assert wholeop.metrics().composites["linear_cross_entropy"] == 1
+
+
+@pytest.mark.parametrize("is_taught", [False, True])
+def test_classes_that_fill_up_a_half_weight_do_not_count(is_taught, programs):
+    rows, classes = 1100, 4099
+    labels = torch.randint(classes, (rows,))
+    teacher = [sample(rows, 3).bfloat16(), sample(classes, 3).bfloat16()]
+
+    def loss(x, weight, bias):
+        logits = F.linear(x, weight, bias).float()
+        if not is_taught:
+            return F.cross_entropy(logits, labels.to(x.device), label_smoothing=0.1)
+        wanted = F.linear(*(each.to(x.device) for each in teacher)).float().softmax(-1)
+        return F.kl_div(logits.log_softmax(-1), wanted, reduction="batchmean")
+
+    # Beside such logits, one of zero would take all the probability.
+    inputs = [x.bfloat16() for x in (sample(rows, 3), sample(classes, 3), sample(classes) - 16)]
+    with wholeop.options(strict=True):
+        found = outputs_and_gradients(loss, inputs, DEVICE)
+    for actual, wanted in zip(found, outputs_and_gradients(loss, inputs, "cpu"), strict=True):
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=2**-6 * wanted.abs().max().item())
+    assert "x4160xbf16" in programs[-1]

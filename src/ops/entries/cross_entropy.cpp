@@ -292,13 +292,19 @@ WHOLEOP_COMPOSITE(
   };
   const Labels labels(op, "class_weight");
   const Value weight = op.raw("weight");
-  RowBlock whole = labels.with(op.raw("input"), {weight, op.optional("bias")});
+  RowBlock whole = labels.with(op.raw("input"), {LinearHead::aligned(weight), op.optional("bias")});
   for (const char* name : {"grad_logsumexp", "grad_log_prob_sum"})
     whole.rows.push_back(op.optional(name));
   auto [rows, sums] = in_blocks(whole, 0, LinearHead::rows_at_once(weight), on_block);
   rows.resize(5);
   sums.resize(2);
-  return {labels.reduced(rows[0]), rows[4], sums[0], sums[1], rows[1], rows[2], rows[3]};
+  return {labels.reduced(rows[0]),
+          rows[4],
+          LinearHead::unaligned(sums[0], weight),
+          sums[1],
+          rows[1],
+          rows[2],
+          rows[3]};
 }
 
 // For each row, the Kullback-Leibler divergence from a teacher's distribution to the student's. The
@@ -325,13 +331,14 @@ WHOLEOP_COMPOSITE(
     return results;
   };
   const Value weight = op.raw("weight");
-  auto [rows, sums] = in_blocks(
-      {{op.raw("input"), op.raw("teacher_input"), op.optional("grad_output")},
-       {weight, op.optional("bias"), op.raw("teacher_weight"), op.optional("teacher_bias")}},
-      0, LinearHead::rows_at_once(weight), on_block);
+  auto [rows, sums] =
+      in_blocks({{op.raw("input"), op.raw("teacher_input"), op.optional("grad_output")},
+                 {LinearHead::aligned(weight), op.optional("bias"),
+                  LinearHead::aligned(op.raw("teacher_weight")), op.optional("teacher_bias")}},
+                0, LinearHead::rows_at_once(weight), on_block);
   rows.resize(3);
   sums.resize(2);
-  return {rows[0], rows[2], sums[0], sums[1], rows[1]};
+  return {rows[0], rows[2], LinearHead::unaligned(sums[0], weight), sums[1], rows[1]};
 }
 
 }  // namespace wholeop::ops

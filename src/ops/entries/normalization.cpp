@@ -323,9 +323,14 @@ WHOLEOP_COMPOSITE(batch_norm_backward, 2, .aten = {"native_batch_norm_backward"}
   const Value rstd = training ? per_channel(op, "save_invstd", x)
                               : inverse_deviation(per_channel(op, "running_var", x), eps);
   const Value normalized = (x - per_channel(op, training ? "save_mean" : "running_mean", x)) * rstd;
-  const Value scaled = op.has("weight") ? grad * per_channel(op, "weight", x) : grad;
-  return {training ? normalize_backward(scaled, normalized, rstd, dims) : scaled * rstd,
-          sum(grad * normalized, dims), sum(grad, dims)};
+  const Value grad_weight = sum(grad * normalized, dims, true);
+  const Value grad_bias = sum(grad, dims, true);
+  const Value factor = op.has("weight") ? rstd * per_channel(op, "weight", x) : rstd;
+  if (!training) return {grad * factor, grad_weight, grad_bias};
+  // A channel has one weight, so these two sums are all that the input's gradient needs.
+  const auto count = static_cast<double>(ir::element_count(ir::pick(x.shape(), dims)));
+  return {(grad - grad_bias / count - normalized * (grad_weight / count)) * factor, grad_weight,
+          grad_bias};
 }
 
 WHOLEOP_SPECIFY(group_norm, R"(

@@ -13,10 +13,12 @@ namespace wholeop::ops {
 
 class LinearHead {
  public:
-  /// The bias may be absent. The names of the attributes start with `prefix`.
+  /// The weight is `aligned`, and the bias may be absent. The names of the attributes start with
+  /// `prefix`.
   LinearHead(Context& op, const std::string& prefix, Value input, Value weight, Value bias)
       : op_(op), input_(input), weight_(weight) {
-    const Value products = dot(input, 1, weight, 1);
+    const std::int64_t classes = op.call().type(prefix + "weight").shape.at(0);
+    const Value products = narrow(dot(input, 1, weight, 1), 1, 0, classes);
     logits = wide(convert(is_given(bias) ? products + wide(bias) : products, input.dtype()));
     if (op.has(prefix + "scale")) logits = logits * op.number(prefix + "scale");
     if (!op.has(prefix + "softcap")) return;
@@ -29,10 +31,28 @@ class LinearHead {
     if (op_.has("scale")) of_logits = of_logits * op_.number("scale");
     if (is_given(squashed_)) of_logits = of_logits * (1 - squashed_ * squashed_);
     const Value grad = convert(of_logits, input_.dtype());
+    const Value filled = pad(grad, 0, {0, 0}, {0, weight_.size(0) - grad.size(1)}, {0, 0});
     results.rows.push_back(
-        op_.gives("grad_input") ? convert(dot(grad, 1, weight_, 0), input_.dtype()) : Value());
-    results.sums = {op_.gives("grad_weight") ? dot(grad, 0, input_, 0) : Value(),
+        op_.gives("grad_input") ? convert(dot(filled, 1, weight_, 0), input_.dtype()) : Value());
+    results.sums = {op_.gives("grad_weight") ? dot(filled, 0, input_, 0) : Value(),
                     op_.gives("grad_bias") ? sum(wide(grad), {0}) : Value()};
+  }
+
+  /// With rows of zeros, if need be. A matrix unit is several times slower where the rows of the
+  /// logits do not start at multiples of 16 bytes. Filling up a split weight would move its parts.
+  static Value aligned(Value weight) {
+    constexpr std::int64_t kFewestClasses = 1024;
+    constexpr std::int64_t kMultiple = 64;
+    const std::int64_t classes = weight.size(0);
+    if (!is_half(weight.dtype()) || classes % 8 == 0 || classes < kFewestClasses ||
+        weight.builder->mesh() != nullptr)
+      return weight;
+    return pad(weight, 0, {0, 0}, {kMultiple - classes % kMultiple, 0}, {0, 0});
+  }
+
+  /// The sum of the blocks' gradients, without those rows. It may be absent.
+  static Value unaligned(Value gradient, Value weight) {
+    return is_given(gradient) ? narrow(gradient, 0, 0, weight.size(0)) : gradient;
   }
 
   static bool is_differentiated(Context& op) {

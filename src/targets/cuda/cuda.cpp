@@ -2,6 +2,7 @@
 
 #include "targets/cuda/kernel.h"
 #include "targets/cuda/narrow_products.h"
+#include "targets/cuda/saved_tensors.h"
 #include "targets/target.h"
 
 namespace wholeop::cuda {
@@ -28,7 +29,10 @@ const targets::Registration kTarget("cuda", [] {
       .compile_options = {{"xla_gpu_shard_autotuning", false}},
       .deterministic_options = {{"xla_gpu_deterministic_ops", true}},
       .relaxes_convolutions = true,
-      .after_kernels = [](ir::Module& module, bool /*has_kernels*/) { narrow_products(module); }};
+      .after_kernels = [](ir::Module& module, bool /*has_kernels*/) {
+        narrow_products(module);
+        separate_saved_tensors(module);
+      }};
 });
 
 }  // namespace
