@@ -295,6 +295,15 @@ def test_a_half_layer_keeps_only_what_eager_saves():
     assert "f32[8192,4096]" not in scheduled
 
 
+@pytest.mark.parametrize(("size", "padding"), [(1, 0), (3, 1)])
+def test_a_strided_convolution_copies_no_input(size, padding):
+    x, weight = (each.detach() for each in leaves((8, 32, 32, 64), (64, size, size, 64)))
+    result = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), stride=2, padding=padding)
+    wholeop.sync()
+    assert result.shape == (8, 64, 16, 16)
+    assert not re.search(r" (pad|slice)\(", h100.engine().last().hlo)
+
+
 def test_half_convolutions_stay_half():
     found = compiled(F.conv2d, *leaves((8, 64, 32, 32), (64, 64, 3, 3), (64,)))
     convolutions = re.findall(r"= \(?(\w+)\[.*(?:__cudnn\$conv| convolution\()", found.hlo)

@@ -17,7 +17,8 @@ HERE = Path(__file__).parent
 SCRIPT = """
 import torch, torch.nn.functional as F, wholeop
 x = torch.ones(1, 2, 8, 16, device="wholeop")
-results = [F.scaled_dot_product_attention(y, y, y) for y in (x.double(), x.bfloat16())] + [F.gelu(x)]
+results = [F.scaled_dot_product_attention(y, y, y) for y in (x.double(), x.bfloat16())]
+results.append(F.gelu(x))
 open("step.mlir", "w").write(wholeop.stablehlo(results))
 wholeop.sync()
 """

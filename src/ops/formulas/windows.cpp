@@ -54,9 +54,12 @@ Dims Windows::padding_after(const Shape& shape) const {
 
 ir::Attribute Windows::padding_pairs(const Shape& shape, std::int64_t dimensions) const {
   const Dims before = filled_to(dimensions, padding, 0);
-  const Dims after = filled_to(dimensions, padding_after(shape), 0);
+  Dims after = filled_to(dimensions, padding_after(shape), 0);
+  const Dims steps = filled_to(dimensions, stride, 1);
   std::string pairs;
   for (std::int64_t i = 0; i < dimensions; ++i) {
+    // Padding that no window reaches changes nothing, and cuDNN takes only equal sides uncopied.
+    if (after[i] < before[i] && before[i] - after[i] < steps[i]) after[i] = before[i];
     pairs += (i == 0 ? "[" : ", [") + ir::join({before[i], after[i]}) + ']';
   }
   return ir::Verbatim{"dense<[" + pairs +

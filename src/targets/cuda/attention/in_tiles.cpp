@@ -115,7 +115,7 @@ class Kernel : public TileProgram {
     });
   }
 
-  Value add(Value sums, Value a, Value b) const {
+  [[nodiscard]] Value add(Value sums, Value a, Value b) const {
     return add_product(sums, convert(a, b.dtype()), b, precision_);
   }
   /// Of each row of `a` with each row of `b`.
