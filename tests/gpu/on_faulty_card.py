@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import wholeop
 from gpu import simulated, triton_model
 from support import DEVICE, outputs_and_gradients, sample
+from wholeop.engine import clients
 
 pytestmark = pytest.mark.compiled
 FORWARD, BACKWARD = "scaled_dot_product_attention", "scaled_dot_product_attention_backward"
@@ -98,3 +99,32 @@ def test_a_grouped_product_that_skips_tiles_is_declined(monkeypatch):
     monkeypatch.setattr(triton_model, "launch", short)
     inputs = [sample(*shape, dtype=torch.bfloat16) for shape in [(40, 8), (1, 8, 16)]]
     assert_declined(multiply, inputs, ["grouped_mm"], "differs from the decomposition")
+
+
+def test_a_step_that_fits_only_in_pieces_is_refused_and_loses_nothing(monkeypatch):
+    """The pool has taken all the card, in pieces of 100 MiB."""
+    stats, allocates = simulated.Simulated.memory_stats, clients.Client.allocates
+    tried = []
+
+    def in_pieces(client, size):
+        tried.append(size)
+        return size <= 100 * 2**20 and allocates(client, size)
+
+    monkeypatch.setattr(clients.Client, "allocates", in_pieces)
+    monkeypatch.setattr(
+        simulated.Simulated, "memory_stats", lambda x: stats(x) | {"pool_bytes": simulated.MEMORY}
+    )
+    weight = torch.ones(256, 256).to(DEVICE)
+
+    def step(rows):
+        hidden = torch.rand(rows, 256, device=DEVICE)
+        weight.add_((hidden.T @ hidden).sign())
+        del hidden
+        wholeop.sync()
+
+    for _ in range(3):
+        step(80_000)
+    assert len(tried) == 1
+    with pytest.raises(torch.OutOfMemoryError):
+        step(160_000)
+    assert weight.unique().tolist() == [4]

@@ -23,6 +23,12 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
 }
 
+_ZEROS = """func.func @main() -> tensor<COUNTxi32> {
+  %zero = stablehlo.constant dense<0> : tensor<i32>
+  %all = stablehlo.broadcast_in_dim %zero, dims = [] : (tensor<i32>) -> tensor<COUNTxi32>
+  return %all : tensor<COUNTxi32>
+}"""
+
 Array = np.ndarray[Any, Any]
 Index = tuple[slice, ...]
 
@@ -82,6 +88,17 @@ class Client:
         places = buffer.sharding.addressable_devices_indices_map(buffer.shape)
         for part in buffer._arrays:
             yield places[next(iter(part.devices()))], self.view(part)
+
+    def allocates(self, size: int) -> bool:
+        """Whether the first device can give a block of this many bytes now."""
+        filling = self.compiler.alone(_ZEROS.replace("COUNT", str(size // 4 + 1)))
+        try:
+            filling.execute([])[0].block_until_ready()
+        except RuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return False
+        return True
 
     def _put(self, array: Array, device: Any, layout: Any) -> Any:
         self.target.before_upload(array.nbytes)

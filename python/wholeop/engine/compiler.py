@@ -30,7 +30,7 @@ class Compiler:
 
     def executable(self, module: str, devices: list[Any], replicas: int) -> tuple[Any, bool]:
         """Also gives whether it came from the cache. Devices that are no replicas are a mesh."""
-        self._target.before_compile(module, self._compile_alone)
+        self._target.before_compile(module, self.alone)
         options = options_for(self._target, devices, replicas)
         placement = xla_client.DeviceList(tuple(devices)), options
         fingerprint = self._target.fingerprint()
@@ -52,7 +52,8 @@ class Compiler:
             store.complain(f"cannot store a program of this platform: {error}")
         return executable, False
 
-    def _compile_alone(self, module: str) -> Any:
+    def alone(self, module: str) -> Any:
+        """An executable for the first device, with no cache."""
         device = self._client.local_devices()[0]
         placement = xla_client.DeviceList((device,)), options_for(self._target, [device], 1)
         return self._client.compile_and_load(module, *placement)

@@ -49,7 +49,9 @@ class Engine:
         self.cluster: Cluster | None = None
         self.client = Client(0, target)
         self._process = os.getpid()
-        self.memory = Memory(lambda: self.client.target.memory_stats())
+        self.memory = Memory(
+            lambda: self.client.target.memory_stats(), lambda size: self.client.allocates(size)
+        )
         self._assemblies = itertools.count()
         self._gathering = functools.lru_cache(64)(self._compile_gathering)
         for name, platform, handler in _native.kernel_handlers():
