@@ -37,6 +37,9 @@ std::string doubt(const std::string& composite, const ir::Module& trial) {
   } catch (const std::exception& error) {
     if (host().is_interruption(std::current_exception())) throw;
     const std::string what = error.what();
+    // That is no fault, and a kernel with smaller tiles may follow.
+    if (what.find("Shared memory size limit") != std::string::npos)
+      return verdicts[key] = "this device has too little shared memory for the kernel";
     verdict = "on this device the kernel's trial failed: " + what.substr(0, what.find('\n'));
     const auto* const ours = dynamic_cast<const Error*>(&error);
     if (ours == nullptr || ours->kind() != Error::Kind::OutOfMemory) verdicts[key] = verdict;

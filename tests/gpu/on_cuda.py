@@ -54,6 +54,11 @@ def test_a_half_layer_with_a_bias(dtype, factors):
     assert_near_eager_and_decomposition(layer, inputs, [])
 
 
+def test_a_float16_product_overflows_only_with_its_bias():
+    x, bias = torch.full((8, 8), 100).half().to(DEVICE), torch.full((8,), -6e4).half().to(DEVICE)
+    assert F.linear(x, x, bias).unique().tolist() == [20_000]
+
+
 def test_rows_of_no_group_are_zeros():
     x, weights = (torch.ones(s, dtype=torch.bfloat16).to(DEVICE) for s in [(300, 8), (2, 8, 8)])
     found = torch._grouped_mm(x, weights, torch.tensor([3, 5], dtype=torch.int32).to(DEVICE))

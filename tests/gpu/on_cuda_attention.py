@@ -132,6 +132,26 @@ def test_soft_caps_sinks_and_finite_masks(mask, softcap, hidden, has_sinks):
     assert_near_eager_and_decomposition(attend, inputs, ATTENTION)
 
 
+def test_a_large_bias_of_the_keys_alone():
+    """The queries that fill up a block get it too, and its exponential overflows float16."""
+
+    def attend(*inputs):
+        bias = torch.arange(40, device=inputs[0].device).half() / 4 + 16
+        return F.scaled_dot_product_attention(*inputs, bias.view(1, 1, 1, 40))
+
+    assert_near_eager_and_decomposition(attend, heads(torch.float16, 40, 40), ATTENTION)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(256, 256), (100, 30)])
+def test_the_trials_pass_for_a_learned_bias_that_is_spelled_out(queries, keys):
+    def attend(query, key, value, bias):
+        return (query @ key.mT * 0.125 + bias).softmax(-1) @ value
+
+    inputs = heads(torch.bfloat16, queries, keys, width=64)
+    inputs.append(sample(2, 4, queries, keys, dtype=torch.bfloat16))
+    assert_near_decomposition(attend, inputs, ATTENTION)
+
+
 def test_scores_that_are_filled():
     def attend(query, key, value, hidden):
         return (query @ key.mT).masked_fill(hidden, -1e9).softmax(-1) @ value

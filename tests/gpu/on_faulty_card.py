@@ -89,6 +89,17 @@ def test_attention_that_skips_tiles_is_declined(monkeypatch):
     assert_declined(attend, inputs, [FORWARD, BACKWARD], "differs from the decomposition")
 
 
+def test_a_card_with_little_shared_memory_gets_small_tiles(monkeypatch, caplog):
+    def cramped(text, *rest):
+        if "tensor<64x" in text:
+            raise RuntimeError("RESOURCE_EXHAUSTED: Shared memory size limit exceeded")
+        return right_launch(text, *rest)
+
+    monkeypatch.setattr(triton_model, "launch", cramped)
+    assert_right(attend, [sample(1, 2, 71, 16) for _ in range(3)])
+    assert (set(wholeop.metrics().kernels), caplog.messages) == ({FORWARD, BACKWARD}, [])
+
+
 def test_a_grouped_product_that_skips_tiles_is_declined(monkeypatch):
     def short(text, grid, *rest):
         return right_launch(text, (grid[0], grid[1] - 1, grid[2]), *rest)

@@ -14,10 +14,12 @@ std::vector<ir::Kernel> kernels() {
                               make_kernel("experts_backward", 1, kExpertsBackward)};
   const std::string attention = "scaled_dot_product_attention";
   for (const int version : {1, 2, 3}) {
-    for (const Definition* each : {&kCudnnAttention, &kTiledAttention})
-      all.push_back(make_kernel(attention, version, *each));
-    for (const Definition* each : {&kCudnnAttentionBackward, &kTiledAttentionBackward})
-      all.push_back(make_kernel(attention + "_backward", version, *each));
+    all.push_back(make_kernel(attention, version, kCudnnAttention));
+    all.push_back(make_kernel(attention + "_backward", version, kCudnnAttentionBackward));
+    for (const Definition& each : kTiledAttention)
+      all.push_back(make_kernel(attention, version, each));
+    for (const Definition& each : kTiledAttentionBackward)
+      all.push_back(make_kernel(attention + "_backward", version, each));
   }
   return all;
 }

@@ -10,8 +10,9 @@
 namespace wholeop::cuda {
 namespace {
 
-/// The rows of a tile of the result.
+/// The rows and the columns of a tile of the result.
 constexpr std::int64_t kTile = 128;
+constexpr std::int64_t kTileColumns = 128;
 constexpr std::int64_t kTermsAtOnce = 64;
 
 constexpr std::string_view kOnlyHalves = "the kernel takes only bfloat16 and float16";
@@ -75,8 +76,7 @@ class Product : public TileProgram {
         right_{reads(b.stored()), b.is_transposed},
         table_(reads(table)),
         result_(writes({a.value.dtype(), shape})),
-        width_(kTile),
-        columns_(place(0) * integer(width_), width_) {}
+        columns_(place(0) * integer(kTileColumns), kTileColumns) {}
 
   Value entry(Value row, std::int64_t column) { return table_.load({row, integer(column)}); }
 
@@ -84,7 +84,7 @@ class Product : public TileProgram {
   void compute(const Span& rows, Value steps, const std::function<Span(Value)>& terms,
                Value group) {
     const Values sums =
-        repeat(integer(0), steps, {zeros({kTile, width_})}, [&](Value i, const Values& now) {
+        repeat(integer(0), steps, {zeros({kTile, kTileColumns})}, [&](Value i, const Values& now) {
           return Values{add_product(now[0], left_.load(group, rows, terms(i)),
                                     right_.load(group, terms(i), columns_))};
         });
@@ -93,7 +93,7 @@ class Product : public TileProgram {
 
   Value run(std::int64_t down, std::int64_t groups) {
     // Three tiles of each operand fit the shared memory of every card since Ampere.
-    return launch({{tiles_in(result_.type.shape.back(), width_), down, groups}, 8, 3})[0];
+    return launch({{tiles_in(result_.type.shape.back(), kTileColumns), down, groups}, 8, 3})[0];
   }
 
  private:
@@ -115,7 +115,6 @@ class Product : public TileProgram {
   Operand right_;
   Array table_;
   Array result_;
-  std::int64_t width_;
   Span columns_;
 };
 

@@ -2,6 +2,7 @@
 // knows already, so wholeop builds and ships no CUDA code.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 
@@ -32,8 +33,9 @@ Value noise(Value key, std::int64_t number, const ir::Type& type);
 
 extern const Definition kCudnnAttention;
 extern const Definition kCudnnAttentionBackward;
-extern const Definition kTiledAttention;
-extern const Definition kTiledAttentionBackward;
+/// The second of each has smaller tiles, for a card that has no room for the first's.
+extern const std::array<Definition, 2> kTiledAttention;
+extern const std::array<Definition, 2> kTiledAttentionBackward;
 extern const Definition kGroupedProduct;
 extern const Definition kExperts;
 extern const Definition kExpertsBackward;

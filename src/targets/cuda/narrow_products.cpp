@@ -77,7 +77,8 @@ class Narrowing {
     const ir::DType half = function_.types[op.operands[0]].dtype;
     if (!is_half(half)) return std::nullopt;
     if (is_convolution || is_only_rounded(op.results[0], half)) return half;
-    if (readers_.count(op.results[0]) != 1) return std::nullopt;
+    // A product may overflow float16 where its sum does not.
+    if (half != ir::DType::BF16 || readers_.count(op.results[0]) != 1) return std::nullopt;
     const Reader& sum = readers_.find(op.results[0])->second;
     if (sum.name != "stablehlo.add" || !is_only_rounded(sum.result, half)) return std::nullopt;
     const auto bias = widened_from_.find(sum.operands[1]);

@@ -6,6 +6,7 @@
 #include <map>
 #include <tuple>
 
+#include "ops/formulas/common.h"
 #include "ops/formulas/random_bits.h"
 
 namespace wholeop::cuda {
@@ -17,12 +18,14 @@ constexpr double kLowestFloat16 = -65504;
 Value rows_of(Value x) { return iota(*x.builder, {DType::I32, x.shape()}, x.rank() - 2); }
 Value columns_of(Value x) { return iota(*x.builder, {DType::I32, x.shape()}, x.rank() - 1); }
 
-/// Scattered keys, and the early ones for late queries, as a window has it. Never a query's own.
+/// Scattered keys, and the early ones for late queries, as a window has it. Never a query's
+/// own, or the last for a query that has none.
 Value sample_hidden(Value key, const Shape& shape) {
   const Value chances = noise(key, 0, {DType::F32, ir::broadcast_shapes(shape, {1, 1})});
   const Value rows = rows_of(chances);
   const Value columns = columns_of(chances);
-  return ((chances < -1) | (columns * 2 < rows)) & not_equal(rows, columns);
+  return ((chances < -1) | (columns * 2 < rows)) &
+         not_equal(minimum(rows, static_cast<double>(chances.size(-1) - 1)), columns);
 }
 
 /// The third row has the lowest finite number all over. The second may see nothing.
@@ -35,14 +38,28 @@ Value sample_mask(Value key, const ir::Type& type, bool has_empty_row) {
   return reshape(convert(mask, type.dtype), type.shape);
 }
 
-/// Three documents. A few keys are hidden, though no document's first.
+/// Three documents. A few keys are hidden, though no two in a row and no document's first.
 Value sample_tokens(Value key, const std::string& name, const ir::Type& type) {
   const Value place = iota(*key.builder, {DType::I64, type.shape}, 1);
   const auto document = [&](Value x) { return x * 3 / scalar_like(x, type.shape[1]); };
   if (type.dtype != DType::Bool)
     return convert(name.ends_with("_positions") ? place : document(place), type.dtype);
-  return (noise(key, 0, {DType::F32, type.shape}) > -1) | equal(place, 0) |
+  return (noise(key, 0, {DType::F32, type.shape}) > -1) | equal(place & 1, 0) |
          not_equal(document(place), document(place - 1));
+}
+
+bool is_spelled_out(const ops::Call& call) {
+  const ir::Attribute* const found = find(call.attributes, "spelled_out");
+  return found != nullptr && found->number() != 0;
+}
+
+/// Kernels take a row's mean gradient from the rounded output, where the decomposition of what is
+/// spelled out takes it from the weights. For a gradient at right angles to the rounding, they
+/// agree.
+Value blind_to(Value rounding, Value grad) {
+  const Value along =
+      sum(wide(grad) * rounding, {3}, true) / ops::nonzero(sum(rounding * rounding, {3}, true));
+  return convert(wide(grad) - along * rounding, grad.dtype());
 }
 
 Value sample_operand(const ops::Call& call, const ops::Operand& operand, Value key) {
@@ -50,11 +67,8 @@ Value sample_operand(const ops::Call& call, const ops::Operand& operand, Value k
   if (name == "seed" || name == "offset") return constant(*key.builder, type, std::int64_t{7});
   if (name == "hidden") return reshape(sample_hidden(key, type.shape), type.shape);
   if (!is_float(type.dtype)) return sample_tokens(key, name, type);
-  if (name == "attn_mask") {
-    // A NaN would drown all gradients.
-    const ir::Attribute* const spelled_out = find(call.attributes, "spelled_out");
-    return sample_mask(key, type, spelled_out == nullptr || spelled_out->number() == 0);
-  }
+  // A NaN would drown all gradients.
+  if (name == "attn_mask") return sample_mask(key, type, !is_spelled_out(call));
   const Value x = noise(key, 0, type);
   // The third row's weights are not normalised, and would drown the other gradients.
   if (name == "grad_output")
@@ -86,19 +100,26 @@ Values sample_attention(const ops::Call& call, Value key) {
   std::map<std::string, Value> made;
   ops::Call first{.entry = &ops::entry("scaled_dot_product_attention"),
                   .attributes = call.attributes};
+  const DType dtype = call.type("query").dtype;
+  const bool hides_rounding =
+      is_spelled_out(call) && is_half(dtype) && call.type("value").shape[3] > 1;
   Values inputs;
   for (const ops::Operand& operand : call.operands) {
     const std::string& name = operand.name;
     const Value x = sample_operand(call, operand, ops::split_key(key, std::ssize(made)));
     made[name] = x;
     if (name == "grad_output" || name == "output" || name == "logsumexp") continue;
-    first.operands.push_back(operand);
-    inputs.push_back(x);
+    const bool is_widened = hides_rounding && (name == "query" || name == "key" || name == "value");
+    inputs.push_back(is_widened ? wide(x) : x);
+    first.operands.push_back({name, inputs.back().type()});
   }
   if (call.find("output")) {
-    first.results = {{0, call.type("output")}, {1, call.type("logsumexp")}};
+    first.results = {{0, {inputs[0].dtype(), call.type("output").shape}},
+                     {1, call.type("logsumexp")}};
     const Values found = ops::Context(*key.builder, first, inputs).lower();
-    made["output"] = found[0];
+    made["output"] = convert(found[0], dtype);
+    if (hides_rounding)
+      made["grad_output"] = blind_to(wide(made["output"]) - found[0], made["grad_output"]);
     made["logsumexp"] = found[1];
   }
   Values operands;

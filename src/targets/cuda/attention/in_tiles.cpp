@@ -38,9 +38,17 @@ std::int64_t padded(std::int64_t width) {
   return std::max<std::int64_t>(16, static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(width)));
 }
 
-Tiling tiling_of(Pass pass, Value query, Value value) {
+/// What a kernel is written for.
+struct Card {
+  ir::Precision precision;
+  /// It has about 100 KiB of shared memory for a block, and not an H100's 227.
+  bool is_small;
+};
+
+Tiling tiling_of(Pass pass, Card card, Value query, Value value) {
   const std::int64_t bytes =
       padded(std::max(query.size(3), value.size(3))) * byte_width(query.dtype());
+  if (card.is_small) return bytes > 512 ? Tiling{16, 16, 2, 1} : Tiling{32, 32, 2, 1};
   if (bytes > 512) return {32, 32, 4, 1};
   if (bytes > 256) return {64, 32, 4, 2};
   return {64, pass == Pass::ByKeys && bytes > 128 ? 32 : 64, 4, 2};
@@ -52,14 +60,14 @@ Value flipped(Value x) { return transpose(x, {1, 0}); }
 /// What the three kernels share. The grid is [blocks, heads, batch].
 class Kernel : public TileProgram {
  public:
-  Kernel(ops::Context& op, ir::Precision precision, Pass pass, const char* name)
+  Kernel(ops::Context& op, Card card, Pass pass, const char* name)
       : TileProgram(name),
         sample(place(2)),
         owned(sample),
         op_(op),
-        precision_(precision),
+        precision_(card.precision),
         is_by_keys_(pass == Pass::ByKeys),
-        tiling_(tiling_of(pass, op.raw("query"), op.raw("value"))),
+        tiling_(tiling_of(pass, card, op.raw("query"), op.raw("value"))),
         // Under causality the last queries and the first keys take longest, so they start first.
         block_(is_by_keys_ ? place(0) : integer(blocks() - 1) - place(0)) {
     owned = {block_ * integer(tiling_.owned), tiling_.owned};
@@ -137,10 +145,11 @@ class Kernel : public TileProgram {
             .squash = quick_tanh};
   }
 
-  /// The last step may reach past the keys.
-  [[nodiscard]] Value of_real_keys(Value scores, const Span& keys) {
-    if (length(true) % keys.size == 0) return scores;
-    return select(keys.places() < integer(length(true)), scores, -kInfinity);
+  /// The scores of a step, which may reach past the last token.
+  [[nodiscard]] Value of_real_tokens(Value scores, const Span& step) {
+    const std::int64_t count = length(!is_by_keys_);
+    if (count % step.size == 0) return scores;
+    return select(step.across().places() < integer(count), scores, -kInfinity);
   }
 
   /// What dropout multiplies by, or nothing.
@@ -187,8 +196,8 @@ class Kernel : public TileProgram {
 
 Value times(Value x, Value factor) { return is_given(factor) ? x * factor : x; }
 
-Values forward(ops::Context& op, const ir::Signature& signature) {
-  Kernel k(op, signature.precision, Pass::Forward, "wholeop_attention");
+Values forward(ops::Context& op, Card card) {
+  Kernel k(op, card, Pass::Forward, "wholeop_attention");
   const Value head = k.place(1);
   const Value key_head = head / k.integer(k.group());
   const Value query = k.rows_of("query", head, k.owned);
@@ -202,7 +211,7 @@ Values forward(ops::Context& op, const ir::Signature& signature) {
   const Values last = k.walk(start, true, [&](const Span& keys, const Values& now) -> Values {
     const ops::AttentionScores pairs = k.scores(head, k.owned.down(), keys.across());
     const Value products = pairs.products(k.dots(query, k.rows_of("key", key_head, keys)));
-    const Value scores = k.of_real_keys(pairs.of(products), keys.across());
+    const Value scores = k.of_real_tokens(pairs.of(products), keys);
     const Value peak = maximum(now[0], reduce("maximum", scores, {1}));
     const Value shift = shift_for(peak);
     const Value weights = quick_exp(scores - column(shift));
@@ -235,8 +244,8 @@ struct ByQueries {
   Value grad_scores;
 };
 
-ByQueries by_queries(ops::Context& op, ir::Precision precision) {
-  Kernel k(op, precision, Pass::ByQueries, "wholeop_attention_by_queries");
+ByQueries by_queries(ops::Context& op, Card card) {
+  Kernel k(op, card, Pass::ByQueries, "wholeop_attention_by_queries");
   const bool learns = op.gives("grad_attn_mask");
   // Only a mask makes scores so large that logsumexp rounds its logarithm away.
   const bool normalizes = ops::normalizes_weights_again(op) &&
@@ -260,8 +269,7 @@ ByQueries by_queries(ops::Context& op, ir::Precision precision) {
     const ops::AttentionScores pairs = k.scores(head, k.owned.down(), keys.across());
     const Value key = k.rows_of("key", key_head, keys);
     const Value products = pairs.products(k.dots(query, key));
-    const Value weights =
-        quick_exp(k.of_real_keys(pairs.of(products), keys.across()) - column(shift));
+    const Value weights = quick_exp(k.of_real_tokens(pairs.of(products), keys) - column(shift));
     const Value grad_weights = k.dots(grad, k.rows_of("value", key_head, keys));
     const Value change =
         weights * (times(grad_weights, k.dropout(head, pairs, keys.across())) - column(mean));
@@ -286,8 +294,8 @@ ByQueries by_queries(ops::Context& op, ir::Precision precision) {
 }
 
 /// Its tiles have a row for each key, so that no product needs a transposed left side.
-Values by_keys(ops::Context& op, ir::Precision precision, const ByQueries& given) {
-  Kernel k(op, precision, Pass::ByKeys, "wholeop_attention_by_keys");
+Values by_keys(ops::Context& op, Card card, const ByQueries& given) {
+  Kernel k(op, card, Pass::ByKeys, "wholeop_attention_by_keys");
   const Array means = k.reads(given.means);
   const Array shares = is_given(given.shares) ? k.reads(given.shares) : Array();
   const Value key_head = k.place(1);
@@ -300,7 +308,8 @@ Values by_keys(ops::Context& op, ir::Precision precision, const ByQueries& given
       const Value query = k.rows_of("query", head, queries);
       const Value grad = k.rows_of("grad_output", head, queries);
       const Value products = pairs.products(k.dots(key, query));
-      Value weights = quick_exp(pairs.of(products) - k.part_of("logsumexp", rows));
+      Value weights =
+          quick_exp(k.of_real_tokens(pairs.of(products), queries) - k.part_of("logsumexp", rows));
       if (is_given(given.shares)) weights = weights * shares.load(rows);
       const Value dropout = k.dropout(head, pairs, k.owned.down());
       const Value grad_value = k.add(now[1], times(weights, dropout), grad);
@@ -318,9 +327,9 @@ Values by_keys(ops::Context& op, ir::Precision precision, const ByQueries& given
   return ops::each_given(k.run(), by_position);
 }
 
-Values backward(ops::Context& op, const ir::Signature& signature) {
-  const ByQueries first = by_queries(op, signature.precision);
-  const Values second = by_keys(op, signature.precision, first);
+Values backward(ops::Context& op, Card card) {
+  const ByQueries first = by_queries(op, card);
+  const Values second = by_keys(op, card, first);
   Values all{first.grad_query, second[0], second[1], Value(), Value()};
   if (op.gives("grad_attn_mask")) {
     const Value shares = ops::unsqueezed(first.shares, 3);
@@ -349,9 +358,17 @@ std::string_view objection(const ops::Call& call) {
   return "";
 }
 
+template <Values (*kPass)(ops::Context&, Card), bool kIsSmall>
+constexpr Definition kOnCard{objection,
+                             [](ops::Context& op, const ir::Signature& signature) {
+                               return kPass(op, {signature.precision, kIsSmall});
+                             },
+                             sample_attention};
+
 }  // namespace
 
-const Definition kTiledAttention{objection, forward, sample_attention};
-const Definition kTiledAttentionBackward{objection, backward, sample_attention};
+const std::array<Definition, 2> kTiledAttention{kOnCard<forward, false>, kOnCard<forward, true>};
+const std::array<Definition, 2> kTiledAttentionBackward{kOnCard<backward, false>,
+                                                        kOnCard<backward, true>};
 
 }  // namespace wholeop::cuda
