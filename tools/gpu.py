@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 # How the stages share the time that is left. The build takes what it needs.
-SHARES = {"build": 0, "parity": 1.5, "conformance": 1, "kernels": 1, "bench": 4}
+SHARES = {"build": 0, "parity": 1.5, "conformance": 1, "kernels": 2.5, "bench": 4}
 OPS = "nn.functional.*,*mm,matmul,*softmax,sum,mean,sort,topk,cumsum,gather,scatter*,index_*"
 MOST_WORKERS = 8
 SECONDS_TO_STOP = 5
