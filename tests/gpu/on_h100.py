@@ -150,8 +150,9 @@ def test_checkpointing_saves_memory():
         if checkpoints:
             model.gradient_checkpointing_enable()
         step = figures.compiled_step(model, 8, 2048)
-        forward = re.findall(r'custom_call_target="__cudnn\$fmha\w*Softmax"', step.hlo)
-        assert len(forward) == len(model.model.layers) * (1 + checkpoints)
+        # With no cache, transformers looks for packed documents, and this engine's reads find some.
+        forward = step.calls(FORWARD) + step.hlo.count('name = "wholeop_attention"')
+        assert forward == len(model.model.layers) * (1 + checkpoints)
         return step.memory.temp_size_in_bytes
 
     assert temporaries(True) < 0.5 * temporaries(False)
