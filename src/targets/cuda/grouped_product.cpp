@@ -12,7 +12,6 @@ namespace {
 
 /// The rows and the columns of a tile of the result.
 constexpr std::int64_t kTile = 128;
-constexpr std::int64_t kTileColumns = 128;
 constexpr std::int64_t kTermsAtOnce = 64;
 
 constexpr std::string_view kOnlyHalves = "the kernel takes only bfloat16 and float16";
@@ -76,7 +75,7 @@ class Product : public TileProgram {
         right_{reads(b.stored()), b.is_transposed},
         table_(reads(table)),
         result_(writes({a.value.dtype(), shape})),
-        columns_(place(0) * integer(kTileColumns), kTileColumns) {}
+        columns_(place(0) * integer(kTile), kTile) {}
 
   Value entry(Value row, std::int64_t column) { return table_.load({row, integer(column)}); }
 
@@ -84,7 +83,7 @@ class Product : public TileProgram {
   void compute(const Span& rows, Value steps, const std::function<Span(Value)>& terms,
                Value group) {
     const Values sums =
-        repeat(integer(0), steps, {zeros({kTile, kTileColumns})}, [&](Value i, const Values& now) {
+        repeat(integer(0), steps, {zeros({kTile, kTile})}, [&](Value i, const Values& now) {
           return Values{add_product(now[0], left_.load(group, rows, terms(i)),
                                     right_.load(group, terms(i), columns_))};
         });
@@ -93,7 +92,7 @@ class Product : public TileProgram {
 
   Value run(std::int64_t down, std::int64_t groups) {
     // Three tiles of each operand fit the shared memory of every card since Ampere.
-    return launch({{tiles_in(result_.type.shape.back(), kTileColumns), down, groups}, 8, 3})[0];
+    return launch({{tiles_in(result_.type.shape.back(), kTile), down, groups}, 8, 3})[0];
   }
 
  private:

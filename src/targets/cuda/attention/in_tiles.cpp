@@ -1,4 +1,4 @@
-// Attention as kernels of our own, for all that cuDNN's cannot do. No score leaves the registers.
+// Attention as kernels of our own, for all that cuDNN's cannot do. They store no scores.
 //
 // The forward kernel keeps a running softmax for a block of queries. The gradient has two kernels,
 // one by queries and one by keys, so that each sum has one owner and runs repeat exactly.
@@ -54,8 +54,7 @@ Tiling tiling_of(Pass pass, Card card, Value query, Value value) {
   return {64, pass == Pass::ByKeys && bytes > 128 ? 32 : 64, 4, 2};
 }
 
-Value column(Value x) { return reshape(x, {x.size(0), 1}); }
-Value flipped(Value x) { return transpose(x, {1, 0}); }
+Value column(Value x) { return ops::unsqueezed(x, 1); }
 
 /// What the three kernels share. The grid is [blocks, heads, batch].
 class Kernel : public TileProgram {
@@ -127,7 +126,9 @@ class Kernel : public TileProgram {
     return add_product(sums, convert(a, b.dtype()), b, precision_);
   }
   /// Of each row of `a` with each row of `b`.
-  Value dots(Value a, Value b) { return add(zeros({a.size(0), b.size(0)}), a, flipped(b)); }
+  Value dots(Value a, Value b) {
+    return add(zeros({a.size(0), b.size(0)}), a, transpose(b, {1, 0}));
+  }
 
   ops::AttentionScores scores(Value head, const Span& queries, const Span& keys) {
     const auto of_pairs = [&](const char* name) {
